@@ -1,0 +1,21 @@
+"""A fusion compiler: declare math, schedule it or let heuristics do so, and run it."""
+
+from fuser_dsl.errors import DefinitionError, FuserError, InputError, ScheduleError
+from fuser_dsl.frontend import schedule
+from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.frontend.tensor import TensorView
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.schedule import MemoryType, ParallelType
+
+__all__ = [
+    "DataType",
+    "DefinitionError",
+    "FuserError",
+    "FusionDefinition",
+    "InputError",
+    "MemoryType",
+    "ParallelType",
+    "ScheduleError",
+    "TensorView",
+    "schedule",
+]

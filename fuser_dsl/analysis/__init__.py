@@ -1,0 +1,1 @@
+"""Questions about a schedule that need no sizes: how axes correspond, and what is legal."""

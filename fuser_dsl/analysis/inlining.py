@@ -1,0 +1,48 @@
+"""The math as a kernel computes it, with inlined stages folded into their readers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.math import Math, Stage
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.schedule import Schedule
+
+
+def computed(schedule: Schedule) -> Math:
+    """The stages that have loops, reading only each other. Analyses work on this graph."""
+    inlined = frozenset(n for n, placement in schedule.placements.items() if placement.inlined)
+    return fold(schedule.math, inlined)
+
+
+@lru_cache(maxsize=32)
+def fold(math: Math, inlined: frozenset[int]) -> Math:
+    """`math` without the stages in `inlined`, which must not be reductions."""
+    if not inlined:
+        return math
+    stages: dict[int, Stage] = {}
+
+    def expand(node: Expr) -> Expr:
+        if node.op != "read" or node.value.stage not in inlined:
+            return node
+        condition, *indices = node.args
+        stage = stages[node.value.stage]
+        value: Expr = stage.values[node.value.component]
+        if condition is TRUE and tuple(indices) == stage.axes:
+            return value
+
+        def only_where_read(x: Expr) -> Expr:
+            if x.op != "read":
+                return x
+            return scalar.read(x.value, x.dtype, x.args[1:], index.all_of(x.args[0], condition))
+
+        return Rewriter(dict(zip(stage.axes, indices, strict=True)), only_where_read)(value)
+
+    rewrite = Rewriter(rule=expand)
+    for number, stage in math.stages.items():
+        touched = not inlined.isdisjoint(stage.producers)
+        stages[number] = replace(stage, values=rewrite.each(stage.values)) if touched else stage
+    return replace(math, stages={n: stage for n, stage in stages.items() if n not in inlined})

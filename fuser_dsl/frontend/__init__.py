@@ -1,0 +1,1 @@
+"""The handles and ops that users hold. They build the immutable math and schedules."""

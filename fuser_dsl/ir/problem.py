@@ -1,0 +1,105 @@
+"""What a kernel is made for: the math, its sizes, how its inputs lie in memory, and a machine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+from fuser_dsl.ir import index
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.rewrite import Rewriter
+
+MAX_ALIGNMENT = 16  # bytes: the widest access that needs any
+
+
+@dataclass(frozen=True)
+class Target:
+    """A machine, as far as schedulers and code generation care."""
+
+    kind: str  # "cpu" or "cuda"
+    name: str  # as people know it: "NVIDIA H100 80GB HBM3"
+    arch: str  # "sm_90", or LLVM's name for the CPU
+    processors: int  # multiprocessors, or PyTorch's threads
+    vector_bytes: int  # the widest access on CUDA; a vector register on the CPU
+    near_bytes: int  # the most shared memory that a block may have; a core's L1 data cache
+    cache_bytes: int  # the GPU's L2 cache; a core's L2 cache
+    features: tuple[str, ...] = ()  # the CPU's, in LLVM's spelling; () means all that `arch` has
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.kind == "cuda"
+
+
+H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 16, 227 * 1024, 50 * 2**20)
+
+
+@dataclass(frozen=True)
+class Layout:
+    strides: tuple[int, ...]  # in elements; 0 for an axis of extent 1
+    alignment: int = MAX_ALIGNMENT  # a power of two that divides the first element's address
+
+
+def dense_strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> tuple[Expr, ...]:
+    """The strides of a tensor without gaps, whose axes lie in `order`, outermost first."""
+    strides, stride = [index.ZERO] * len(shape), index.ONE
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], stride = stride, index.mul(stride, shape[axis])
+    return tuple(strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    math: Math
+    sizes: Mapping[Expr, int]  # the value of each symbolic size
+    layouts: Mapping[int, Layout]  # of each input stage
+    target: Target
+    # Sizes that the kernel takes as arguments, each with the most that it may be; none is zero.
+    dynamic: tuple[tuple[Expr, int], ...] = ()
+
+    @cached_property
+    def _concrete(self) -> Rewriter:
+        return Rewriter({size: index.lift(value) for size, value in self.sizes.items()})
+
+    @cached_property
+    def compiled_sizes(self) -> Mapping[Expr, Expr]:
+        """What the kernel knows of each symbolic size: its value, or that it is an argument."""
+        arguments = {s: index.argument(n, limit) for n, (s, limit) in enumerate(self.dynamic)}
+        return {size: index.lift(value) for size, value in self.sizes.items()} | arguments
+
+    def value(self, size: Expr) -> int:
+        return int(self._concrete(size).value)
+
+    def shape(self, stage: int) -> tuple[int, ...]:
+        return tuple(map(self.value, self.math.stages[stage].shape))
+
+    def elements(self, stage: int) -> int:
+        return prod(self.shape(stage))
+
+    def strides(self, stage: int) -> tuple[int, ...]:
+        """Those of an input or an output."""
+        if stage in self.layouts:
+            return self.layouts[stage].strides
+        output = self.math.stages[stage]
+        return tuple(map(self.value, dense_strides(output.shape, output.layout)))
+
+    def compiled_strides(self, stage: int) -> tuple[Expr, ...]:
+        """An input's strides. One that spans the next axis inward follows that axis's extent."""
+        strides, shape = self.layouts[stage].strides, self.math.stages[stage].shape
+        compiled = list(map(index.lift, strides))
+        if self.dynamic:
+            known = Rewriter(self.compiled_sizes)
+            order = sorted(range(len(strides)), key=strides.__getitem__)
+            for inner, outer in zip(order, order[1:], strict=False):
+                if strides[outer] == strides[inner] * self.value(shape[inner]):
+                    compiled[outer] = index.mul(compiled[inner], known(shape[inner]))
+        return tuple(compiled)
+
+    @cached_property
+    def signature(self) -> tuple[object, ...]:
+        """Problems with equal signatures lower one schedule to the same kernel."""
+        layouts = [(self.compiled_strides(n), x.alignment) for n, x in self.layouts.items()]
+        sizes = frozenset(self.compiled_sizes.items())
+        return self.math.digest, sizes, tuple(layouts), self.target

@@ -1,0 +1,89 @@
+"""Reductions: an identity and an associative, commutative combiner over a tuple of values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf, nan
+
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.scalar import apply, const, where
+
+Values = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Reducer:
+    neutral: Callable[[DataType], tuple[float, ...]]  # given the type of the first value
+    combine: Callable[[Values, Values], Values]
+    finish: Callable[[Values], Values] = lambda values: values
+
+    def identity(self, dtypes: tuple[DataType, ...]) -> Values:
+        return tuple(map(const, self.neutral(dtypes[0]), dtypes))
+
+
+def _fold(op: str, on_booleans: str) -> Callable[[Values, Values], Values]:
+    return lambda a, b: (apply(on_booleans if a[0].dtype is DataType.Bool else op, a[0], b[0]),)
+
+
+def _sum(a: Values, b: Values) -> Values:
+    if b[0].op == "mul" and b[0].dtype.is_float:
+        return (apply("fma", *b[0].args, a[0]),)
+    return _fold("add", "or")(a, b)
+
+
+def _welford(a: Values, b: Values) -> Values:
+    """(mean, sum of squared deviations, count), all floats. One element is (x, 0, 1)."""
+    count = apply("add", a[2], b[2])
+    delta = apply("sub", b[0], a[0])
+    step = apply("mul", delta, apply("div", b[2], count))
+    spread = apply("fma", step, apply("mul", delta, a[2]), apply("add", a[1], b[1]))
+    empty = apply("eq", b[2], 0)
+    return where(empty, a[0], apply("add", a[0], step)), where(empty, a[1], spread), count
+
+
+def _extreme_position(largest: bool) -> Callable[[Values, Values], Values]:
+    """(value, int64 position). As in PyTorch, a NaN wins, and of equals the first."""
+
+    def combine(a: Values, b: Values) -> Values:
+        better = apply("lt", a[0], b[0]) if largest else apply("lt", b[0], a[0])
+        tied = apply("eq", a[0], b[0])
+        if a[0].dtype.is_float:
+            a_nan, b_nan = apply("ne", a[0], a[0]), apply("ne", b[0], b[0])
+            better = apply("or", better, apply("and", b_nan, apply("not", a_nan)))
+            tied = apply("or", tied, apply("and", a_nan, b_nan))
+        wins = apply("or", better, apply("and", tied, apply("lt", b[1], a[1])))
+        return where(wins, b[0], a[0]), where(wins, b[1], a[1])
+
+    return combine
+
+
+def _online(a: Values, b: Values) -> Values:
+    """(sum(exp(x - max)), max). One element is (1, x). The side with less is scaled down."""
+    gap = apply("neg", apply("abs", apply("sub", a[1], b[1])))
+    scale = apply("exp", where(apply("eq", a[1], b[1]), const(0, gap.dtype), gap))
+    rises = apply("lt", a[1], b[1])
+    total = apply("fma", where(rises, a[0], b[0]), scale, where(rises, b[0], a[0]))
+    return total, apply("maximum", a[1], b[1])
+
+
+def _finish_online(values: Values) -> Values:
+    """Two passes would have taken inf - inf, unless there was nothing to sum."""
+    total, top = values
+    undefined = apply("and", apply("eq", apply("abs", top), inf), apply("ne", total, 0))
+    return where(undefined, const(nan, total.dtype), total), top
+
+
+_LAST = DataType.Int.limits[1]
+
+REDUCERS = {
+    "sum": Reducer(lambda _: (0,), _sum),
+    "prod": Reducer(lambda _: (1,), _fold("mul", "and")),
+    "max": Reducer(lambda dtype: (dtype.limits[0],), _fold("maximum", "or")),
+    "min": Reducer(lambda dtype: (dtype.limits[1],), _fold("minimum", "and")),
+    "welford": Reducer(lambda _: (0, 0, 0), _welford),
+    "argmax": Reducer(lambda dtype: (dtype.limits[0], _LAST), _extreme_position(largest=True)),
+    "argmin": Reducer(lambda dtype: (dtype.limits[1], _LAST), _extreme_position(largest=False)),
+    "online": Reducer(lambda _: (0, -inf), _online, _finish_online),
+}

@@ -1,0 +1,123 @@
+"""A schedule: the loops and the storage of each stage, and the steps that led to them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+from fuser_dsl.ir import axes
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.math import Math, Stage
+
+
+class ParallelType(Enum):
+    """How a loop runs. On the CPU, grid loops use threads and block loops run serially."""
+
+    serial = "serial"
+    grid_x = "grid_x"
+    grid_y = "grid_y"
+    grid_z = "grid_z"
+    block_x = "block_x"
+    block_y = "block_y"
+    block_z = "block_z"
+    vectorize = "vectorize"
+    unroll = "unroll"
+    unswitch = "unswitch"
+    mesh_x = "mesh_x"
+    mesh_y = "mesh_y"
+    mesh_z = "mesh_z"
+    stream = "stream"
+
+    __hash__ = object.__hash__
+
+
+GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
+BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+
+
+class MemoryType(Enum):
+    """Who can see a stored tensor: one thread, one block, or all."""
+
+    local = "local"
+    shared = "shared"
+    global_ = "global"
+
+
+setattr(MemoryType, "global", MemoryType.global_)  # nvFuser's name for it is a Python keyword
+
+
+@dataclass(frozen=True)
+class Loop:
+    axis: Expr  # a term over the stage's roots and phantoms
+    name: str
+    kind: ParallelType = ParallelType.serial
+
+    @property
+    def extent(self) -> Expr:
+        return axes.extent(self.axis)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A tensor is loaded `prefetch` iterations ahead of its use, through `stages` slots."""
+
+    stages: int
+    prefetch: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one stage is computed and kept."""
+
+    loops: tuple[Loop, ...]
+    position: int = 0  # it is stored inside this many loops, which all its consumers share
+    computed_with: int = 0  # and it shares this many with its first consumer
+    inlined: bool = False  # it has no loops or storage: each reader computes it anew
+    memory: MemoryType | None = None  # None: the narrowest that its readers can see
+    allocation: tuple[Expr, ...] = ()  # the order of its storage, outermost first
+    padding: int = 0  # elements added to the innermost axis of its storage
+    pipeline: Pipeline | None = None
+
+    @staticmethod
+    def initial(stage: Stage) -> Placement:
+        return Placement(tuple(Loop(axis, name) for name, axis in stage.named_loops))
+
+    @property
+    def axes(self) -> tuple[Expr, ...]:
+        return tuple(loop.axis for loop in self.loops)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a primitive. Stages are numbers, loops are positions, and all of it is JSON."""
+
+    primitive: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    original: Math
+    math: Math  # with the caches, copies and partial reductions that the steps added
+    placements: Mapping[int, Placement]
+    groups: tuple[tuple[int, ...], ...] = ()  # reductions that share all their loops
+    steps: tuple[Step, ...] = ()
+    origins: Mapping[int, int] = field(default_factory=dict)  # added stage -> index of its step
+
+    @staticmethod
+    def initial(math: Math) -> Schedule:
+        """Every stage in serial loops of its own, stored whole."""
+        placements = {number: Placement.initial(stage) for number, stage in math.stages.items()}
+        return Schedule(math, math, placements)
+
+    def name(self, number: int) -> str:
+        return self.math.stages[number].name
+
+    def placed(self, number: int, **changes: Any) -> Schedule:
+        """This schedule with some fields of one placement changed."""
+        return self.updated({number: replace(self.placements[number], **changes)})
+
+    def updated(self, placements: Mapping[int, Placement]) -> Schedule:
+        return replace(self, placements={**self.placements, **placements})

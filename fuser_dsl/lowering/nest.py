@@ -1,0 +1,267 @@
+"""The loop nest: what a schedule lowers to, and what code generation and the simulator run.
+
+A program is a series of launches. Each runs its body once for every thread of every block; on the
+CPU a block is one task of a parallel region, and has one thread. Bound loops do not appear as
+loops: their variables are `Launch.blocks` and `Launch.threads`.
+
+Beside the ops of `ir.scalar` and `ir.index`, expressions hold:
+
+- `load`: an element of a buffer, or junk, without touching memory, where its condition fails.
+- `lane`: the lane of a vectorized statement. All its lanes read before any of them writes.
+- `shuffle`: a value in the thread of the same warp whose number differs by an exclusive or.
+
+A value is evaluated by the statement that holds it, so equal loads in two statements may differ.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from fuser_dsl.ir import index
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, Expr, spell
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, Target
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.ir.schedule import MemoryType, ParallelType
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Flat storage. Its name is for people, and no part of its identity."""
+
+    number: int
+    dtype: DataType
+    memory: MemoryType
+    size: Expr  # in elements
+    alignment: int = MAX_ALIGNMENT  # in bytes
+    name: str = field(default="", compare=False, repr=False)
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    # How many lanes move at once. More than 1 promises that the lanes are consecutive elements
+    # and, on CUDA, that each such group is aligned to its size and shares one condition.
+    width: int = 1
+
+
+def load(buffer: Buffer, offset: Expr, condition: Expr = TRUE, width: int = 1) -> Expr:
+    return Expr("load", buffer.dtype, (condition, offset), Access(buffer, width))
+
+
+def lane(count: int) -> Expr:
+    return Expr("lane", DataType.Index, (index.lift(count),))
+
+
+def shuffle(value: Expr, distance: int) -> Expr:
+    """Every thread of the warp must reach it together."""
+    return Expr("shuffle", value.dtype, (value,), distance)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes each value to its buffer at `offset`, all at once, in the lanes where `guard` holds."""
+
+    buffers: tuple[Buffer, ...]
+    offset: Expr
+    values: tuple[Expr, ...]
+    guard: Expr = TRUE
+    lanes: int = 1
+    width: int = 1  # as in Access
+    asynchronous: bool = False  # a copy that is sure to have landed only after Commit and Wait
+
+
+@dataclass(frozen=True)
+class For:
+    """Runs `var` over [start, stop). The extent of `var` bounds it."""
+
+    var: Expr
+    start: Expr
+    stop: Expr
+    body: Body
+    kind: ParallelType = ParallelType.serial  # or unroll, or unswitch
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr  # the same in every lane
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Gives a local or shared buffer to the rest of the enclosing body, holding nothing yet."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for every thread of the block, and orders their accesses to memory."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Closes a group of this thread's asynchronous copies, which may be empty."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Waits until at most the last `pending` of this thread's groups are in flight."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class LastBlock:
+    """Of the `count` blocks that share a counter, the last to arrive runs `body`.
+
+    It sees what the others wrote, and leaves the counter zero. Arriving is a barrier.
+    """
+
+    counter: Expr  # an offset into `Program.counters`
+    count: Expr
+    body: Body
+
+
+Statement = Store | For | If | Allocate | Barrier | Commit | Wait | LastBlock
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    blocks: tuple[Expr, ...]  # the variables along x, y and z; their extents are the grid
+    threads: tuple[Expr, ...]  # likewise within a block, with constant extents
+    body: Body
+
+    @property
+    def block_count(self) -> Expr:
+        return index.mul(*(var.args[0] for var in self.blocks))
+
+    @property
+    def thread_count(self) -> int:
+        return int(index.mul(*(var.args[0] for var in self.threads)).value)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What a schedule decided for one tensor."""
+
+    memory_type: MemoryType | None  # None: it is inlined
+    shape: tuple[Expr, ...]
+    computed: Expr  # how many elements the whole program computes
+
+
+@dataclass(frozen=True)
+class Output:
+    tensor: Ref  # in the unscheduled math
+    buffer: Buffer
+    strides: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One kernel. It is called with a tensor for each of `buffers`, then `scalars`.
+
+    Its sizes are constants, or expressions of the `index.argument`s among the scalars.
+    """
+
+    target: Target
+    inputs: tuple[Buffer, ...]  # the tensor inputs, in order
+    outputs: tuple[Output, ...]  # each of the math's outputs and updates once, unless an input
+    scratch: tuple[Buffer, ...]  # uninitialised
+    counters: Buffer | None  # int32, all zero before and after
+    scalars: tuple[Expr, ...]  # the scalar inputs in order, then the sizes of `Problem.dynamic`
+    launches: tuple[Launch, ...]
+    index_dtype: DataType  # Int32 or Int
+    tensors: Mapping[int, Storage]  # by stage
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        counters = (self.counters,) if self.counters else ()
+        return (*self.inputs, *(out.buffer for out in self.outputs), *self.scratch, *counters)
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies everything that the generated code depends on, and no name."""
+        target = self.target
+        parts: list[object] = [target.arch, target.features, self.index_dtype, self.buffers]
+        held = list(self.scalars)
+        for launch in self.launches:
+            held += [*launch.blocks, *launch.threads]
+            parts.append("launch")
+            for statement in walk(launch.body):
+                held += expressions(statement)
+                shape = [len(body) for body in bodies(statement)]
+                plain = [v for v in vars(statement).values() if isinstance(v, int | ParallelType)]
+                parts.append((type(statement).__name__, shape, plain, written(statement)))
+        return hashlib.sha256(f"{parts}{spell(held)}".encode()).hexdigest()
+
+
+def bodies(statement: Statement) -> tuple[Body, ...]:
+    if isinstance(statement, If):
+        return statement.body, statement.otherwise
+    return (statement.body,) if isinstance(statement, For | LastBlock) else ()
+
+
+def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
+    """`statement` with `change` applied to each body directly inside it."""
+    if isinstance(statement, If):
+        return If(statement.condition, change(statement.body), change(statement.otherwise))
+    if isinstance(statement, For | LastBlock):
+        return replace(statement, body=change(statement.body))
+    return statement
+
+
+def walk(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement in `body`, at any depth, in order."""
+    for statement in body:
+        yield statement
+        for inner in bodies(statement):
+            yield from walk(inner)
+
+
+def written(statement: Statement) -> tuple[Buffer, ...]:
+    """The buffers that `statement` itself stores to or allocates."""
+    if isinstance(statement, Allocate):
+        return (statement.buffer,)
+    return statement.buffers if isinstance(statement, Store) else ()
+
+
+def expressions(statement: Statement) -> tuple[Expr, ...]:
+    """Those that `statement` itself holds."""
+    match statement:
+        case Store():
+            return statement.offset, statement.guard, *statement.values
+        case For():
+            return statement.var, statement.start, statement.stop
+        case If():
+            return (statement.condition,)
+        case LastBlock():
+            return statement.counter, statement.count
+    return ()
+
+
+def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
+    """`body` with `rewrite` applied to every expression in it."""
+
+    def one(s: Statement) -> Statement:
+        match s:
+            case Store():
+                values = tuple(map(rewrite, s.values))
+                s = replace(s, offset=rewrite(s.offset), values=values, guard=rewrite(s.guard))
+            case For():
+                s = replace(s, var=rewrite(s.var), start=rewrite(s.start), stop=rewrite(s.stop))
+            case If():
+                s = replace(s, condition=rewrite(s.condition))
+            case LastBlock():
+                s = replace(s, counter=rewrite(s.counter), count=rewrite(s.count))
+        return with_bodies(s, lambda inner: rewritten(inner, rewrite))
+
+    return tuple(map(one, body))

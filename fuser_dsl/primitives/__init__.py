@@ -1,0 +1,79 @@
+"""The primitives: the only code that makes a new schedule.
+
+Each is a pure function from a schedule to a schedule, whose other arguments are JSON: stages by
+number and loops by position. `apply` runs one, checks the result and records the step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from fuser_dsl.analysis.legality import checked
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.schedule import Schedule, Step
+from fuser_dsl.primitives import (
+    caching,
+    inlining,
+    loops,
+    positions,
+    propagation,
+    reductions,
+    storage,
+)
+
+# Stored schedules use these names and the names of the functions' arguments.
+PRIMITIVES: dict[str, Callable[..., Schedule]] = {
+    function.__name__: function
+    for function in (
+        loops.split,
+        loops.merge,
+        loops.reorder,
+        loops.tile,
+        loops.parallelize,
+        loops.name_axis,
+        positions.compute_at,
+        positions.compute_root,
+        positions.compute_with,
+        positions.compute_inline,
+        inlining.inline_at,
+        inlining.inline_most,
+        propagation.transform_like,
+        propagation.parallelize_like,
+        propagation.bounded_transform,
+        caching.cache_after,
+        caching.cache_before,
+        caching.cache_fork,
+        caching.recompute,
+        reductions.rfactor,
+        reductions.group_reductions,
+        reductions.online,
+        storage.set_memory_type,
+        storage.set_allocation_domain,
+        storage.circular_buffer,
+    )
+}
+
+
+def apply(schedule: Schedule, step: Step) -> Schedule:
+    result = checked(PRIMITIVES[step.primitive](schedule, **step.arguments))
+    added = dict.fromkeys(
+        result.placements.keys() - schedule.placements.keys(), len(schedule.steps)
+    )
+    return replace(result, steps=(*schedule.steps, step), origins={**schedule.origins, **added})
+
+
+def replay(math: Math, steps: Iterable[Step]) -> Schedule:
+    """The schedule that `steps` make of `math`. They may come from a file, so nothing is assumed."""
+    schedule = Schedule.initial(math)
+    for step in steps:
+        try:
+            schedule = apply(schedule, step)
+        except (ScheduleError, LookupError, TypeError, ValueError) as error:
+            cause = error if isinstance(error, ScheduleError) else f"it is malformed ({error!r})."
+            raise ScheduleError(
+                f"Step {len(schedule.steps) + 1} of the schedule, {step.primitive}, "
+                f"does not apply to this math: {cause}"
+            ) from error
+    return schedule

@@ -1,0 +1,187 @@
+"""Primitives that say where a stage is computed, relative to its consumers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fuser_dsl.analysis import domains
+from fuser_dsl.analysis.axis_maps import Terms, counterparts, to_producer
+from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.legality import checked
+from fuser_dsl.analysis.ordering import shares
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir import axes, index
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.schedule import Loop, Placement, Schedule
+from fuser_dsl.primitives.editing import completed, loops_of, require_computed, require_position
+
+DEEPEST = -1
+
+
+def compute_at(schedule: Schedule, stage: int, consumer: int, position: int) -> Schedule:
+    require_computed(schedule, stage)
+    depth = len(loops_of(schedule, consumer))
+    if stage == consumer or stage not in schedule.math.upstream([consumer]):
+        raise ScheduleError(f"{schedule.name(consumer)} does not depend on {schedule.name(stage)}.")
+    if position != DEEPEST:
+        require_position(schedule, consumer, position)
+        return _compute_at(schedule, stage, consumer, position)
+    for position in range(depth, 0, -1):
+        attempt = try_compute_at(schedule, stage, consumer, position)
+        if attempt and _repeated_reductions(attempt) <= _repeated_reductions(schedule):
+            return attempt
+    return _compute_at(schedule, stage, consumer, 0)
+
+
+def try_compute_at(schedule: Schedule, stage: int, consumer: int, position: int) -> Schedule | None:
+    try:
+        return checked(_compute_at(schedule, stage, consumer, position))
+    except ScheduleError:
+        return None
+
+
+def _repeated_reductions(schedule: Schedule) -> set[Expr]:
+    """The phantom loops that would run a whole reduction again and again."""
+    reductions = [number for number, stage in schedule.math.stages.items() if stage.reduction]
+    terms = [axis for number in reductions for axis in schedule.placements[number].axes]
+    return {x for x in axes.leaves(*terms) if x.op == "phantom" and x.args[0] is not index.ONE}
+
+
+def _compute_at(before: Schedule, stage: int, consumer: int, position: int) -> Schedule:
+    schedule = before.placed(stage, inlined=False)
+    math = computed(schedule)
+    path = math.downstream([stage]) & math.upstream([consumer])
+    moved = [number for number in reversed(list(math.stages)) if number in path - {consumer}]
+    for number in moved:
+        old = schedule.placements[number]
+        guide = next(reader for reader in math.consumers[number] if reader in path)
+        schedule = _following(schedule, number, guide, position)
+        stays_deeper = number != stage and all(
+            shares(math, schedule.placements, number, reader, depth)
+            for reader in math.consumers[number]
+            for depth in range(old.position)
+        )
+        depth = max(position, old.position) if stays_deeper else position
+        schedule = schedule.placed(number, position=depth, computed_with=0)
+
+    # Whoever else reads a moved stage must now run in the same loops.
+    shared = schedule.placements[consumer].loops[:position]
+    elsewhere = counterparts(math, consumer, [loop.axis for loop in shared])
+    for number in moved:
+        for reader in math.consumers[number]:
+            agrees = (shares(math, schedule.placements, number, reader, d) for d in range(position))
+            if reader not in path and not all(agrees):
+                schedule = _with_prefix(schedule, reader, shared, elsewhere[reader])
+    return _dragging_producers(before, schedule, moved)
+
+
+def _following(schedule: Schedule, stage: int, guide: int, position: int) -> Schedule:
+    """`schedule` with the first `position` loops of `stage` made those of its consumer `guide`."""
+    math, placement = computed(schedule), schedule.placements[stage]
+    shared = schedule.placements[guide].loops[:position]
+    if all(shares(math, schedule.placements, stage, guide, depth) for depth in range(position)):
+        spare = [loop for loop in placement.loops[position:] if not domains.is_phantom(loop.axis)]
+        return schedule.placed(stage, loops=(*placement.loops[:position], *spare))
+    terms = to_producer(math, stage, guide, tuple(loop.axis for loop in shared))
+    return _with_prefix(schedule, stage, shared, terms)
+
+
+def _with_prefix(schedule: Schedule, stage: int, shared: Sequence[Loop], terms: Terms) -> Schedule:
+    """`stage` gets `shared` as its first loops: over `terms`, or over phantoms where it has none."""
+    old = schedule.placements[stage].loops
+    prefix: list[Loop] = []
+    for loop, term in zip(shared, terms, strict=True):
+        taken = [earlier.axis for earlier in prefix]
+        if (
+            term is None
+            or axes.extent(term) is not loop.extent
+            or not domains.disjoint([*taken, term])
+        ):
+            term = domains.fresh_phantom(loop.extent, [*taken, *filter(None, terms)])
+        prefix.append(replace(loop, axis=term))
+    return schedule.placed(stage, loops=completed(schedule.math.stages[stage], prefix, old))
+
+
+def _dragging_producers(before: Schedule, schedule: Schedule, settled: Sequence[int]) -> Schedule:
+    """Keeps producers inside the consumers whose loops have changed since `before`."""
+    math = computed(schedule)
+    for number in reversed(list(math.stages)):
+        position = schedule.placements[number].position
+        if not position or number in settled:
+            continue
+        for reader in math.consumers[number]:
+            old, new = before.placements[reader].axes, schedule.placements[reader].axes
+            if old[:position] != new[:position]:
+                position = _same_place(old[:position], new, schedule.placements[reader].position)
+                schedule = _following(schedule, number, reader, position)
+                schedule = schedule.placed(number, position=position, computed_with=0)
+                break
+    return schedule
+
+
+def _same_place(outside: Sequence[Expr], loops: Sequence[Expr], least: int) -> int:
+    """How many of `loops` fix all that the loops `outside` did, or else `least`."""
+    real = [axis for axis in outside if not domains.is_phantom(axis)]
+    for position in range(least, len(loops) + 1):
+        fixed = axes.solve({axis: axis for axis in loops[:position]})
+        if all(axis in fixed for axis in real):
+            return position
+    return least
+
+
+def compute_root(schedule: Schedule, stage: int) -> Schedule:
+    require_computed(schedule, stage)
+    loops = completed(schedule.math.stages[stage], (), schedule.placements[stage].loops)
+    rooted = schedule.placed(stage, loops=loops, position=0, computed_with=0, inlined=False)
+    if schedule.placements[stage].inlined:
+        return _releasing_producers(rooted, stage)
+    return _dragging_producers(schedule, rooted, [stage])
+
+
+def _releasing_producers(schedule: Schedule, stage: int) -> Schedule:
+    """What `stage` reads can no longer be computed inside the consumers that it was inlined in."""
+    for producer in computed(schedule).stages[stage].producers:
+        if schedule.placements[producer].position:
+            schedule = compute_root(schedule, producer)
+    return schedule
+
+
+def compute_with(schedule: Schedule, stage: int, position: int) -> Schedule:
+    require_computed(schedule, stage)
+    placement, math = schedule.placements[stage], computed(schedule)
+    loops_of(schedule, stage)
+    if not math.consumers[stage]:
+        raise ScheduleError(f"{schedule.name(stage)} has no consumer to be computed with.")
+    first = math.consumers[stage][0]
+    if position == DEEPEST:
+        position = 0
+        while shares(math, schedule.placements, stage, first, position):
+            position += 1
+    require_position(schedule, first, position)
+    if position < placement.position:
+        raise ScheduleError(
+            f"{schedule.name(stage)} is stored at position {placement.position}, so it cannot be "
+            f"computed further out, at {position}."
+        )
+    moved = _following(schedule, stage, first, position).placed(stage, computed_with=position)
+    return _dragging_producers(schedule, moved, [stage])
+
+
+def compute_inline(schedule: Schedule, stages: Sequence[int]) -> Schedule:
+    math = schedule.math
+    for number in stages:
+        require_computed(schedule, number)
+        stage = math.stages[number]
+        if stage.reduction or stage.library:
+            raise ScheduleError(
+                f"{stage.name} is a {stage.op}, which needs loops of its own and cannot be "
+                f"inlined. compute_at puts it inside a consumer."
+            )
+        if number in math.output_stages:
+            raise ScheduleError(
+                f"{stage.name} is an output, so it must be stored. recompute(consumers) gives "
+                f"its consumers a copy that can be inlined."
+            )
+    inlined = {n: replace(Placement.initial(math.stages[n]), inlined=True) for n in stages}
+    return schedule.updated(inlined)

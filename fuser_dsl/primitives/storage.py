@@ -1,0 +1,63 @@
+"""Primitives that say how a stage is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.schedule import MemoryType, Pipeline, Schedule
+from fuser_dsl.primitives.editing import loop_at, loops_of, require_computed
+
+MAX_STAGES = 32
+MAX_PADDING = 1024
+
+
+def set_memory_type(schedule: Schedule, stage: int, memory: str) -> Schedule:
+    loops_of(schedule, stage)
+    wanted = MemoryType(memory)
+    if wanted is not MemoryType.global_:
+        require_computed(schedule, stage)
+        if stage in schedule.math.output_stages:
+            raise ScheduleError(
+                f"{schedule.name(stage)} is an output, so it is in global memory. "
+                f"cache_before() gives a tensor that can be {wanted.name}."
+            )
+    return schedule.placed(stage, memory=wanted)
+
+
+def set_allocation_domain(
+    schedule: Schedule, stage: int, loops: Sequence[int], pad: int
+) -> Schedule:
+    require_computed(schedule, stage)
+    order = tuple(loop_at(schedule, stage, depth).axis for depth in loops)
+    if len(set(order)) < len(order):
+        raise ScheduleError("a loop can appear only once in the order of storage.")
+    if type(pad) is not int or not 0 <= pad <= MAX_PADDING:
+        raise ScheduleError(f"pad must be an integer from 0 to {MAX_PADDING}, not {pad!r}.")
+    if stage in schedule.math.output_stages:
+        own = schedule.math.stages[stage].axes
+        if pad or set(order) != set(own):
+            raise ScheduleError(
+                f"{schedule.name(stage)} is an output, so its storage is its own {len(own)} axes "
+                f"in some order, without padding. Set it before splitting or merging them."
+            )
+    return schedule.placed(stage, allocation=order, padding=pad)
+
+
+def circular_buffer(schedule: Schedule, stage: int, stages: int, prefetch: int | None) -> Schedule:
+    require_computed(schedule, stage)
+    loops_of(schedule, stage)
+    if type(stages) is not int or not 2 <= stages <= MAX_STAGES:
+        raise ScheduleError(f"stages must be an integer from 2 to {MAX_STAGES}, not {stages!r}.")
+    prefetch = -1 if prefetch is None else prefetch
+    if type(prefetch) is not int or not -stages <= prefetch < stages:
+        raise ScheduleError(
+            f"with {stages} stages, prefetch must be an integer from 0 to {stages - 1}, "
+            f"not {prefetch!r}."
+        )
+    if not schedule.placements[stage].position:
+        raise ScheduleError(
+            f"{schedule.name(stage)} is stored whole, so there is no loop to load it ahead in. "
+            f"Put it inside a serial loop of its consumers with compute_at first."
+        )
+    return schedule.placed(stage, pipeline=Pipeline(stages, prefetch % stages))
