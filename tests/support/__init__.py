@@ -1,0 +1,1 @@
+"""What the tests share: the simulator of CUDA programs, and random schedules."""
