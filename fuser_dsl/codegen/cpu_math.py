@@ -1,0 +1,250 @@
+"""Elementary functions for the CPU, spelled without branches in ops that have vector instructions.
+
+Scalars and vectors get the same spelling, so a schedule cannot change a result's bits. Nothing here
+survives reassociation: each rounding is meant. Polynomials are minimax fits, lowest power first,
+made by tools/fit_cpu_math.py. docs/numerics.md has the measured errors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.scalar import apply, bitcast, cast, const, where
+
+_EXP = (1.0, 0.50000036, 0.16666618, 0.041661233, 0.008335938, 0.0014104679, 0.0001962903)
+_EXP2 = (0.6931472, 0.24022648, 0.055503596, 0.0096185, 0.0013390974, 0.0001532896)
+_EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366258, 0.0013870642)
+_SIGMOID = (-0.9999997, 0.49999148, -0.1666765, 0.04189815, -0.008289475)
+_LOG = (
+    -0.4999999, 0.33333948, -0.25001785, 0.19962156, -0.16570026, 0.14916778, -0.14309928,
+    0.087405816,
+)  # fmt: skip
+_SIN = (-0.16666658, 0.0083330255, -0.00019806312, 2.5980382e-06)
+_ERF = (
+    0.12837921, 0.6366164, 0.10281498, -0.019323274, 0.00020782105, 0.00125028, -0.00038049815,
+    4.064129e-05,
+)  # fmt: skip
+
+_LN2 = math.log(2)
+_LN2_PARTS = (0.6931471824645996, -1.9046542121259336e-09)  # float32 values that sum to ln 2
+_PI_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
+_FRACTION_BITS = 23
+_BIAS = 127
+_SQRT_HALF_BITS = 0x3F3504F3
+_ROUNDER = 1.5 * 2**_FRACTION_BITS  # adding it leaves the nearest integer in a float's low bits
+_LARGEST_REDUCED_ANGLE = 2.0**20
+
+
+def bfloat16_to_float(bits: Expr) -> Expr:
+    """The float32 value of a bfloat16, given as uint16."""
+    return bitcast(apply("shl", cast(bits, DataType.UInt32), 16), DataType.Float)
+
+
+def float_to_bfloat16(x: Expr) -> Expr:
+    """The nearest bfloat16, ties to even, as uint16."""
+    bits = bitcast(x, DataType.UInt32)
+    odd = apply("and", apply("shr", bits, 16), 1)
+    rounded = apply("shr", apply("add", apply("add", bits, 0x7FFF), odd), 16)
+    # Rounding would carry some NaNs into an infinity or a zero.
+    return cast(where(apply("eq", x, x), rounded, const(0x7FC0, bits.dtype)), DataType.UInt16)
+
+
+def _exp(x: Expr) -> Expr:
+    """exp(x) = 2^n exp(r) 2^n, where x = 2n ln 2 + r.
+
+    Scaling twice reaches both subnormals and infinity. At the lower clamp 2^n is exactly zero, so
+    a mask of -inf causes no slow underflow.
+    """
+    x = _clamp(x, -2 * _BIAS * _LN2, 89)
+    n, scale = _nearest_power(x, 0.5 / _LN2)
+    r = _remainder(x, n, [2 * part for part in _LN2_PARTS])
+    return apply("mul", apply("mul", _polynomial(r, (1, *_EXP)), scale), scale)
+
+
+def _exp2(x: Expr) -> Expr:
+    """2^x = 2^n 2^r 2^m, where n and m are the integers nearest to half of x and to the rest."""
+    x = _clamp(x, -2 * _BIAS, 129)
+    n, first = _nearest_power(x, 0.5)
+    m, second = _nearest_power(apply("sub", x, n), 1)
+    r = apply("sub", x, apply("add", n, m))
+    return apply("mul", apply("mul", _polynomial(r, (1, *_EXP2)), first), second)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    """sigmoid(x) = 2^n / (2^n + exp(-r)), where x = n ln 2 + r.
+
+    Both terms are scaled up, which keeps 2^n normal wherever the quotient is not zero.
+    """
+    headroom = 32
+    x = _clamp(x, -(_BIAS + headroom) * _LN2, 20)
+    n, scale = _nearest_power(x, 1 / _LN2, headroom)
+    rest = _polynomial(_remainder(x, n, _LN2_PARTS), [c * 2**headroom for c in (1, *_SIGMOID)])
+    return apply("div", scale, apply("add", scale, rest))
+
+
+def _expm1(x: Expr) -> Expr:
+    """It is computed halved, since 2^128 is not a float. Halving would round a subnormal."""
+    half = _scaled_expm1(_clamp(x, -20, 89), _LN2_PARTS, -1)
+    return where(apply("lt", apply("abs", x), 2.0**-25), x, apply("add", half, half))
+
+
+def _scaled_expm1(x: Expr, ln2: Sequence[float] = _LN2_PARTS[:1], power: int = 0) -> Expr:
+    """2^power expm1(x), from expm1(x) = 2^n expm1(r) + (2^n - 1), for x that is clamped.
+
+    One part of ln 2 is enough for a function that flattens as n grows.
+    """
+    n, scale = _nearest_power(x, 1 / _LN2, power)
+    r = _remainder(x, n, ln2)
+    near_zero = apply("fma", apply("mul", r, r), _polynomial(r, _EXPM1), r)
+    return apply("fma", scale, near_zero, apply("sub", scale, 2.0**power))
+
+
+def _tanh(x: Expr) -> Expr:
+    """tanh(a) = expm1(2a) / (expm1(2a) + 2)."""
+    a = _at_most(apply("abs", x), 10)
+    grown = _scaled_expm1(apply("add", a, a))
+    return apply("copysign", apply("div", grown, apply("add", grown, 2)), x)
+
+
+def _erf(x: Expr) -> Expr:
+    """erf(a) = -expm1(log(erfc(a))), and that logarithm is nearly a parabola."""
+    a = _at_most(apply("abs", x), 4)
+    log_erfc = apply("fma", a, _polynomial(a, [-c for c in _ERF]), apply("neg", a))
+    return apply("copysign", _scaled_expm1(log_erfc), x)
+
+
+def _log(x: Expr) -> Expr:
+    n, log_fraction = _log_parts(x)
+    return _within_log_domain(x, apply("fma", n, _LN2, log_fraction))
+
+
+def _log2(x: Expr) -> Expr:
+    n, log_fraction = _log_parts(x)
+    return _within_log_domain(x, apply("fma", log_fraction, 1 / _LN2, n))
+
+
+def _log_parts(x: Expr) -> tuple[Expr, Expr]:
+    """n and log(m), where x = 2^n m and m is within a factor of sqrt(2) of 1."""
+    subnormal = apply("lt", x, 2.0 ** (1 - _BIAS))
+    x = where(subnormal, apply("mul", x, 2.0**_FRACTION_BITS), x)
+    exponent = _nearest_exponent(x)
+    n = cast(exponent, DataType.Float)
+    fraction = apply("sub", _lower_exponent(x, exponent), 1)
+    return where(subnormal, apply("sub", n, _FRACTION_BITS), n), _log1p_near_zero(fraction)
+
+
+def _log1p(x: Expr) -> Expr:
+    """1 + x = 2^n (1 + f), and f = x / 2^n + (1 / 2^n - 1) keeps the bits that 1 + x loses."""
+    total = apply("add", x, 1)
+    exponent = _nearest_exponent(total)
+    offset = apply("fma", _lower_exponent(const(4, x.dtype), exponent), 0.25, -1)  # n may be 128
+    fraction = apply("add", _lower_exponent(x, exponent), offset)
+    value = apply("fma", cast(exponent, DataType.Float), _LN2, _log1p_near_zero(fraction))
+    return _within_log_domain(total, apply("copysign", value, x))
+
+
+def _log1p_near_zero(x: Expr) -> Expr:
+    return apply("fma", apply("mul", x, x), _polynomial(x, _LOG), x)
+
+
+def _within_log_domain(x: Expr, value: Expr) -> Expr:
+    """`value` where x is positive and finite, and elsewhere the logarithm of x."""
+    edge = where(apply("eq", x, 0), const(-math.inf, x.dtype), const(math.nan, x.dtype))
+    return where(apply("lt", 0, x), where(apply("eq", x, math.inf), x, value), edge)
+
+
+def _sin(x: Expr) -> Expr:
+    """sin(a) = (-1)^n sin(r), where a = n pi + r."""
+    a = apply("abs", x)
+    rounded = apply("fma", a, 1 / math.pi, _ROUNDER)
+    value = _sin_near_zero(_remainder(a, apply("sub", rounded, _ROUNDER), _PI_PARTS))
+    sign = apply("xor", apply("shl", _bits(rounded), 31), apply("and", _bits(x), 1 << 31))
+    return _unless_huge("sin", x, _float(apply("xor", _bits(value), sign)))
+
+
+def _cos(x: Expr) -> Expr:
+    """cos(a) = (-1)^n sin(r), where a = (n - 1/2) pi + r."""
+    a = apply("abs", x)
+    rounded = apply("add", apply("fma", a, 1 / math.pi, 0.5), _ROUNDER)
+    n = apply("sub", rounded, _ROUNDER)
+    value = _sin_near_zero(_remainder(a, apply("sub", n, 0.5), _PI_PARTS))
+    sign = apply("shl", _bits(rounded), 31)
+    return _unless_huge("cos", x, _float(apply("xor", _bits(value), sign)))
+
+
+def _sin_near_zero(r: Expr) -> Expr:
+    square = apply("mul", r, r)
+    return apply("fma", apply("mul", square, _polynomial(square, _SIN)), r, r)
+
+
+def _unless_huge(op: str, x: Expr, value: Expr) -> Expr:
+    """`value`, or libm's answer for an angle that three parts of pi cannot reduce."""
+    huge = apply("lt", _LARGEST_REDUCED_ANGLE, apply("abs", x))
+    return where(huge, Expr("rare", x.dtype, (huge, apply(op, x))), value)
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    *lower, highest = coefficients
+    return reduce(lambda p, c: apply("fma", p, x, c), reversed(lower), const(highest, x.dtype))
+
+
+def _at_most(x: Expr, high: float) -> Expr:
+    """Written so that one x86 instruction does it and keeps a NaN."""
+    return where(apply("lt", high, x), const(high, x.dtype), x)
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return _at_most(where(apply("lt", x, low), const(low, x.dtype), x), high)
+
+
+def _nearest_power(x: Expr, factor: float, power: int = 0) -> tuple[Expr, Expr]:
+    """The integer n nearest to x * factor, and 2^(n + power), which is zero for 2^-127."""
+    rounder = _ROUNDER + _BIAS + power
+    rounded = apply("fma", x, factor, rounder)
+    return apply("sub", rounded, rounder), _float(apply("shl", _bits(rounded), _FRACTION_BITS))
+
+
+def _remainder(x: Expr, n: Expr, period: Sequence[float]) -> Expr:
+    """x - n * sum(period). The first step cancels without rounding."""
+    return reduce(lambda rest, part: apply("fma", n, -part, rest), period, x)
+
+
+def _nearest_exponent(x: Expr) -> Expr:
+    """The integer nearest to log2(x), for a positive and normal x."""
+    return apply("shr", apply("sub", _bits(x), _SQRT_HALF_BITS), _FRACTION_BITS)
+
+
+def _lower_exponent(x: Expr, n: Expr) -> Expr:
+    """x / 2^n, if both x and the result are normal, or n is zero."""
+    return _float(apply("sub", _bits(x), apply("shl", n, _FRACTION_BITS)))
+
+
+def _bits(x: Expr) -> Expr:
+    return bitcast(x, DataType.Int32)
+
+
+def _float(bits: Expr) -> Expr:
+    return bitcast(bits, DataType.Float)
+
+
+# For float32.
+EXPANSIONS: dict[str, Callable[..., Expr]] = {
+    "exp": _exp,
+    "exp2": _exp2,
+    "expm1": _expm1,
+    "log": _log,
+    "log2": _log2,
+    "log1p": _log1p,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "erf": _erf,
+    "sin": _sin,
+    "cos": _cos,
+}
+
+# For float32 and float64, since libm lacks them. They use `log` as an op.
+BOTH_WIDTHS: dict[str, Callable[..., Expr]] = {}
