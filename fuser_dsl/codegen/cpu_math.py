@@ -23,15 +23,25 @@ _LOG = (
     -0.4999999, 0.33333948, -0.25001785, 0.19962156, -0.16570026, 0.14916778, -0.14309928,
     0.087405816,
 )  # fmt: skip
-_SIN = (-0.16666658, 0.0083330255, -0.00019806312, 2.5980382e-06)
+_SIN = (-0.1666665, 0.008331838, -0.00019473332)
+_COS = (-0.5, 0.041666638, -0.001388695, 2.439204e-05)
 _ERF = (
     0.12837921, 0.6366164, 0.10281498, -0.019323274, 0.00020782105, 0.00125028, -0.00038049815,
     4.064129e-05,
+)  # fmt: skip
+_ERFINV_NUMERATOR = (
+    1.3920762429, 1.2601698913, 2.0043367011, 1.645713873, 1.081602322, 0.7366245486, 0.2504436187,
+    0.0225714807,
+)  # fmt: skip
+_ERFINV_DENOMINATOR = (
+    1.0, 0.4397447821, 1.4999299235, 0.8801105221, 0.7761843583, 0.4456019481, 0.2030704571,
+    0.0225691764,
 )  # fmt: skip
 
 _LN2 = math.log(2)
 _LN2_PARTS = (0.6931471824645996, -1.9046542121259336e-09)  # float32 values that sum to ln 2
 _PI_PARTS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
+_HALF_SQRT_PI = math.sqrt(math.pi) / 2
 _FRACTION_BITS = 23
 _BIAS = 127
 _SQRT_HALF_BITS = 0x3F3504F3
@@ -158,33 +168,65 @@ def _within_log_domain(x: Expr, value: Expr) -> Expr:
 
 
 def _sin(x: Expr) -> Expr:
-    """sin(a) = (-1)^n sin(r), where a = n pi + r."""
-    a = apply("abs", x)
-    rounded = apply("fma", a, 1 / math.pi, _ROUNDER)
-    value = _sin_near_zero(_remainder(a, apply("sub", rounded, _ROUNDER), _PI_PARTS))
-    sign = apply("xor", apply("shl", _bits(rounded), 31), apply("and", _bits(x), 1 << 31))
-    return _unless_huge("sin", x, _float(apply("xor", _bits(value), sign)))
+    value = _turned_sine(apply("abs", x), 0)
+    return _unless_huge("sin", x, _flip_sign(value, _bits(x)))
 
 
 def _cos(x: Expr) -> Expr:
-    """cos(a) = (-1)^n sin(r), where a = (n - 1/2) pi + r."""
-    a = apply("abs", x)
-    rounded = apply("add", apply("fma", a, 1 / math.pi, 0.5), _ROUNDER)
-    n = apply("sub", rounded, _ROUNDER)
-    value = _sin_near_zero(_remainder(a, apply("sub", n, 0.5), _PI_PARTS))
-    sign = apply("shl", _bits(rounded), 31)
-    return _unless_huge("cos", x, _float(apply("xor", _bits(value), sign)))
+    return _unless_huge("cos", x, _turned_sine(apply("abs", x), 1))
 
 
-def _sin_near_zero(r: Expr) -> Expr:
+def _turned_sine(a: Expr, quarters: int) -> Expr:
+    """sin(a + quarters pi / 2) is sin(r), cos(r) or minus either, where a = n pi / 2 + r.
+
+    The sine and the cosine of one angle share all but the last selection.
+    """
+    rounded = apply("fma", a, 2 / math.pi, _ROUNDER)
+    r = _remainder(a, apply("sub", rounded, _ROUNDER), [part / 2 for part in _PI_PARTS])
     square = apply("mul", r, r)
-    return apply("fma", apply("mul", square, _polynomial(square, _SIN)), r, r)
+    sine = apply("fma", apply("mul", square, r), _polynomial(square, _SIN), r)
+    quadrant = apply("add", _bits(rounded), quarters)
+    value = where(apply("eq", apply("and", quadrant, 1), 0), sine, _polynomial(square, (1, *_COS)))
+    return _flip_sign(value, apply("shl", quadrant, 30))
 
 
 def _unless_huge(op: str, x: Expr, value: Expr) -> Expr:
     """`value`, or libm's answer for an angle that three parts of pi cannot reduce."""
     huge = apply("lt", _LARGEST_REDUCED_ANGLE, apply("abs", x))
     return where(huge, Expr("rare", x.dtype, (huge, apply(op, x))), value)
+
+
+def _erfinv(y: Expr) -> Expr:
+    return _inverse_erf(y, apply("sub", 1, apply("abs", y)))
+
+
+def _erfcinv(c: Expr) -> Expr:
+    return _inverse_erf(apply("sub", 1, c), where(apply("lt", 1, c), apply("sub", 2, c), c))
+
+
+def _inverse_erf(y: Expr, tail: Expr) -> Expr:
+    """erfinv(y), given tail = 1 - |y| exactly wherever that is less than a half.
+
+    erfinv(y) / y is nearly linear in u = sqrt(9 + w) - 3, where w = -log(1 - y^2).
+    """
+    size = apply("abs", y)
+    w = apply("neg", apply("log", apply("fma", tail, size, tail)))
+    u = apply("div", w, apply("add", apply("sqrt", apply("add", w, 9)), 3))
+    slope = apply("div", _polynomial(u, _ERFINV_NUMERATOR), _polynomial(u, _ERFINV_DENOMINATOR))
+    x = apply("mul", size, apply("fma", u, slope, _HALF_SQRT_PI))
+    if x.dtype is DataType.Double:
+        x = _halley_step(x, size, tail)
+    return apply("copysign", where(apply("eq", tail, 0), const(math.inf, x.dtype), x), y)
+
+
+def _halley_step(x: Expr, y: Expr, tail: Expr) -> Expr:
+    """An estimate of erfinv(y) with three times as many correct digits as x."""
+    shortfall = where(
+        apply("lt", y, 0.5), apply("sub", y, apply("erf", x)), apply("sub", apply("erfc", x), tail)
+    )
+    gaussian = apply("exp", apply("neg", apply("mul", x, x)))
+    newton = apply("mul", apply("div", shortfall, gaussian), _HALF_SQRT_PI)
+    return apply("add", x, apply("div", newton, apply("fma", apply("neg", x), newton, 1)))
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -223,6 +265,11 @@ def _lower_exponent(x: Expr, n: Expr) -> Expr:
     return _float(apply("sub", _bits(x), apply("shl", n, _FRACTION_BITS)))
 
 
+def _flip_sign(x: Expr, bits: Expr) -> Expr:
+    """-x where the top bit of `bits` is set, and x elsewhere."""
+    return _float(apply("xor", _bits(x), apply("and", bits, 1 << 31)))
+
+
 def _bits(x: Expr) -> Expr:
     return bitcast(x, DataType.Int32)
 
@@ -246,5 +293,5 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "cos": _cos,
 }
 
-# For float32 and float64, since libm lacks them. They use `log` as an op.
-BOTH_WIDTHS: dict[str, Callable[..., Expr]] = {}
+# For float32 and float64, since libm lacks them. They use log, exp, erf and erfc as ops.
+BOTH_WIDTHS: dict[str, Callable[..., Expr]] = {"erfinv": _erfinv, "erfcinv": _erfcinv}
