@@ -1,0 +1,274 @@
+"""Turns a launch into Python source: a generator function that is one thread.
+
+It yields `(statement, operands)` at a barrier, a shuffle or a `LastBlock`. Only the thread itself
+can tell that its copies have landed, so it need not yield to wait for them.
+"""
+
+from contextlib import contextmanager
+from itertools import count
+
+from fuser_dsl.ir import index
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, postorder
+from fuser_dsl.ir.schedule import MemoryType
+from fuser_dsl.lowering import nest
+from support.simulator import memory, values
+from support.simulator.memory import describe
+from support.simulator.values import SimulationError
+
+_OPERATORS = {
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "fma": "{} * {} + {}",
+    "neg": "-{}",
+    "abs": "abs({})",
+    "and": "{} & {}",
+    "or": "{} | {}",
+    "xor": "{} ^ {}",
+    "lt": "{} < {}",
+    "le": "{} <= {}",
+    "eq": "{} == {}",
+    "ne": "{} != {}",
+    "negative": "{} < 0",
+    "where": "{0} if type({0}) is Junk else {1} if {0} else {2}",
+}
+
+
+class Site:
+    """A place in the program where threads must meet."""
+
+    def __init__(self, kind, distance=0):
+        self.kind, self.distance = kind, distance
+
+
+def translate(launch, scalars, inputs, sizes):
+    """`thread(memories, *blocks, *threads)`, where `memories` maps buffers to `Memory`.
+
+    `scalars` maps the program's scalars to their values, `inputs` its read-only buffers to lists,
+    and `sizes` gives the value of a size.
+    """
+    translator = _Translator(scalars, inputs, sizes)
+    names = [translator.declare(var) for var in (*launch.blocks, *launch.threads)]
+    translator.body(launch.body)
+    fetches = [f" {name} = memories[{key}]" for name, key in translator.memories.values()]
+    header = [f"def thread({', '.join(['memories', *names])}):", " copies = Copies()", *fetches]
+    source = "\n".join([*header, *translator.lines, " return", " yield"])
+    exec(compile(source, "<simulated thread>", "exec"), translator.globals)
+    return translator.globals["thread"]
+
+
+def _escapes(var, start, stop, extent):
+    raise SimulationError(f"{var} runs over [{start}, {stop}), outside its extent of {extent}")
+
+
+class _Translator:
+    def __init__(self, scalars, inputs, sizes):
+        self.lines, self._indent, self._numbers = [], 1, count()
+        self._inputs, self._sizes = inputs, sizes
+        self.globals = {**vars(values), **vars(memory), "escapes": _escapes}
+        self.memories = {}  # shared and global buffers -> their name, and that of their key
+        # What is in scope: variables, buffers, and the values of expressions that load nothing.
+        self._names = {scalar: self._global(value) for scalar, value in scalars.items()}
+        self._loaded = {}  # the values of the others, until the statement ends
+        self._wide = {}  # each wide load of the statement -> the list of its lanes' offsets
+
+    def _global(self, value):
+        name = f"g{next(self._numbers)}"
+        self.globals[name] = value
+        return name
+
+    def _emit(self, line):
+        self.lines.append(" " * self._indent + line)
+
+    def _assign(self, text):
+        name = f"v{next(self._numbers)}"
+        self._emit(f"{name} = {text}")
+        return name
+
+    @contextmanager
+    def _under(self, header):
+        outside = dict(self._names)
+        self._emit(f"{header}:")
+        self._indent += 1
+        self._emit("pass")
+        yield
+        self._indent -= 1
+        self._names = outside
+
+    def declare(self, var):
+        self._names[var] = f"v{next(self._numbers)}"
+        return self._names[var]
+
+    def body(self, statements):
+        for statement in statements:
+            self._loaded = {}
+            self._statement(statement)
+
+    def _statement(self, s):
+        match s:
+            case nest.Store():
+                self._store(s)
+            case nest.For():
+                start, stop, extent = map(self._value, (s.start, s.stop, s.var.args[0]))
+                if s.start is not index.ZERO or s.stop is not s.var.args[0]:
+                    with self._under(f"if {start} < {stop} and ({start} < 0 or {stop} > {extent})"):
+                        self._emit(f"escapes({s.var.value!r}, {start}, {stop}, {extent})")
+                name = f"v{next(self._numbers)}"
+                with self._under(f"for {name} in range({start}, {stop})"):
+                    self._names[s.var] = name
+                    self.body(s.body)
+            case nest.If():
+                with self._under(f"if {self._value(s.condition)}"):
+                    self.body(s.body)
+                with self._under("else"):
+                    self.body(s.otherwise)
+            case nest.Allocate() if s.buffer.memory is MemoryType.local:
+                self._names[s.buffer] = self._assign(f"[UNWRITTEN] * {self._sizes(s.buffer.size)}")
+            case nest.Allocate():
+                self._names[s.buffer] = self._memory(s.buffer)
+            case nest.Barrier():
+                self._emit(f"yield {self._global(Site('barrier'))}, None")
+            case nest.Commit():
+                self._emit("copies.commit()")
+            case nest.Wait():
+                self._emit(f"copies.wait({s.pending})")
+            case nest.LastBlock():
+                arrival = f"({self._value(s.counter)}, {self._value(s.count)})"
+                with self._under(f"if (yield {self._global(Site('arrival'))}, {arrival})"):
+                    self.body(s.body)
+            case _:
+                raise NotImplementedError(s)
+
+    def _store(self, s):
+        if s.asynchronous:
+            _check_copy(s)
+        if s.lanes == 1:
+            with self._under(f"if {self._value(s.guard)}"):
+                self._write(s, self._value(s.offset), [self._value(value) for value in s.values])
+            return
+        nodes = postorder(nest.expressions(s))
+        wide = [node for node in nodes if node.op == "load" and node.value.width > 1]
+        self._wide = {load: self._assign(f"[None] * {s.lanes}") for load in wide}
+        offsets, results = self._assign(f"[None] * {s.lanes}"), self._assign("[]")
+        with self._under(f"for lane in range({s.lanes})"):
+            self._names[nest.lane(s.lanes)] = "lane"
+            with self._under(f"if {self._value(s.guard)}"):
+                offset, *computed = map(self._value, (s.offset, *s.values))
+                self._emit(f"{offsets}[lane] = {offset}")
+                self._emit(f"{results}.append(({offset}, {', '.join(computed)}))")
+        accesses = [(*load.value, lanes) for load, lanes in self._wide.items()]
+        for buffer, width, lanes in accesses + [(b, s.width, offsets) for b in s.buffers]:
+            if width > 1:
+                self._emit(f"check_wide({self._global(buffer)}, {width}, {lanes})")
+        self._wide, names = {}, [f"x{n}" for n in range(len(s.values))]
+        with self._under(f"for offset, {', '.join(names)} in {results}"):
+            self._write(s, "offset", names)
+
+    def _write(self, s, offset, computed):
+        for buffer, value, expression in zip(s.buffers, computed, s.values, strict=True):
+            if expression.dtype is not buffer.dtype:
+                raise SimulationError(f"{describe(buffer)} is given a {expression.dtype.value}")
+            if buffer in self._inputs:
+                raise SimulationError(f"{describe(buffer)} is an input, and is written")
+            name = self._buffer(buffer)
+            if buffer.memory is MemoryType.local:
+                self._emit(
+                    f"if not {self._inside(buffer, offset)}: {self._outside(buffer, offset)}"
+                )
+                self._emit(f"{name}[{offset}] = {value}")
+            elif s.asynchronous:
+                self._emit(f"copies.start({name}, {offset}, {value})")
+            else:
+                self._emit(f"{name}.write({offset}, {value})")
+
+    def _inside(self, buffer, offset):
+        return f"0 <= {offset} < {self._sizes(buffer.size)}"
+
+    def _outside(self, buffer, offset):
+        return f"outside({self._global(buffer)}, {offset}, {self._sizes(buffer.size)})"
+
+    def _memory(self, buffer):
+        if buffer not in self.memories:
+            self.memories[buffer] = f"m{next(self._numbers)}", self._global(buffer)
+        return self.memories[buffer][0]
+
+    def _buffer(self, buffer):
+        if buffer in self._inputs:
+            return self._global(self._inputs[buffer])
+        if buffer.memory is MemoryType.global_:
+            return self._memory(buffer)
+        if buffer not in self._names:
+            raise SimulationError(f"{describe(buffer)} is used outside the scope of its Allocate")
+        return self._names[buffer]
+
+    def _value(self, root):
+        """Emits all that `root` needs, both sides of a `where` too, and returns its name."""
+        names, loaded = self._names, self._loaded
+        for node in postorder([root], stop=lambda node: node in names or node in loaded):
+            if node in names or node in loaded:
+                continue
+            if node.op == "const":
+                plain = type(node.value) is not float
+                names[node] = f"({node.value})" if plain else self._global(node.value)
+                continue
+            args = [names.get(arg) or loaded[arg] for arg in node.args]
+            varies = node.op in ("load", "shuffle") or any(arg in loaded for arg in node.args)
+            (loaded if varies else names)[node] = self._assign(self._operation(node, args))
+        return names.get(root) or loaded[root]
+
+    def _operation(self, node, args):
+        op, dtype = node.op, node.dtype
+        if op == "load":
+            return self._load(node, *args)
+        if op == "shuffle":
+            return f"yield {self._global(Site('shuffle', node.value))}, {args[0]}"
+        if op in ("var", "lane", "parameter", "argument", "size", "root", "phantom", "read"):
+            raise SimulationError(f"{node} is used where nothing defines it")
+        if op == "linear":
+            terms = zip(args, node.value, strict=True)
+            return " + ".join(x if k == 1 else f"{k} * {x}" for x, k in terms)
+        if op in ("product", "all"):
+            return (" * " if op == "product" else " & ").join(args)
+        if op in ("quotient", "residue") and index.constant(node.args[1]):
+            return (" // " if op == "quotient" else " % ").join(args)
+        if op == "not":
+            text = f"{args[0]} ^ True" if dtype is DataType.Bool else f"~{args[0]}"
+        elif op in _OPERATORS:
+            text = _OPERATORS[op].format(*args)
+        else:
+            function = values.function(op, dtype, node.args[0].dtype)
+            text = f"{self._global(function)}({', '.join(args)})"
+        if dtype.is_integer and dtype is not DataType.Index:
+            low, high = dtype.limits
+            return f"((({text}) - {low}) & {high - low}) + {low}"
+        return text
+
+    def _load(self, node, condition, offset):
+        buffer = node.value.buffer
+        junky = [name for x, name in zip(node.args, (condition, offset), strict=True)
+                 if x in self._loaded]  # fmt: skip
+        if node in self._wide:
+            self._emit(f"if {condition} is not False: {self._wide[node]}[lane] = {offset}")
+        name = self._buffer(buffer)
+        if buffer.memory is MemoryType.local or buffer in self._inputs:
+            inside, outside = self._inside(buffer, offset), self._outside(buffer, offset)
+            text = f"{name}[{offset}] if {inside} else {outside}"
+        else:
+            text = f"{name}.read({offset})"
+        if node.args[0] is not TRUE:
+            text = f"({text}) if {condition} else MASKED"
+        for x in junky:
+            text = f"{x} if type({x}) is Junk else ({text})"
+        return text
+
+
+def _check_copy(s):
+    """`cp.async` moves 4, 8 or 16 bytes from global memory to shared."""
+    for buffer, value in zip(s.buffers, s.values, strict=True):
+        source = value.value if value.op == "load" else None
+        memories = (source and source.buffer.memory, buffer.memory)
+        if memories != (MemoryType.global_, MemoryType.shared):
+            raise SimulationError(f"a copy to {describe(buffer)} is not from global to shared")
+        if source.width < s.width or s.width * buffer.dtype.itemsize not in (4, 8, 16):
+            raise SimulationError(f"a copy to {describe(buffer)} is not of 4, 8 or 16 bytes")
