@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint format
+
+# Tunes a layer norm, on the GPU if there is one. A second run answers from the cache.
+demo: .venv/.installed
+	$(BIN)/fuser-dsl tune layer_norm
+
+# Idle OpenMP threads must sleep, or the two workers take turns spinning.
+test: .venv/.installed-dev
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: setup.cfg constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda]'
+	touch $@
+
+.venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,notebook,ray,dev]'
+	touch .venv/.installed $@
