@@ -1,0 +1,153 @@
+"""Calls any kind of fusion alike, and compares its results with a float64 reference."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fuser_dsl.errors import InputError
+from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.runtime import reference as op_by_op
+from fuser_dsl.timing import replica
+
+Function = Callable[..., Any]
+Subject = FusionDefinition | Function
+
+# The error allowed, as a share of an element's size plus that of a typical element.
+_TOLERANCES = {
+    torch.float64: 1e-10,
+    torch.float32: 3e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+}
+_SLACK = 8  # times PyTorch's own typical error, where the math is ill-conditioned
+
+
+def as_function(subject: Subject) -> Function:
+    if isinstance(subject, FusionDefinition):
+        return lambda *args: subject.execute(args)
+    if not callable(subject):
+        raise InputError(f"Expected a FusionDefinition or a function, but got {subject!r}.")
+    return subject
+
+
+def as_arguments(args: Sequence[Any]) -> list[Any]:
+    if not isinstance(args, list | tuple):
+        raise InputError(f"Expected a list of arguments, but got a {type(args).__name__}.")
+    return list(args)
+
+
+def results(function: Function, args: Sequence[Any], grad: bool = False) -> list[Tensor]:
+    """The outputs on copies of `args`; then the copies, as the call left them; then gradients."""
+    copies = tree_map_only(Tensor, replica, list(args))
+    leaves = [x.requires_grad_(grad and x.is_floating_point()) for x in tensors(copies)]
+    with torch.set_grad_enabled(grad):
+        outputs = tensors(function(*copies))
+    gradients = _gradients(outputs, leaves) if grad else []
+    return [x.detach() for x in (*outputs, *leaves, *gradients)]
+
+
+def labels(count: int, args: Sequence[Any], grad: bool = False) -> list[str]:
+    """What each of `count` results is."""
+    given = list(enumerate(tensors(args)))
+    after = [f"tensor argument {n} after the call" for n, _ in given]
+    after += [
+        f"the gradient of tensor argument {n}" for n, x in given if grad and x.is_floating_point()
+    ]
+    return [f"output {n}" for n in range(count - len(after))] + after
+
+
+def expectations(
+    subject: Subject, args: Sequence[Any], reference: Function | None = None, grad: bool = False
+) -> tuple[list[Tensor], list[Tensor] | None]:
+    """The `results` in float64, and as PyTorch gives them in the arguments' own types."""
+    if reference is None and isinstance(subject, FusionDefinition):
+        return _op_by_op(subject, args, float64=True), _op_by_op(subject, args, float64=False)
+    plain: Function = reference or getattr(subject, "__wrapped__", subject)
+    wide = copy.deepcopy(plain).double() if isinstance(plain, torch.nn.Module) else plain
+    widened = tree_map_only(
+        Tensor, lambda x: x.double() if x.is_floating_point() else x, list(args)
+    )
+    # A reference that the user gives need only work in float64.
+    return results(wide, widened, grad), None if reference else results(plain, args, grad)
+
+
+def mismatch(
+    actual: Sequence[Tensor],
+    exact: Sequence[Tensor],
+    native: Sequence[Tensor] | None = None,
+    names: Sequence[str] | None = None,
+) -> str | None:
+    """How the first of `actual` that is wrong differs from `exact`, its value in float64.
+
+    `native` holds PyTorch's results in the same types. An element may match that instead, as it
+    must where rounding decides a comparison.
+    """
+    if len(actual) != len(exact):
+        return f"there are {len(actual) - len(exact):+} results, compared with the reference"
+    for place, (x, wanted) in enumerate(zip(actual, exact, strict=True)):
+        if fault := _fault(x, wanted, native[place] if native else None):
+            return f"{names[place] if names else f'output {place}'} {fault}"
+    return None
+
+
+def tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _fault(x: Tensor, exact: Tensor, native: Tensor | None) -> str | None:
+    if x.shape != exact.shape:
+        return f"has shape {tuple(x.shape)}, but should have {tuple(exact.shape)}"
+    if native is not None and x.dtype != native.dtype:
+        return f"has dtype {x.dtype}, but should have {native.dtype}"
+    exact = exact.to(x.device)
+    if not x.is_floating_point():
+        right = (x == exact) if native is None else (x == exact) | (x == native)
+    else:
+        tolerance, precise = _TOLERANCES[x.dtype], exact.double()
+        floor = tolerance * _typical(precise) + torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps
+        if native is not None:
+            floor += _SLACK * _typical(native.double() - precise)
+        right = x == exact.to(x.dtype)  # it may overflow
+        for wanted in [precise] if native is None else [precise, native.double()]:
+            right |= torch.isclose(x.double(), wanted, tolerance, floor, equal_nan=True)
+    if right.all():
+        return None
+    first = (~right).flatten().to(torch.uint8).argmax()
+    where = tuple(int(i) for i in torch.unravel_index(first, x.shape)) if x.ndim else ()
+    return (
+        f"is wrong in {int((~right).sum())} of {x.numel()} elements: at {list(where)} it is "
+        f"{x[where].item()}, but should be {exact[where].item()}"
+    )
+
+
+def _typical(x: Tensor) -> float:
+    """The median size of the finite elements that are not zero, so that outliers excuse nothing."""
+    sizes = x.flatten()[:: 1 + x.numel() // 65521].abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    return float(sizes.median()) if sizes.numel() else 0.0
+
+
+def _gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """For random gradients of the outputs, which are the same in every dtype."""
+    floats = [x for x in leaves if x.requires_grad]
+    flowing = [y for y in outputs if y.requires_grad]
+    if not flowing:
+        raise InputError("grad=True, but no output depends on a floating-point argument.")
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(y.shape, generator=generator).bfloat16().half().to(y) for y in flowing]
+    return list(torch.autograd.grad(flowing, floats, seeds, materialize_grads=True))
+
+
+def _op_by_op(definition: FusionDefinition, args: Sequence[Any], float64: bool) -> list[Tensor]:
+    math = definition._builder.math()
+    after = (math.updates.get(n, Ref(n)) for n in math.inputs if isinstance(n, int))
+    shown = replace(math, outputs=(*math.outputs, *after), updates={})
+    return op_by_op.evaluate(shown, tree_leaves(list(args)), float64)

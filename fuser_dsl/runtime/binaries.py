@@ -1,0 +1,96 @@
+"""Compiled kernels on disk, and those that this process has loaded.
+
+A file is a shared library followed by its SHA-256, and is put in place by a rename. So processes
+share a directory without locks, and a damaged file is found out before any of it runs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+import threading
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from fuser_dsl.codegen import compiler
+from fuser_dsl.lowering.nest import Program
+from fuser_dsl.runtime import settings
+from fuser_dsl.runtime.stats import counts
+
+Entry = Callable[..., object]
+
+_FORMAT = 1
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_loaded: dict[Path, Entry] = {}
+_compiling = threading.RLock()
+
+
+def path_of(program: Program) -> Path:
+    key = hashlib.sha256(f"{_FORMAT} {compiler.version()} {program.digest}".encode()).hexdigest()
+    return settings.cache_dir() / "kernels" / f"{key[:40]}.so"
+
+
+def is_cached(program: Program) -> bool:
+    return os.path.isfile(path_of(program))
+
+
+def load(program: Program) -> Entry:
+    """The kernel's entry point: from memory, else from disk, else newly compiled."""
+    path = path_of(program)
+    with _compiling:
+        if path not in _loaded:
+            # A private copy is what gets mapped, so nothing done to the cache can reach running code.
+            with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+                private = Path(folder, path.name)
+                private.write_bytes(library(program))
+                _loaded[path] = compiler.load(private, program.target)
+        return _loaded[path]
+
+
+def library(program: Program) -> bytes:
+    """The kernel's shared library, which is compiled and saved unless the cache has it whole."""
+    path = path_of(program)
+    with _compiling:
+        if (saved := _read(path)) is not None:
+            counts.disk_hits += 1
+            return saved
+        with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+            compiler.build(program, Path(folder, path.name))
+            built = Path(folder, path.name).read_bytes()
+        counts.compiles += 1
+    _write(path, built)
+    return built
+
+
+def _checksum(path: Path, contents: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + contents).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        whole = path.read_bytes()
+    except OSError:
+        return None
+    contents, checksum = whole[:-_CHECKSUM_BYTES], whole[-_CHECKSUM_BYTES:]
+    return contents if checksum == _checksum(path, contents) else None
+
+
+def _write(path: Path, contents: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(contents + _checksum(path, contents))
+        draft.replace(path)
+    except OSError as error:
+        warnings.warn(
+            f"Cannot save kernels in {path.parent} ({error.strerror}), so each process will "
+            f"compile them anew. Set FUSER_DSL_CACHE to a writable directory.",
+            stacklevel=1,
+        )
+        with suppress(OSError):
+            draft.unlink()

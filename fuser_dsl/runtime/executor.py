@@ -1,0 +1,129 @@
+"""Runs a fusion: a dictionary lookup, and then the host program made for arguments like these."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuser_dsl.ir.math import Math, ScalarInput
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.runtime import arguments, binaries, evaluator, host, settings, variants
+from fuser_dsl.runtime.arguments import Arguments, DeviceLike, TargetLike
+from fuser_dsl.runtime.evaluator import Evaluator, Run, guarded
+from fuser_dsl.runtime.planner import Planner
+from fuser_dsl.runtime.segments import Extractor
+
+MAX_PLANS = 4096  # kept by one executor; the oldest goes first, and its kernels stay loaded
+
+# For each name that FUSER_DSL_DUMP may hold, the text of a launch. Later layers fill this in.
+dumpers: dict[str, Callable[[host.Launch], str]] = {}
+
+_whole_recorders: dict[int, list[Run]] = {}
+_remembering = threading.Lock()
+
+
+class Executor:
+    """Runs `math` as exactly `schedule`, if that is given; else it segments and schedules."""
+
+    def __init__(self, math: Math, schedule: Schedule | None = None) -> None:
+        self.math, self.schedule = math, schedule
+        self._key = arguments.key_function(math)
+        self._plans: dict[Hashable, Callable[..., list[torch.Tensor]]] = {}
+
+    def __call__(self, args: Arguments, device: DeviceLike | None = None) -> list[torch.Tensor]:
+        """The outputs. `device` says where to run math whose arguments do not."""
+        try:
+            plan = self._plans[self._key(device, *args)]
+        except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
+            plan = None  # new arguments, or bad ones, which the checks will describe
+        if _whole_recorders:
+            self._record_whole(args, device)
+        return plan(*args) if plan else self._first_call(args, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans hold loaded code, so a copy starts without them."""
+        return Executor, (self.math, self.schedule)
+
+    def program(self, args: Arguments, target: TargetLike | None = None) -> host.HostProgram:
+        """The plan for `args`, with kernels specialised to them. Nothing is compiled or run."""
+        problem = arguments.problem_for(self.math, args, target)
+        copied = self._copied(args, arguments.device_of(self.math, args))
+        return Planner(problem, self.schedule, copied=copied).program()
+
+    def precompile(self, args: Arguments, target: TargetLike | None = None) -> None:
+        """Leaves the kernels for `args` in the cache directory. Meta tensors will do."""
+        for statement in self.program(args, target).body:
+            if isinstance(statement, host.Launch):
+                binaries.library(statement.variant.program)
+
+    def _first_call(self, args: Arguments, asked: DeviceLike | None) -> list[torch.Tensor]:
+        problem, device = self._problem(args, asked)
+        key = self._key(asked, *args)  # before planning, during which tuned results may change
+        planner = Planner(problem, self.schedule, variants.shared, self._copied(args, device))
+        steps = Evaluator(planner.arguments)
+        dumps = settings.dumps()
+
+        def plan_and_run(device: torch.device) -> list[torch.Tensor]:
+            steps.start(device, args)
+            for statement in planner.statements(steps.strides):
+                _dump(statement, dumps)
+                steps.step(statement)
+            return steps.finish()
+
+        outputs = guarded(plan_and_run, problem.target)(device)
+        with _remembering:
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = partial(guarded(steps.function(), problem.target), device)
+        return outputs
+
+    def _problem(self, args: Arguments, asked: DeviceLike | None) -> tuple[Problem, torch.device]:
+        arguments.check(self.math, args)
+        device = arguments.running_device(self.math, args, asked)
+        return arguments.problem_for(self.math, args, device), device
+
+    def _copied(self, args: Arguments, device: torch.device) -> list[int]:
+        pairs = zip(self.math.inputs, args, strict=True)
+        return [n for n, x in pairs if isinstance(n, int) and arguments.needs_copy(x, device)]
+
+    def _record_whole(self, args: Arguments, asked: DeviceLike | None) -> None:
+        problem, device = self._problem(args, asked)
+        given: dict[Ref | ScalarInput, Any] = {}
+        for declared, x in zip(self.math.inputs, args, strict=True):
+            if isinstance(declared, int) and arguments.needs_copy(x, device):
+                x = torch.empty(x.shape, dtype=x.dtype, device=device).copy_(x.detach())
+            given[Ref(declared) if isinstance(declared, int) else declared] = x
+        whole = Extractor(problem).whole()
+        problem = whole.problem(lambda ref: problem.layouts[ref.stage], problem.target)
+        for runs in list(_whole_recorders.values()):
+            runs.append(Run(problem, None, [given[x] for x in whole.inputs]))
+
+
+@contextmanager
+def recording(whole: bool = False) -> Iterator[list[Run]]:
+    """Collects every kernel that any thread launches meanwhile, with its live arguments.
+
+    With `whole` it collects every call of a fusion instead, as one segment.
+    """
+    recorders = _whole_recorders if whole else evaluator.recorders
+    runs: list[Run] = []
+    recorders[id(runs)] = runs
+    try:
+        yield runs
+    finally:
+        del recorders[id(runs)]
+
+
+def _dump(statement: host.Statement, dumps: list[str]) -> None:
+    for name in dumps:
+        if name == "segments":
+            print(statement)
+        elif isinstance(statement, host.Launch):
+            print(dumpers[name](statement))

@@ -1,0 +1,50 @@
+"""One schedule as a callable, for tools that choose schedules themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fuser_dsl import lowering
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.runtime import binaries
+from fuser_dsl.runtime.arguments import Arguments
+from fuser_dsl.runtime.evaluator import Evaluator, guarded
+from fuser_dsl.runtime.planner import Planner
+
+
+def compiled(
+    schedule: Schedule, problem: Problem, poison: bool = False
+) -> Callable[[Arguments], list[torch.Tensor]]:
+    """A function from the math's arguments to its outputs, through the memory and disk caches.
+
+    Nothing checks that the arguments fit `problem`. With `poison`, outputs and scratch start full
+    of NaN or other junk, so that an element left unwritten shows.
+    """
+    program = Planner(problem, schedule).program()
+    evaluator = Evaluator(program.arguments, _poisoned if poison else torch.empty_strided)
+    for statement in program.body:
+        evaluator.add(statement)
+    function = guarded(evaluator.function(), problem.target)
+
+    def run(args: Arguments) -> list[torch.Tensor]:
+        devices = (x.device for x in args if isinstance(x, torch.Tensor))
+        device = next(devices, None) or torch.empty(0, device=problem.target.kind).device
+        return function(device, *args)
+
+    return run
+
+
+def precompile(schedule: Schedule, problem: Problem) -> None:
+    """Leaves the kernel in the cache directory, without loading it. No GPU is needed."""
+    binaries.library(lowering.lower(schedule, problem))
+
+
+def _poisoned(*geometry: Any, **options: Any) -> torch.Tensor:
+    tensor = torch.empty_strided(*geometry, **options)
+    junk = 0xFF if tensor.is_floating_point() else 0x01 if tensor.dtype is torch.bool else 0xA5
+    tensor.untyped_storage().fill_(junk)
+    return tensor

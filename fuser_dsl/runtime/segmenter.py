@@ -1,0 +1,316 @@
+"""Cuts a fusion into kernels that schedulers accept, sending few bytes through memory.
+
+The whole graph is tried first. Failing that:
+
+1. Stages fall into *atoms*, without asking anyone: each joins its readers, if they are all in one
+   atom. Cheap stages belong to none, and are made again by whoever reads them.
+2. Groups merge across the largest tensors first. A part may be refused and yet the whole accepted,
+   so a tensor's maker is offered with all its readers before it is offered with each, and at last
+   everything that is connected is offered at once.
+3. A tensor that is still stored is computed again instead, where that reads less.
+
+Of equal merges the smallest goes first, so a stage is shown to the schedulers O(log n) times.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Set
+from dataclasses import dataclass
+from itertools import pairwise
+
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.runtime import registry
+from fuser_dsl.runtime.dataflow import Dataflow
+from fuser_dsl.runtime.groups import Group, Partition
+from fuser_dsl.runtime.host import Cut
+from fuser_dsl.runtime.registry import Scheduler
+from fuser_dsl.runtime.segments import Extractor, Segment, between, operands, tensor_name
+
+MAX_OPERANDS = 400  # of one kernel: with its scratch they must fit CUDA's 4 KB of parameters
+_MAX_RECOMPUTED = 32  # stages, for one tensor
+_PIECES = 8  # that a refused atom is broken into
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the schedulers said of a group. One whose outputs are all empty needs none of them."""
+
+    refusal: str | None
+    segment: Segment | None = None
+    problem: Problem | None = None
+    scheduler: Scheduler | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """A kernel, a view or a library call, and the cuts just before it."""
+
+    group: Group
+    verdict: Verdict | None  # None: the group is sealed
+    cuts: tuple[Cut, ...] = ()
+
+
+class Segmenter:
+    def __init__(self, problem: Problem) -> None:
+        self.flow, self.extractor = Dataflow(problem), Extractor(problem)
+        self._math = problem.math
+        self._verdicts: dict[Group, Verdict] = {}
+        self._stretched: set[Ref] = set()  # tensors whose every element is read many times
+
+    def parts(self) -> list[Part]:
+        """In an order in which they can run."""
+        if not self.flow.calls and (parts := self._uncut()) is not None:
+            return parts
+        self._partition = Partition(self._accepted_atoms(), self.flow.required)
+        while self._merge_by_traffic() or self._merge_connected() or self._recompute():
+            pass
+        return [self._part(group) for group in self._partition.running_order()]
+
+    def verdict(self, group: Group) -> Verdict:
+        if group not in self._verdicts:
+            self._verdicts[group] = self._ask(group)
+        return self._verdicts[group]
+
+    def _ask(self, group: Group) -> Verdict:
+        if not any(map(self.flow.bytes, group.outputs)):
+            return Verdict(None)
+        if len(group.outputs) + len(group.reads) > MAX_OPERANDS:
+            return Verdict(f"one kernel takes at most {MAX_OPERANDS} tensors")
+        segment = self.extractor.segment(group.outputs, group.reads, self.flow.orders)
+        problem = segment.problem(self.flow.layout, self.flow.problem.target)
+        reasons = []
+        for scheduler in registry.schedulers().values():
+            if (reason := registry.refusal(scheduler, problem)) is None:
+                return Verdict(None, segment, problem, scheduler)
+            reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
+        return Verdict("; ".join(reasons) or "no scheduler is installed", segment)
+
+    def _uncut(self) -> list[Part] | None:
+        """At most one kernel, and then the views."""
+        flow = self.flow
+        for relabelling in (False, True):
+            viewed = sorted(flow.views(relabelling))
+            bases = [flow.windows[ref.stage].base for ref in viewed]
+            stored = (*flow.required.difference(viewed), *bases)
+            outputs = frozenset(ref for ref in stored if not flow.is_given(ref.stage))
+            whole = Group(outputs, frozenset(between(self._math, outputs, ())[1]))
+            if self.verdict(whole).refusal is None:
+                views = [
+                    Part(Group(frozenset([ref]), frozenset([base]), sealed=True), None)
+                    for ref, base in zip(viewed, bases, strict=True)
+                ]
+                return [Part(whole, self.verdict(whole)), *views] if outputs else views
+        return None
+
+    def _accepted_atoms(self) -> list[Group]:
+        """Breaks up the atoms that are refused, and then stores the cheap stages that they read."""
+        anchors: set[int] = set()
+        pinned: set[int] = set()
+        while True:
+            cheap = self.flow.cheap(pinned)
+            atoms, settled = self._atoms(anchors, cheap), len(anchors) + len(pinned)
+            for group, stages in atoms.items():
+                if group.sealed or self.verdict(group).refusal is None:
+                    continue
+                if len(stages) > 1:
+                    anchors.update(stages[1 :: -(-len(stages) // _PIECES)])
+                else:
+                    pinned.update(p for p in self._math.stages[stages[0]].producers if p in cheap)
+            if len(anchors) + len(pinned) == settled:
+                return list(atoms)
+
+    def _atoms(self, anchors: Set[int], cheap: dict[int, Ref | None]) -> dict[Group, list[int]]:
+        """Each atom with the stages that it owns, last first. Producers come before consumers."""
+        flow, viewed = self.flow, self.flow.views(relabelling=True)
+        required = {ref.stage for ref in flow.required}
+        heads = {number: results[0] for results in flow.calls for number in results}
+        owned: defaultdict[int, list[int]] = defaultdict(list)
+        readers: defaultdict[Ref, set[int]] = defaultdict(set)
+        reads: defaultdict[int, set[Ref]] = defaultdict(set)
+        outputs: defaultdict[int, set[Ref]] = defaultdict(set)
+        sealed = {*heads.values(), *(ref.stage for ref in viewed)}
+        for number, stage in reversed(flow.stages.items()):
+            if stage.is_input or (number in cheap and number not in required):
+                continue
+            made = [Ref(number, k) for k in range(len(stage.dtypes))]
+            users = set().union(*(readers[ref] for ref in made))
+            apart = stage.reduction or number in required or number in anchors
+            if (
+                apart
+                or stage.library
+                or len(users) != 1
+                or users & sealed
+                or made[0] in self._stretched
+            ):
+                head = heads.get(number, number)
+                outputs[head].update(ref for ref in made if readers[ref] or ref in flow.required)
+            else:
+                (head,) = users
+                reads[head].difference_update(made)
+            owned[head].append(number)
+            for ref in operands(stage):
+                if source := ref if stage.library else cheap.get(ref.stage, ref):
+                    readers[source].add(head)
+                    reads[head].add(source)
+                    if not stage.library and flow.domain(number) > flow.problem.elements(
+                        source.stage
+                    ):
+                        self._stretched.add(source)
+        return {
+            Group(frozenset(outputs[head]), frozenset(reads[head]), head in sealed): owned[head]
+            for head in sorted(owned)
+        }
+
+    def _objection(self, hull: Set[Group]) -> str | None:
+        """Why these groups cannot be one kernel."""
+        for group in self._partition.in_order(hull):
+            if call := self._math.stages[min(group.outputs).stage].library:
+                return f"the library call {call.name} must run between them"
+            if group.sealed:
+                return f"the view {tensor_name(self._math, min(group.outputs))} lies between them"
+        refusal = self.verdict(self._partition.union(hull)).refusal
+        return refusal and f"no scheduler takes both sides ({refusal})"
+
+    def _try(self, groups: Collection[Group]) -> bool:
+        if len(groups) < 2:
+            return False
+        hull = self._partition.hull(groups)
+        if any(group.sealed for group in hull) or self._objection(hull):
+            return False
+        self._partition.merge(hull)
+        return True
+
+    def _around(self, ref: Ref, with_maker: bool) -> list[Group]:
+        """The kernels that read `ref`, after the one that makes it; none if there is no such."""
+        readers = [group for group in self._partition.readers(ref) if not group.sealed]
+        if not with_maker:
+            return readers
+        maker = self._partition.maker.get(ref)
+        return [maker, *readers] if maker and not maker.sealed else []
+
+    def _merge_by_traffic(self) -> bool:
+        """Joining a tensor's maker to its readers saves a write and a read; joining readers, one."""
+
+        def entry(ref: Ref, with_maker: bool) -> tuple[int, bool, int, Ref, bool]:
+            segments = (self.verdict(group).segment for group in self._around(ref, with_maker))
+            size = sum(len(segment.math.stages) for segment in segments if segment)
+            saved = self.flow.bytes(ref) * (1 + with_maker)
+            return -saved, ref in self._stretched, size, ref, with_maker
+
+        read = {ref for group in self._partition.positions for ref in group.reads}
+        queue = sorted(entry(ref, with_maker) for ref in read for with_maker in (False, True))
+        merged = False
+        while queue:
+            *_, ref, with_maker = popped = heapq.heappop(queue)
+            if len(groups := self._around(ref, with_maker)) < 2:
+                continue
+            if (current := entry(ref, with_maker)) > popped:
+                heapq.heappush(queue, current)
+                continue
+            pairs = [(groups[0], g) for g in groups[1:]] if with_maker else pairwise(groups)
+            if self._try(groups) or any(map(self._try, pairs)):
+                merged = True
+                heapq.heappush(queue, entry(ref, with_maker))
+        return merged
+
+    def _merge_connected(self) -> bool:
+        alive = self._partition.positions.keys()
+        return any([self._try(groups) for groups in list(self._connected()) if groups <= alive])
+
+    def _connected(self) -> Iterator[set[Group]]:
+        """Kernels that share tensors, and that have as many sealed groups before them."""
+        partition = self._partition
+        depths: dict[Group, int] = {}
+        touching: defaultdict[tuple[Ref, int], list[Group]] = defaultdict(list)
+        for group in partition.in_order(partition.positions):
+            before = (depths[producer] + producer.sealed for producer in partition.producers(group))
+            depths[group] = max(before, default=0)
+            for ref in () if group.sealed else group.outputs | group.reads:
+                touching[ref, depths[group]].append(group)
+        while touching:
+            (_, depth), pending = touching.popitem()
+            component = set()
+            while pending:
+                if (group := pending.pop()) not in component:
+                    component.add(group)
+                    for ref in group.outputs | group.reads:
+                        pending += touching.pop((ref, depth), ())
+            yield component
+
+    def _recompute(self) -> bool:
+        stored = self._partition.maker.keys() - self.flow.required - self._stretched
+        return any([self._try_recomputing(ref) for ref in sorted(stored, reverse=True)])
+
+    def _try_recomputing(self, ref: Ref) -> bool:
+        """Has the readers of `ref` make it themselves, if that moves fewer bytes."""
+        partition, cost = self._partition, self.flow.bytes
+        maker, readers = partition.maker[ref], partition.readers(ref)
+        if any(group.sealed for group in (maker, *readers)):
+            return False
+        if (sources := self._sources(ref, maker)) is None:
+            return False
+        exported = sources - maker.reads - maker.outputs
+        added = sum(cost(x) for group in readers for x in sources - group.reads)
+        if added + sum(map(cost, exported)) >= cost(ref) * (1 + len(readers)):
+            return False
+        outputs = maker.outputs - {ref} | exported
+        changed = {group: Group(group.outputs, group.reads - {ref} | sources) for group in readers}
+        changed[maker] = Group(outputs, frozenset(between(self._math, outputs, maker.reads)[1]))
+        if any(self.verdict(group).refusal for group in changed.values()):
+            return False
+        for old, new in changed.items():
+            partition.replace(old, new)
+        return True
+
+    def _sources(self, ref: Ref, maker: Group) -> set[Ref] | None:
+        """The stored tensors and reductions that `ref` comes from, if it takes few stages."""
+        sources: set[Ref] = set()
+        seen, pending = {ref}, [ref]
+        while pending:
+            stage = self._math.stages[(current := pending.pop()).stage]
+            if current != ref and (current in maker.reads or current in maker.outputs):
+                sources.add(current)
+            elif stage.reduction:
+                sources.add(current)
+            else:
+                pending += [x for x in operands(stage) if x not in seen]
+                seen.update(pending)
+            if len(seen) > _MAX_RECOMPUTED:
+                return None
+        return None if ref in sources else sources
+
+    def _part(self, group: Group) -> Part:
+        cuts = tuple(self._cuts(group))
+        if group.sealed:
+            return Part(group, None, cuts)
+        verdict = self.verdict(group)
+        if verdict.refusal:
+            stage = self._math.stages[max(group.outputs).stage]
+            raise ScheduleError(
+                f"No scheduler accepts {stage.name} ({stage.op}), even alone ({verdict.refusal}). "
+                f"Schedule the fusion by hand."
+            )
+        return Part(group, verdict, cuts)
+
+    def _cuts(self, group: Group) -> Iterator[Cut]:
+        partition, stages = self._partition, self._math.stages
+        call = stages[min(group.outputs).stage].library
+        if group.sealed and not call:
+            return
+        for ref in sorted(group.reads):
+            maker = partition.maker.get(ref)
+            if maker and maker.sealed and not stages[ref.stage].library:  # a view: look behind it
+                maker = next(iter(partition.producers(maker)), None)
+            if maker is None:
+                continue
+            if earlier := stages[min(maker.outputs).stage].library:
+                reason = f"it comes from the library call {earlier.name}"
+            elif call:
+                reason = f"the library call {call.name} reads it"
+            else:
+                reason = self._objection(partition.hull([maker, group])) or "it is read as a view"
+            yield Cut(tensor_name(self._math, ref), self.flow.bytes(ref), reason)

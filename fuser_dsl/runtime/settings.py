@@ -1,0 +1,51 @@
+"""The environment variables, and how a plan finds out that it is stale."""
+
+from __future__ import annotations
+
+import os
+from contextvars import ContextVar
+from pathlib import Path
+
+from fuser_dsl.errors import FuserError
+
+DUMPS = ("segments", "params", "loops", "tir", "code")
+
+tuning_override: ContextVar[str | None] = ContextVar("tuning_override", default=None)
+
+# A miss in `os.environ` costs a microsecond, which is too much for every call. Its table does not.
+_variable = os.environ._data.get  # type: ignore[attr-defined]
+_generation = 0
+
+
+def cache_dir() -> Path:
+    """Where compiled kernels and tuned results are kept. It may not exist yet."""
+    if chosen := os.environ.get("FUSER_DSL_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "fuser-dsl"
+
+
+def dumps() -> list[str]:
+    """The stages that FUSER_DSL_DUMP asks for."""
+    asked = os.environ.get("FUSER_DSL_DUMP", "").lower().replace(",", " ").split()
+    for name in asked:
+        if name not in DUMPS:
+            raise FuserError(f"FUSER_DSL_DUMP names {name!r}. Choose from {', '.join(DUMPS)}.")
+    return [name for name in DUMPS if name in asked]
+
+
+def invalidate() -> None:
+    """Makes every fusion plan anew at its next call, as it must when tuned results change."""
+    global _generation
+    _generation += 1
+
+
+def state() -> tuple[object, ...]:
+    """All that a plan depends on beside its arguments. It is cheap enough for every call."""
+    return (
+        _generation,
+        tuning_override.get(),
+        _variable(b"FUSER_DSL_CACHE"),
+        _variable(b"FUSER_DSL_TUNED"),
+        _variable(b"FUSER_DSL_TUNING"),
+        _variable(b"FUSER_DSL_DUMP"),
+    )
