@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -48,7 +49,7 @@ def results(function: Function, args: Sequence[Any], grad: bool = False) -> list
     """The outputs on copies of `args`; then the copies, as the call left them; then gradients."""
     copies = tree_map_only(Tensor, replica, list(args))
     leaves = [x.requires_grad_(grad and x.is_floating_point()) for x in tensors(copies)]
-    with torch.set_grad_enabled(grad):
+    with torch.set_grad_enabled(grad), _seeded(args):
         outputs = tensors(function(*copies))
     gradients = _gradients(outputs, leaves) if grad else []
     return [x.detach() for x in (*outputs, *leaves, *gradients)]
@@ -147,7 +148,21 @@ def _gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tens
 
 
 def _op_by_op(definition: FusionDefinition, args: Sequence[Any], float64: bool) -> list[Tensor]:
-    math = definition._builder.math()
+    math = definition._math()
     after = (math.updates.get(n, Ref(n)) for n in math.inputs if isinstance(n, int))
     shown = replace(math, outputs=(*math.outputs, *after), updates={})
-    return op_by_op.evaluate(shown, tree_leaves(list(args)), float64)
+    with _seeded(args):
+        given = definition._arguments(args)
+    count = len(math.outputs) + len(tensors(args))  # a random seed is an input beyond the user's
+    return op_by_op.evaluate(shown, given, float64)[:count]
+
+
+@contextmanager
+def _seeded(args: Sequence[Any]) -> Iterator[None]:
+    """Gives every run the same random numbers, and leaves the user's generators as they were."""
+    gpus = {x.device.index for x in tensors(args) if x.is_cuda}
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(0)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(0)
+        yield

@@ -1,4 +1,4 @@
-"""Assertions for your own tests: that a fusion is right, how it is planned, and that it is cached."""
+"""Assertions for your own tests: a fusion's results, its plan and its use of the cache."""
 
 from __future__ import annotations
 

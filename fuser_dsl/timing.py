@@ -200,7 +200,7 @@ def keep_memory_mapped() -> None:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Warming up and capturing on one stream lets a kernel's workspace be made outside the graph."""
+    """Warming up on the stream of the capture gets its workspace made outside the graph."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 

@@ -32,7 +32,7 @@ class Plan:
     def __init__(self, program: host.HostProgram) -> None:
         self.host_program = program
         body = program.body
-        self.kernels = [Kernel(s) for s in body if isinstance(s, host.Launch)]
+        self.kernels = list(map(Kernel, program.launches))
         self.library_calls = [s.call.name for s in body if isinstance(s, host.Call)]
         cuts = (cut for s in body if isinstance(s, host.Launch | host.Call) for cut in s.cuts)
         self.cuts = list(dict.fromkeys(cuts))

@@ -16,6 +16,7 @@ from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math, ScalarInput
 from fuser_dsl.ir.problem import H100, Problem, Target
 from fuser_dsl.runtime import layouts, settings
+from fuser_dsl.runtime.segments import is_extent
 
 Arguments = Sequence[Any]  # a tensor or a Python number for each of the math's inputs
 DeviceLike = torch.device | str | int
@@ -170,7 +171,7 @@ def _scalar_fault(given: ScalarInput, x: Any) -> str | None:
     low, high = dtype.limits
     if dtype.is_integer and not low <= int(x) <= high:
         return f"expected an int that fits {dtype.torch_dtype}, but got {x}"
-    if given.size is not None and int(x) < 0:
+    if given.size is not None and is_extent(given.size) and int(x) < 0:
         return f"expected a size, which cannot be negative, but got {x}"
     return None
 

@@ -44,7 +44,7 @@ def load(program: Program) -> Entry:
     path = path_of(program)
     with _compiling:
         if path not in _loaded:
-            # A private copy is what gets mapped, so nothing done to the cache can reach running code.
+            # A private copy is mapped, so that nothing done to the cache reaches running code.
             with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
                 private = Path(folder, path.name)
                 private.write_bytes(library(program))

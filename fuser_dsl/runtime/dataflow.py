@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from dataclasses import replace
 from math import prod
 
 from fuser_dsl.ir import axes
@@ -25,7 +24,7 @@ class Dataflow:
         self.problem, self.math = problem, problem.math
         live = self.math.upstream(ref.stage for ref in wanted(self.math))
         self.stages = {n: stage for n, stage in self.math.stages.items() if n in live}
-        self.calls = self._calls()
+        self.calls = [number for number, stage in self.stages.items() if stage.library]
         handed = (ref for s in self.stages.values() if s.library for ref in operands(s))
         self.required = frozenset((*wanted(self.math), *handed))
         self.orders = self._orders()
@@ -57,20 +56,20 @@ class Dataflow:
     def window(self, ref: Ref) -> Window:
         return Window(ref, self.problem.shape(ref.stage), self.layout(ref).strides)
 
-    def views(self, relabelling: bool) -> set[Ref]:
-        """The required tensors to take as views, since their bases are stored at no extra cost.
+    def views(self, relabelling: bool) -> dict[Ref, Ref]:
+        """The required tensors to take as views, each with a base that costs no more to store.
 
         A view that only gives a computed tensor another shape could as well be the output of its
         kernel. `relabelling` says whether those count.
         """
-        found = set()
-        for ref in self.required:
+        found = {}
+        for ref in sorted(self.required):
             if (window := self.windows.get(ref.stage)) is None:
                 continue
             whole = window.distinct == self.problem.elements(window.base.stage)
             in_order = layouts.is_packed(window.shape, window.strides, None)
             if self._is_stored(window.base) or (whole and (relabelling or not in_order)):
-                found.add(ref)
+                found[ref] = window.base
         return found
 
     def cheap(self, pinned: Set[int]) -> dict[int, Ref | None]:
@@ -98,20 +97,6 @@ class Dataflow:
 
     def _itemsize(self, ref: Ref) -> int:
         return self.stages[ref.stage].dtypes[ref.component].itemsize
-
-    def _calls(self) -> list[list[int]]:
-        """The live results of each library call. Equal calls stay apart: they may be random."""
-        calls: list[dict[int, int]] = []
-        latest: dict[object, dict[int, int]] = {}
-        for number, stage in self.math.stages.items():
-            if call := stage.library:
-                key = replace(call, options=(), result=0), repr(call.options)
-                if key not in latest or call.result in latest[key]:
-                    latest[key] = {}
-                    calls.append(latest[key])
-                latest[key][call.result] = number
-        live = ([number for number in call.values() if number in self.stages] for call in calls)
-        return [results for results in live if results]
 
     def _orders(self) -> dict[int, tuple[int, ...]]:
         """Layouts for intermediates: like the input whose axes they share, as channels-last is."""

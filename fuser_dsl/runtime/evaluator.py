@@ -6,19 +6,15 @@ so no user's text reaches it, and programs that differ only in their sizes share
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any, NamedTuple, assert_never
 
 import torch
 
-from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.math import LibraryCall, Math, ScalarInput, Stage
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem, Target
-from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.runtime import binaries, host, library, reference, workspace
-from fuser_dsl.runtime.layouts import Shape
+from fuser_dsl.runtime import binaries, host, layouts, library, workspace
 from fuser_dsl.runtime.registry import Scheduler
 from fuser_dsl.runtime.stats import counts
 
@@ -36,57 +32,40 @@ class Run(NamedTuple):
 recorders: dict[int, list[Run]] = {}  # the open recordings of launches, by their ids
 
 
-class Evaluator:
-    """Translates a program one statement at a time, and can run each as it comes."""
+def function_of(
+    program: host.HostProgram,
+    target: Target,
+    allocate: Callable[..., torch.Tensor] = torch.empty_strided,
+) -> Function:
+    """The program as a function. Its kernels are loaded now, and compiled if need be."""
+    function = _Translator(allocate).function(program)
+    if not target.is_cuda or torch.cuda.device_count() < 2:
+        return function
 
-    def __init__(
-        self,
-        arguments: Sequence[host.Value],
-        allocate: Callable[..., torch.Tensor] = torch.empty_strided,
-    ) -> None:
+    def on_device(device: torch.device, *args: Any) -> list[torch.Tensor]:
+        with torch.cuda.device(device):  # kernels run on the current one
+            return function(device, *args)
+
+    return on_device
+
+
+class _Translator:
+    def __init__(self, allocate: Callable[..., torch.Tensor]) -> None:
         self._variables: dict[host.Value, str] = {}
         self._scope: dict[str, Any] = {
             "allocate": allocate,
             "counters": workspace.counters,
             "counts": counts,
-            "expect": _expect,
             "recorders": recorders,
         }
-        self._parameters = ["device", *map(self._name, arguments)]
-        self._lines = [self._converted(x) for x in arguments if isinstance(x, host.Scalar)]
-        self._frame: dict[str, Any] = {}
 
-    def add(self, statement: host.Statement) -> list[str]:
-        """Appends a statement to the function, loading its kernel if it has one."""
-        lines = self._translate(statement)
-        self._lines += lines
-        return lines
-
-    def function(self) -> Function:
-        """The statements so far, which must end in a `Return`."""
-        header = f"def program({', '.join(self._parameters)}):"
-        exec(_code("\n    ".join([header, *self._lines, "return results"])), self._scope)
+    def function(self, program: host.HostProgram) -> Function:
+        lines = [f"def program(device, {self._names(program.arguments)}):"]
+        lines += [self._converted(x) for x in program.arguments if isinstance(x, host.Scalar)]
+        lines += [line for statement in program.body for line in self._translate(statement)]
+        exec(_code("\n    ".join(lines)), self._scope)
         function: Function = self._scope.pop("program")
         return function
-
-    def start(self, device: torch.device, args: Sequence[Any]) -> None:
-        """Gives the arguments for the `step`s that follow."""
-        self._frame = dict(zip(self._parameters, (device, *args), strict=True))
-        exec(_code("\n".join(self._lines)), self._scope, self._frame)
-
-    def step(self, statement: host.Statement) -> None:
-        """Adds a statement and runs it."""
-        exec(_code("\n".join(self.add(statement))), self._scope, self._frame)
-
-    def strides(self, tensor: host.Tensor) -> Shape:
-        """Those of a tensor that a step has made."""
-        return tuple(self._frame[self._name(tensor)].stride())
-
-    def finish(self) -> list[torch.Tensor]:
-        """What the last step returned."""
-        frame, self._frame = self._frame, {}
-        results: list[torch.Tensor] = frame["results"]
-        return results
 
     def _translate(self, s: host.Statement) -> list[str]:
         name, constant = self._name, self._constant
@@ -109,18 +88,11 @@ class Evaluator:
                 return [f"{name(destination)}.detach().{method}({name(source)}.detach())"]
             case host.Launch():
                 return self._launch(s)
-            case host.Call(call, operands, results):
-                run = constant(partial(_call, call, [position for position, _ in results]))
-                made = self._names(tensor for _, tensor in results)
-                return [f"[{made}] = {run}(device, [{self._names(operands)}])"]
-            case host.Expect(tensor, strides):
-                wanted = self._constant((tensor.shape, strides, tensor.dtype.torch_dtype))
-                return [f"{name(tensor)} = expect({name(tensor)}, {wanted})"]
-            case host.Compute(scalar, value, parameters):
-                run = constant(_scalar_function(value, [x for x, _ in parameters]))
-                return [f"{name(scalar)} = {run}({self._names(x for _, x in parameters)})"]
+            case host.Call():
+                run = constant(partial(_call, s))
+                return [f"{name(s.tensor)} = {run}([{self._names(s.operands)}])"]
             case host.Return(tensors):
-                return [f"results = [{self._names(tensors)}]"]
+                return [f"return [{self._names(tensors)}]"]
         assert_never(s)
 
     def _launch(self, launch: host.Launch) -> list[str]:
@@ -153,18 +125,6 @@ class Evaluator:
         return name
 
 
-def guarded(function: Function, target: Target) -> Function:
-    """Kernels run on the current CUDA device, so where there are several, make ours current."""
-    if not target.is_cuda or torch.cuda.device_count() < 2:
-        return function
-
-    def on_device(device: torch.device, *args: Any) -> list[torch.Tensor]:
-        with torch.cuda.device(device):
-            return function(device, *args)
-
-    return on_device
-
-
 @lru_cache(maxsize=4096)
 def _code(source: str) -> CodeType:
     return compile(source, "<host program>", "exec")
@@ -175,27 +135,13 @@ def _record(problem: Problem, scheduler: Scheduler | None, arguments: list[Any])
         runs.append(Run(problem, scheduler, arguments))
 
 
-def _call(
-    call: LibraryCall, positions: Sequence[int], device: torch.device, operands: list[Any]
-) -> list[torch.Tensor]:
-    """The math has fixed the types, so autocast must not change them."""
-    if torch.is_autocast_enabled(device.type):
-        with torch.autocast(device.type, enabled=False):
-            return _call(call, positions, device, operands)
-    plain = [x.detach() if isinstance(x, torch.Tensor) else x for x in operands]
-    results = library.results(call, plain)
-    return [results[position].to(device) for position in positions]
-
-
-def _expect(x: torch.Tensor, wanted: tuple[Shape, Shape, torch.dtype]) -> torch.Tensor:
-    shape, strides, dtype = wanted
-    assert x.shape == shape, f"a library call gave shape {x.shape}, where the math says {shape}"
-    if x.stride() == strides and x.dtype is dtype and not x.data_ptr() % MAX_ALIGNMENT:
+def _call(statement: host.Call, operands: list[Any]) -> torch.Tensor:
+    """Kernels check nothing, so the result must be just what they were planned for."""
+    x = library.run(statement.call, operands)
+    shape, dtype = statement.tensor.shape, statement.tensor.dtype.torch_dtype
+    assert x.shape == shape and x.dtype is dtype, (str(statement), x.shape, x.dtype)
+    if x.stride() == statement.strides and not x.data_ptr() % MAX_ALIGNMENT:
         return x
-    return torch.empty_strided(shape, strides, dtype=dtype, device=x.device).copy_(x)
-
-
-def _scalar_function(value: Expr, parameters: Sequence[Expr]) -> Callable[..., object]:
-    stage = Stage("scalar", "scalar", (), (value.dtype,), (value,))
-    math = Math({0: stage}, tuple(ScalarInput("", x) for x in parameters), (Ref(0),))
-    return lambda *args: reference.evaluate(math, args, float64=False)[0].item()
+    if layouts.layout_of(x) == layouts.layout(shape, statement.strides):
+        return x
+    return torch.empty_strided(shape, statement.strides, dtype=dtype, device=x.device).copy_(x)

@@ -16,7 +16,7 @@ from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.runtime import arguments, binaries, evaluator, host, settings, variants
 from fuser_dsl.runtime.arguments import Arguments, DeviceLike, TargetLike
-from fuser_dsl.runtime.evaluator import Evaluator, Run, guarded
+from fuser_dsl.runtime.evaluator import Run, function_of
 from fuser_dsl.runtime.planner import Planner
 from fuser_dsl.runtime.segments import Extractor
 
@@ -25,6 +25,7 @@ MAX_PLANS = 4096  # kept by one executor; the oldest goes first, and its kernels
 # For each name that FUSER_DSL_DUMP may hold, the text of a launch. Later layers fill this in.
 dumpers: dict[str, Callable[[host.Launch], str]] = {}
 
+_Plan = Callable[..., list[torch.Tensor]]
 _whole_recorders: dict[int, list[Run]] = {}
 _remembering = threading.Lock()
 
@@ -35,7 +36,7 @@ class Executor:
     def __init__(self, math: Math, schedule: Schedule | None = None) -> None:
         self.math, self.schedule = math, schedule
         self._key = arguments.key_function(math)
-        self._plans: dict[Hashable, Callable[..., list[torch.Tensor]]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
     def __call__(self, args: Arguments, device: DeviceLike | None = None) -> list[torch.Tensor]:
         """The outputs. `device` says where to run math whose arguments do not."""
@@ -45,7 +46,7 @@ class Executor:
             plan = None  # new arguments, or bad ones, which the checks will describe
         if _whole_recorders:
             self._record_whole(args, device)
-        return plan(*args) if plan else self._first_call(args, device)
+        return (plan or self._plan(args, device))(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans hold loaded code, so a copy starts without them."""
@@ -59,30 +60,22 @@ class Executor:
 
     def precompile(self, args: Arguments, target: TargetLike | None = None) -> None:
         """Leaves the kernels for `args` in the cache directory. Meta tensors will do."""
-        for statement in self.program(args, target).body:
-            if isinstance(statement, host.Launch):
-                binaries.library(statement.variant.program)
+        for launch in self.program(args, target).launches:
+            binaries.library(launch.variant.program)
 
-    def _first_call(self, args: Arguments, asked: DeviceLike | None) -> list[torch.Tensor]:
+    def _plan(self, args: Arguments, asked: DeviceLike | None) -> _Plan:
         problem, device = self._problem(args, asked)
         key = self._key(asked, *args)  # before planning, during which tuned results may change
-        planner = Planner(problem, self.schedule, variants.shared, self._copied(args, device))
-        steps = Evaluator(planner.arguments)
         dumps = settings.dumps()
-
-        def plan_and_run(device: torch.device) -> list[torch.Tensor]:
-            steps.start(device, args)
-            for statement in planner.statements(steps.strides):
-                _dump(statement, dumps)
-                steps.step(statement)
-            return steps.finish()
-
-        outputs = guarded(plan_and_run, problem.target)(device)
+        copied = self._copied(args, device)
+        program = Planner(problem, self.schedule, variants.shared, copied).program()
+        _dump(program, dumps)
+        plan = partial(function_of(program, problem.target), device)
         with _remembering:
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = partial(guarded(steps.function(), problem.target), device)
-        return outputs
+            self._plans[key] = plan
+        return plan
 
     def _problem(self, args: Arguments, asked: DeviceLike | None) -> tuple[Problem, torch.device]:
         arguments.check(self.math, args)
@@ -121,9 +114,10 @@ def recording(whole: bool = False) -> Iterator[list[Run]]:
         del recorders[id(runs)]
 
 
-def _dump(statement: host.Statement, dumps: list[str]) -> None:
-    for name in dumps:
-        if name == "segments":
-            print(statement)
-        elif isinstance(statement, host.Launch):
-            print(dumpers[name](statement))
+def _dump(program: host.HostProgram, dumps: list[str]) -> None:
+    if "segments" in dumps:
+        print(program)
+    for launch in program.launches:
+        for name in dumps:
+            if name != "segments":
+                print(dumpers[name](launch))

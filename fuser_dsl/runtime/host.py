@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import LibraryCall
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.runtime.choice import Choice
@@ -127,38 +126,16 @@ class Launch:
 class Call:
     """Leaves one op to PyTorch."""
 
+    tensor: Tensor
+    strides: Shape
     call: LibraryCall
     operands: tuple[Operand, ...]
-    results: tuple[tuple[int, Tensor], ...]  # those that are used, each with its position
     cuts: tuple[Cut, ...] = ()
 
     def __str__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.call.options)
         call = f"library {self.call.name}({_listed((*self.operands, *options))})"
-        return _after(self.cuts, f"{_listed(tensor for _, tensor in self.results)} = {call}")
-
-
-@dataclass(frozen=True)
-class Expect:
-    """Makes sure that a library's result lies as later kernels assume, by a copy if need be."""
-
-    tensor: Tensor
-    strides: Shape
-
-    def __str__(self) -> str:
-        return f"expect {self.tensor} as {_described(self.tensor, self.strides)}"
-
-
-@dataclass(frozen=True)
-class Compute:
-    """Works out a scalar that a library call needs from the scalar arguments."""
-
-    scalar: Scalar
-    value: Expr
-    parameters: tuple[tuple[Expr, Scalar], ...]
-
-    def __str__(self) -> str:
-        return f"{self.scalar} = compute from {_listed(value for _, value in self.parameters)}"
+        return _after(self.cuts, f"{self.tensor} = {call}")
 
 
 @dataclass(frozen=True)
@@ -169,13 +146,17 @@ class Return:
         return f"return {_listed(self.tensors)}".rstrip()
 
 
-Statement = Allocate | Counters | Free | View | Copy | Launch | Call | Expect | Compute | Return
+Statement = Allocate | Counters | Free | View | Copy | Launch | Call | Return
 
 
 @dataclass(frozen=True)
 class HostProgram:
     arguments: tuple[Value, ...]
     body: tuple[Statement, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [statement for statement in self.body if isinstance(statement, Launch)]
 
     def __str__(self) -> str:
         declared = (

@@ -12,7 +12,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.runtime import binaries
 from fuser_dsl.runtime.arguments import Arguments
-from fuser_dsl.runtime.evaluator import Evaluator, guarded
+from fuser_dsl.runtime.evaluator import function_of
 from fuser_dsl.runtime.planner import Planner
 
 
@@ -25,10 +25,7 @@ def compiled(
     of NaN or other junk, so that an element left unwritten shows.
     """
     program = Planner(problem, schedule).program()
-    evaluator = Evaluator(program.arguments, _poisoned if poison else torch.empty_strided)
-    for statement in program.body:
-        evaluator.add(statement)
-    function = guarded(evaluator.function(), problem.target)
+    function = function_of(program, problem.target, _poisoned if poison else torch.empty_strided)
 
     def run(args: Arguments) -> list[torch.Tensor]:
         devices = (x.device for x in args if isinstance(x, torch.Tensor))

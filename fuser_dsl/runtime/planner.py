@@ -5,24 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from math import gcd
 
-from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
-from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import Expr, find
-from fuser_dsl.ir.math import ScalarInput
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.math import LibraryCall, ScalarInput
 from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.rewrite import evaluate, substitute
-from fuser_dsl.ir.scalar import Ref, cast
+from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.runtime import host, layouts, variants, views
+from fuser_dsl.runtime import host, layouts, variants
 from fuser_dsl.runtime.choice import Choice, choose, choose_whole
+from fuser_dsl.runtime.dataflow import Dataflow
 from fuser_dsl.runtime.layouts import Shape
-from fuser_dsl.runtime.registry import Scheduler, first_to_accept
+from fuser_dsl.runtime.registry import Scheduler
 from fuser_dsl.runtime.segmenter import Part, Segmenter
-from fuser_dsl.runtime.segments import Segment, between, tensor_name, wanted
+from fuser_dsl.runtime.segments import Segment, tensor_name, wanted
 from fuser_dsl.runtime.variants import Variant
+from fuser_dsl.runtime.views import Window
 
 Statements = Iterator[host.Statement]
 
@@ -30,15 +29,12 @@ Statements = Iterator[host.Statement]
 @dataclass(frozen=True)
 class _Place:
     tensor: host.Tensor
-    layout: Layout
+    layout: Layout | None  # None for a view, which no kernel reads
     borrowed: bool = False  # its memory is an argument's
 
 
 class Planner:
-    """Yields statements one by one, so that a first call can run each before the next is planned.
-
-    That is how it learns the strides in which a library call leaves its results.
-    """
+    """Plans once, keeping track of where each tensor of the math is on the way."""
 
     def __init__(
         self,
@@ -59,22 +55,19 @@ class Planner:
             Ref(number): _Place(tensor, problem.layouts[number], borrowed=True)
             for number, tensor in self._given.items()
         }
-        self.arguments: tuple[host.Value, ...] = tuple(
+        self._arguments: tuple[host.Value, ...] = tuple(
             self._given[x] if isinstance(x, int) else self._scalars[x.value]
             for x in self._math.inputs
         )
 
     def program(self) -> host.HostProgram:
-        """The whole program, on the assumption that library calls give row-major results."""
-        body = self.statements(lambda tensor: layouts.packed_strides(tensor.shape))
-        return host.HostProgram(self.arguments, tuple(body))
+        return host.HostProgram(self._arguments, tuple(self._statements()))
 
-    def statements(self, observe: Callable[[host.Tensor], Shape]) -> Statements:
-        """`observe` gives the strides of a result of the library call that was last yielded."""
+    def _statements(self) -> Statements:
         for number in self._copied:
             yield from self._copy(Ref(number))
         if self._schedule is None:
-            yield from self._segmented(observe)
+            yield from self._segmented()
         else:
             math = self._math
             inputs = tuple(Ref(x) if isinstance(x, int) else x for x in math.inputs)
@@ -83,51 +76,43 @@ class Planner:
             yield from self._launch(whole, self._problem, None, choice)
         yield from self._finish()
 
-    def _segmented(self, observe: Callable[[host.Tensor], Shape]) -> Statements:
-        self._segmenter = Segmenter(self._problem)
-        parts = self._segmenter.parts()
-        if len(parts) > 1 and not self._segmenter.flow.calls:
-            whole = self._segmenter.extractor.whole()
-            problem = self._problem_of(whole)
+    def _segmented(self) -> Statements:
+        segmenter = Segmenter(self._problem)
+        flow, parts = segmenter.flow, segmenter.parts()
+        if len(parts) > 1 and not flow.calls:
+            whole = segmenter.extractor.whole()
+            problem = whole.problem(flow.layout, self._problem.target)
             if choice := choose_whole(problem):
                 yield from self._launch(whole, problem, None, choice)
                 return
         uses = Counter(ref for part in parts for ref in part.group.reads)
         kept = set(wanted(self._math))
         for part in parts:
+            ref = min(part.group.outputs)
             if part.verdict:
-                yield from self._kernel(part)
-            elif self._math.stages[min(part.group.outputs).stage].library:
-                yield from self._call(part, observe)
+                yield from self._kernel(part, flow)
+            elif call := self._math.stages[ref.stage].library:
+                yield self._call(ref, call, part.cuts)
             else:
-                yield from self._view(part)
+                yield self._view(ref, flow.windows[ref.stage])
             uses.subtract(part.group.reads)
-            for ref in sorted(part.group.reads | part.group.outputs):
+            for ref in sorted(part.group.reads):
                 if not uses[ref] and ref not in kept and ref.stage not in self._given:
                     yield host.Free(self._places.pop(ref).tensor)
 
-    def _kernel(self, part: Part) -> Statements:
-        verdict = part.verdict or self._segmenter.verdict(part.group._replace(sealed=False))
-        if verdict.segment is None and verdict.refusal is None:  # there is nothing to compute
-            for ref in sorted(part.group.outputs):
-                yield self._allocate(ref, self._packed_strides(ref))
+    def _kernel(self, part: Part, flow: Dataflow) -> Statements:
+        outputs, verdict = sorted(part.group.outputs), part.verdict
+        if not (verdict and verdict.segment and verdict.problem and verdict.scheduler):
+            yield from (self._allocate(ref, self._packed_strides(ref)) for ref in outputs)  # empty
             return
-        assert verdict.segment is not None
-        problem, scheduler = self._problem_of(verdict.segment), verdict.scheduler
-        if verdict.problem is None or verdict.problem.layouts != problem.layouts:
-            scheduler = first_to_accept(problem)
-        if scheduler is None and verdict.problem is not None:
-            # The strides that a library chose do not suit the scheduler that was counted on.
-            for ref in sorted(part.group.reads):
-                expected = self._segmenter.flow.layout(ref)
-                if self._places[ref].layout != expected:
-                    yield from self._copy(ref, layouts.axis_order(expected.strides))
-            problem, scheduler = verdict.problem, verdict.scheduler
-        if scheduler is None:
-            name = tensor_name(self._math, min(part.group.outputs))
-            raise ScheduleError(f"No scheduler accepts {name} ({verdict.refusal}).")
+        problem, scheduler = verdict.problem, verdict.scheduler
         choice = choose(problem, scheduler)
         yield from self._launch(verdict.segment, problem, scheduler, choice, part.cuts)
+        for ref in outputs:
+            # A tuned hand schedule may lay an output out otherwise than its readers expect.
+            expected = flow.layout(ref)
+            if flow.bytes(ref) and self._places[ref].layout != expected:
+                yield from self._copy(ref, layouts.axis_order(expected.strides))
 
     def _launch(
         self,
@@ -167,59 +152,34 @@ class Planner:
         )
         yield from map(host.Free, temporaries)
 
-    def _view(self, part: Part) -> Statements:
-        (ref,), (base,) = part.group.outputs, part.group.reads or (None,)
-        window = None
-        if base is not None:
-            place = self._places[base]
-            window = views.Window(base, place.tensor.shape, place.layout.strides)
-            for number in between(self._math, [ref], [base])[0]:
-                window = window and views.through(self._problem, number, window)
-        if window is None:  # a library chose strides that this reshape cannot see through
-            yield from self._kernel(part)
-            return
-        tensor = self._tensor(ref)
-        address = gcd(place.layout.alignment, window.offset * tensor.dtype.itemsize)
-        layout = layouts.layout(window.shape, window.strides, address)
-        self._places[ref] = _Place(tensor, layout, place.borrowed)
-        yield host.View(tensor, place.tensor, window.strides, window.offset)
+    def _view(self, ref: Ref, window: Window) -> host.View:
+        base, tensor = self._places[window.base], self._tensor(ref)
+        self._places[ref] = _Place(tensor, None, base.borrowed)
+        return host.View(tensor, base.tensor, window.strides, window.offset)
 
-    def _call(self, part: Part, observe: Callable[[host.Tensor], Shape]) -> Statements:
-        results = {ref: self._tensor(ref) for ref in sorted(part.group.outputs)}
-        calls = [call for ref in results if (call := self._math.stages[ref.stage].library)]
-        before: list[host.Statement] = []
-        operands = tuple(self._operand(x, before) for x in calls[0].operands)
-        yield from before
-        made = tuple(zip((call.result for call in calls), results.values(), strict=True))
-        yield host.Call(calls[0], operands, made, part.cuts)
-        for ref, tensor in results.items():
-            strides, order = observe(tensor), self._math.stages[ref.stage].layout
-            if not layouts.is_packed(tensor.shape, strides, order or layouts.axis_order(strides)):
-                strides = layouts.packed_strides(tensor.shape, order)
-            self._places[ref] = _Place(tensor, layouts.layout(tensor.shape, strides))
-            yield host.Expect(tensor, strides)
+    def _call(self, ref: Ref, call: LibraryCall, cuts: tuple[host.Cut, ...]) -> host.Call:
+        result = self._allocate(ref, self._packed_strides(ref))
+        operands = tuple(map(self._operand, call.operands))
+        return host.Call(result.tensor, result.strides, call, operands, cuts)
 
-    def _operand(self, x: Ref | Expr | None, before: list[host.Statement]) -> host.Operand:
+    def _operand(self, x: Ref | Expr | None) -> host.Operand:
+        """A scalar operand is a constant, an expression of sizes or a scalar input."""
         if not isinstance(x, Expr):
             return x and self._places[x].tensor
-        x = substitute(x, {size: index.lift(n) for size, n in self._problem.sizes.items()})
-        if x.op == "const":
-            return x.value  # type: ignore[no-any-return]
         if x in self._scalars:
             return self._scalars[x]
-        value = cast(x, DataType.Int) if x.dtype is DataType.Index else x
-        parameters = tuple((p, self._scalars[p]) for p in find("parameter", x))
-        before.append(host.Compute(scalar := host.Scalar("scalar", value.dtype), value, parameters))
-        return scalar
+        value = substitute(x, {size: index.lift(n) for size, n in self._problem.sizes.items()})
+        assert value.op == "const", value
+        number: float = value.value
+        return number
 
     def _finish(self) -> Statements:
         """Inputs are overwritten last, and only once nothing that is wanted shares their memory."""
         math = self._math
-        updates = math.updates
-        for ref in wanted(math) if updates else ():
+        for ref in wanted(math) if math.updates else ():
             if self._places[ref].borrowed:
                 yield from self._copy(ref)
-        for number, ref in updates.items():
+        for number, ref in math.updates.items():
             yield host.Copy(self._given[number], self._places[ref].tensor)
         yield host.Return(tuple(self._places[ref].tensor for ref in math.outputs))
 
@@ -239,9 +199,6 @@ class Planner:
     def _packed_strides(self, ref: Ref, order: Sequence[int] | None = None) -> Shape:
         shape = self._problem.shape(ref.stage)
         return layouts.packed_strides(shape, order or self._math.stages[ref.stage].layout)
-
-    def _problem_of(self, segment: Segment) -> Problem:
-        return segment.problem(lambda ref: self._places[ref].layout, self._problem.target)
 
     def _tensor(self, ref: Ref) -> host.Tensor:
         dtype = self._math.stages[ref.stage].dtypes[ref.component]

@@ -65,7 +65,9 @@ class Segmenter:
         """In an order in which they can run."""
         if not self.flow.calls and (parts := self._uncut()) is not None:
             return parts
-        self._partition = Partition(self._accepted_atoms(), self.flow.required)
+        self._views = self.flow.views(relabelling=True)
+        self._required = self.flow.required | set(self._views.values())
+        self._partition = Partition(self._accepted_atoms(), self._required)
         while self._merge_by_traffic() or self._merge_connected() or self._recompute():
             pass
         return [self._part(group) for group in self._partition.running_order()]
@@ -93,15 +95,14 @@ class Segmenter:
         """At most one kernel, and then the views."""
         flow = self.flow
         for relabelling in (False, True):
-            viewed = sorted(flow.views(relabelling))
-            bases = [flow.windows[ref.stage].base for ref in viewed]
-            stored = (*flow.required.difference(viewed), *bases)
+            viewed = flow.views(relabelling)
+            stored = (*flow.required.difference(viewed), *viewed.values())
             outputs = frozenset(ref for ref in stored if not flow.is_given(ref.stage))
             whole = Group(outputs, frozenset(between(self._math, outputs, ())[1]))
             if self.verdict(whole).refusal is None:
                 views = [
                     Part(Group(frozenset([ref]), frozenset([base]), sealed=True), None)
-                    for ref, base in zip(viewed, bases, strict=True)
+                    for ref, base in viewed.items()
                 ]
                 return [Part(whole, self.verdict(whole)), *views] if outputs else views
         return None
@@ -125,41 +126,34 @@ class Segmenter:
 
     def _atoms(self, anchors: Set[int], cheap: dict[int, Ref | None]) -> dict[Group, list[int]]:
         """Each atom with the stages that it owns, last first. Producers come before consumers."""
-        flow, viewed = self.flow, self.flow.views(relabelling=True)
-        required = {ref.stage for ref in flow.required}
-        heads = {number: results[0] for results in flow.calls for number in results}
+        flow, required = self.flow, {ref.stage for ref in self._required}
+        # A view that no reader makes anew is computed, since kernels read only packed tensors.
+        viewed = {ref.stage: base for ref, base in self._views.items() if ref.stage in cheap}
+        sealed = {*flow.calls, *viewed}
         owned: defaultdict[int, list[int]] = defaultdict(list)
         readers: defaultdict[Ref, set[int]] = defaultdict(set)
         reads: defaultdict[int, set[Ref]] = defaultdict(set)
-        outputs: defaultdict[int, set[Ref]] = defaultdict(set)
-        sealed = {*heads.values(), *(ref.stage for ref in viewed)}
+        outputs: dict[int, list[Ref]] = {}
         for number, stage in reversed(flow.stages.items()):
             if stage.is_input or (number in cheap and number not in required):
                 continue
             made = [Ref(number, k) for k in range(len(stage.dtypes))]
-            users = set().union(*(readers[ref] for ref in made))
-            apart = stage.reduction or number in required or number in anchors
-            if (
-                apart
-                or stage.library
-                or len(users) != 1
-                or users & sealed
-                or made[0] in self._stretched
-            ):
-                head = heads.get(number, number)
-                outputs[head].update(ref for ref in made if readers[ref] or ref in flow.required)
+            apart = number in required or number in anchors or made[0] in self._stretched
+            if apart or stage.reduction or stage.library or len(readers[made[0]]) != 1:
+                head = number
+                outputs[head] = [ref for ref in made if readers[ref] or ref in self._required]
             else:
-                (head,) = users
-                reads[head].difference_update(made)
+                (head,) = readers[made[0]]
+                reads[head].remove(made[0])
             owned[head].append(number)
-            for ref in operands(stage):
-                if source := ref if stage.library else cheap.get(ref.stage, ref):
-                    readers[source].add(head)
-                    reads[head].add(source)
-                    if not stage.library and flow.domain(number) > flow.problem.elements(
-                        source.stage
-                    ):
-                        self._stretched.add(source)
+            sources = [viewed[number]] if number in viewed else operands(stage)
+            if number not in sealed:
+                sources = [x for ref in sources if (x := cheap.get(ref.stage, ref))]
+                domain, elements = flow.domain(number), flow.problem.elements
+                self._stretched.update(x for x in sources if elements(x.stage) < domain)
+            reads[head].update(sources)
+            for source in sources:
+                readers[source].add(head)
         return {
             Group(frozenset(outputs[head]), frozenset(reads[head]), head in sealed): owned[head]
             for head in sorted(owned)
@@ -193,7 +187,7 @@ class Segmenter:
         return [maker, *readers] if maker and not maker.sealed else []
 
     def _merge_by_traffic(self) -> bool:
-        """Joining a tensor's maker to its readers saves a write and a read; joining readers, one."""
+        """Joining a maker to its readers saves a write and a read. Joining readers saves a read."""
 
         def entry(ref: Ref, with_maker: bool) -> tuple[int, bool, int, Ref, bool]:
             segments = (self.verdict(group).segment for group in self._around(ref, with_maker))
@@ -219,7 +213,7 @@ class Segmenter:
 
     def _merge_connected(self) -> bool:
         alive = self._partition.positions.keys()
-        return any([self._try(groups) for groups in list(self._connected()) if groups <= alive])
+        return sum(self._try(groups) for groups in list(self._connected()) if groups <= alive) > 0
 
     def _connected(self) -> Iterator[set[Group]]:
         """Kernels that share tensors, and that have as many sealed groups before them."""
@@ -242,8 +236,8 @@ class Segmenter:
             yield component
 
     def _recompute(self) -> bool:
-        stored = self._partition.maker.keys() - self.flow.required - self._stretched
-        return any([self._try_recomputing(ref) for ref in sorted(stored, reverse=True)])
+        stored = self._partition.maker.keys() - self._required - self._stretched
+        return sum(map(self._try_recomputing, sorted(stored, reverse=True))) > 0
 
     def _try_recomputing(self, ref: Ref) -> bool:
         """Has the readers of `ref` make it themselves, if that moves fewer bytes."""
@@ -269,12 +263,11 @@ class Segmenter:
     def _sources(self, ref: Ref, maker: Group) -> set[Ref] | None:
         """The stored tensors and reductions that `ref` comes from, if it takes few stages."""
         sources: set[Ref] = set()
+        stored = maker.reads | maker.outputs
         seen, pending = {ref}, [ref]
         while pending:
             stage = self._math.stages[(current := pending.pop()).stage]
-            if current != ref and (current in maker.reads or current in maker.outputs):
-                sources.add(current)
-            elif stage.reduction:
+            if stage.reduction or (current != ref and current in stored):
                 sources.add(current)
             else:
                 pending += [x for x in operands(stage) if x not in seen]
@@ -312,5 +305,5 @@ class Segmenter:
             elif call:
                 reason = f"the library call {call.name} reads it"
             else:
-                reason = self._objection(partition.hull([maker, group])) or "it is read as a view"
+                reason = self._objection(partition.hull([maker, group])) or ""
             yield Cut(tensor_name(self._math, ref), self.flow.bytes(ref), reason)

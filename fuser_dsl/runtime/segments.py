@@ -36,6 +36,11 @@ def wanted(math: Math) -> tuple[Ref, ...]:
     return tuple(dict.fromkeys((*math.outputs, *math.updates.values())))
 
 
+def is_extent(x: Expr) -> bool:
+    """Whether `x` is a symbolic size, and not one that may be negative, as a slice's bound may."""
+    return x.op == "size" and x.value >= 0
+
+
 def tensor_name(math: Math, ref: Ref) -> str:
     name = math.stages[ref.stage].name
     return f"{name}.{ref.component}" if ref.component else name
@@ -73,7 +78,7 @@ class Extractor:
         }
         scalars = [x for x in self._math.inputs if isinstance(x, ScalarInput)]
         self._scalars = {x.value: x for x in scalars}
-        self._sized = {x.size: x for x in reversed(scalars) if x.size and x.size.op == "size"}
+        self._sized = {x.size: x for x in reversed(scalars) if x.size and is_extent(x.size)}
 
     def whole(self) -> Segment:
         computed = [x for x in wanted(self._math) if not self._math.stages[x.stage].is_input]

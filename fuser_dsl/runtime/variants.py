@@ -24,6 +24,7 @@ from fuser_dsl.lowering.nest import Program
 from fuser_dsl.runtime import binaries, settings
 from fuser_dsl.runtime.choice import Choice
 from fuser_dsl.runtime.registry import Scheduler
+from fuser_dsl.runtime.segments import is_extent
 
 SPECIALISED = 3  # shapes of one family that get kernels of their own
 _ROOM = 2**30  # what offsets may grow to: half of 32 bits, since ragged tiles overhang
@@ -128,7 +129,10 @@ def outer_sizes(problem: Problem) -> list[Expr]:
         moving = [(stride, axis) for axis, (stride, n) in enumerate(strides) if stride and n > 1]
         if len(moving) > 1:
             rows.append(shape[min(moving)[1]])
-    return sorted(problem.sizes.keys() - set(find("size", *rows)), key=lambda size: size.value)
+    return sorted(
+        filter(is_extent, problem.sizes.keys() - set(find("size", *rows))),
+        key=lambda size: size.value,
+    )
 
 
 def limits(problem: Problem, sizes: Sequence[Expr]) -> list[int]:
