@@ -1,0 +1,1 @@
+"""The built-in schedulers. Each is an ordinary user of the primitives."""

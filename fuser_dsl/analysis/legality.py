@@ -15,9 +15,11 @@ EXCLUSIVE = (*GRID, *BLOCK, ParallelType.vectorize)  # a stage may have one loop
 def checked(schedule: Schedule) -> Schedule:
     """`schedule`, with each shared loop bound alike in all its stages; or `ScheduleError`."""
     placements = schedule.placements
-    if schedule.groups or any(p.position or p.computed_with for p in placements.values()):
-        tree = loop_tree(schedule)
+    tied = any(p.position or p.computed_with for p in placements.values())
+    if tied or schedule.groups or schedule.siblings:
         _check_groups(schedule)
+        _check_siblings(schedule)
+        tree = loop_tree(schedule)
         schedule = _spread_bindings(schedule, tree)
         _check_pipelines(schedule, tree)
     for number, placement in schedule.placements.items():
@@ -35,6 +37,19 @@ def _check_groups(schedule: Schedule) -> None:
                     f"{schedule.name(first)} and {schedule.name(other)} are grouped, so their "
                     f"loops must have the same extents and reduce at the same positions. "
                     f"Transform both alike first, as schedule.transform_like does."
+                )
+
+
+def _check_siblings(schedule: Schedule) -> None:
+    for stages, depth in schedule.siblings:
+        for stage in stages:
+            mine, model = (schedule.placements[number] for number in (stage, stages[0]))
+            extents = [[loop.extent for loop in x.loops[:depth]] for x in (mine, model)]
+            if mine.inlined or len(mine.loops) < depth or extents[0] != extents[1]:
+                raise ScheduleError(
+                    f"{', '.join(map(schedule.name, stages))} share their first {depth} loops, so "
+                    f"each must have that many, with the same extents; {schedule.name(stage)} "
+                    f"would not."
                 )
 
 

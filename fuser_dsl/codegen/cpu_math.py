@@ -26,8 +26,8 @@ _LOG = (
 _SIN = (-0.1666665, 0.008331838, -0.00019473332)
 _COS = (-0.5, 0.041666638, -0.001388695, 2.439204e-05)
 _ERF = (
-    0.12837921, 0.6366164, 0.10281498, -0.019323274, 0.00020782105, 0.00125028, -0.00038049815,
-    4.064129e-05,
+    0.12837921, -0.6366164, 0.10281498, 0.019323274, 0.00020782105, -0.00125028, -0.00038049815,
+    -4.064129e-05,
 )  # fmt: skip
 _ERFINV_NUMERATOR = (
     1.3920762429, 1.2601698913, 2.0043367011, 1.645713873, 1.081602322, 0.7366245486, 0.2504436187,
@@ -121,9 +121,9 @@ def _tanh(x: Expr) -> Expr:
 
 
 def _erf(x: Expr) -> Expr:
-    """erf(a) = -expm1(log(erfc(a))), and that logarithm is nearly a parabola."""
-    a = _at_most(apply("abs", x), 4)
-    log_erfc = apply("fma", a, _polynomial(a, [-c for c in _ERF]), apply("neg", a))
+    """erf(|x|) = -expm1(log(erfc(|x|))), and that logarithm is nearly a parabola."""
+    a = _at_least(apply("copysign", x, -1), -4)
+    log_erfc = apply("fma", a, _polynomial(a, _ERF), a)
     return apply("copysign", _scaled_expm1(log_erfc), x)
 
 
@@ -239,8 +239,12 @@ def _at_most(x: Expr, high: float) -> Expr:
     return where(apply("lt", high, x), const(high, x.dtype), x)
 
 
+def _at_least(x: Expr, low: float) -> Expr:
+    return where(apply("lt", x, low), const(low, x.dtype), x)
+
+
 def _clamp(x: Expr, low: float, high: float) -> Expr:
-    return _at_most(where(apply("lt", x, low), const(low, x.dtype), x), high)
+    return _at_most(_at_least(x, low), high)
 
 
 def _nearest_power(x: Expr, factor: float, power: int = 0) -> tuple[Expr, Expr]:

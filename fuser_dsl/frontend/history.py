@@ -41,7 +41,7 @@ class History:
 
     def maker(self, stage: int) -> Step:
         """The step that added `stage`."""
-        return self.steps[self.schedule.origins[stage]]
+        return self.steps[self.schedule.origins[stage][0]]
 
     def undo(self, steps: int = 1) -> None:
         if type(steps) is not int or not 0 <= steps <= len(self.steps):

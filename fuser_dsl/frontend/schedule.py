@@ -20,6 +20,7 @@ __all__ = [
     "inline_most",
     "online",
     "parallelize_like",
+    "share_loops",
     "transform_like",
 ]
 
@@ -32,7 +33,11 @@ def transform_like(
     """Gives tensors the reference's splits, merges and order, for its first `pos` loops."""
     with naming("schedule.transform_like", reference_tv):
         _spread(
-            "transform_like", reference_tv, pos, stages=_selected(reference_tv, selected_tensors)
+            "share_loops",
+            "transform_like",
+            reference_tv,
+            pos,
+            stages=_selected(reference_tv, selected_tensors),
         )
 
 
@@ -134,6 +139,14 @@ def group_reductions(reductions: Tensors) -> None:
     with naming("schedule.group_reductions", reductions):
         first = _first(reductions)
         first._history.apply("group_reductions", stages=first._numbers(reductions))
+
+
+def share_loops(tensors: Tensors, pos: Axis = -1) -> None:
+    """Runs the first `pos` loops of the tensors as one, though none need read another."""
+    with naming("schedule.share_loops", tensors, pos):
+        first = _first(tensors)
+        arguments = {"stages": first._numbers(tensors), "position": first._position(pos)}
+        first._history.apply("share_loops", **arguments)
 
 
 def online(maximum: Schedulable, total: Schedulable) -> None:

@@ -21,16 +21,20 @@ class Target:
 
     kind: str  # "cpu" or "cuda"
     name: str  # as people know it: "NVIDIA H100 80GB HBM3"
-    arch: str  # "sm_90", or LLVM's name for the CPU
+    arch: str  # "sm_90", or LLVM's name for the CPU's instruction set
     processors: int  # multiprocessors, or PyTorch's threads
     vector_bytes: int  # the widest access on CUDA; a vector register on the CPU
     near_bytes: int  # the most shared memory that a block may have; a core's L1 data cache
     cache_bytes: int  # the GPU's L2 cache; a core's L2 cache
-    features: tuple[str, ...] = ()  # the CPU's, in LLVM's spelling; () means all that `arch` has
 
     @property
     def is_cuda(self) -> bool:
         return self.kind == "cuda"
+
+    @property
+    def entry_name(self) -> str:
+        """Of a kernel's function. The CUDA compiler learns the architecture from it."""
+        return f"fuser_dsl_{self.arch}" if self.is_cuda else "fuser_dsl"
 
 
 H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 16, 227 * 1024, 50 * 2**20)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import inf, nan
+from math import e, inf, log2, nan
 
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
@@ -62,7 +62,8 @@ def _extreme_position(largest: bool) -> Callable[[Values, Values], Values]:
 def _online(a: Values, b: Values) -> Values:
     """(sum(exp(x - max)), max). One element is (1, x). The side with less is scaled down."""
     gap = apply("neg", apply("abs", apply("sub", a[1], b[1])))
-    scale = apply("exp", where(apply("eq", a[1], b[1]), const(0, gap.dtype), gap))
+    gap = where(apply("eq", a[1], b[1]), const(0, gap.dtype), gap)
+    scale = apply("exp2", apply("mul", gap, log2(e)))  # its error grows only as it stops mattering
     rises = apply("lt", a[1], b[1])
     total = apply("fma", where(rises, a[0], b[0]), scale, where(rises, b[0], a[0]))
     return total, apply("maximum", a[1], b[1])

@@ -103,8 +103,10 @@ class Schedule:
     math: Math  # with the caches, copies and partial reductions that the steps added
     placements: Mapping[int, Placement]
     groups: tuple[tuple[int, ...], ...] = ()  # reductions that share all their loops
+    siblings: tuple[tuple[tuple[int, ...], int], ...] = ()  # stages, and how many loops they share
     steps: tuple[Step, ...] = ()
-    origins: Mapping[int, int] = field(default_factory=dict)  # added stage -> index of its step
+    # For each stage that a step added, the index of that step and the name that it gave.
+    origins: Mapping[int, tuple[int, str]] = field(default_factory=dict)
 
     @staticmethod
     def initial(math: Math) -> Schedule:

@@ -1,0 +1,48 @@
+"""The one general lowering, from any legal schedule to a loop nest."""
+
+from __future__ import annotations
+
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.lowering import limits, report
+from fuser_dsl.lowering.barriers import with_barriers
+from fuser_dsl.lowering.context import Context
+from fuser_dsl.lowering.emit import Emitter
+from fuser_dsl.lowering.guards import unguard_full_tiles
+from fuser_dsl.lowering.nest import Launch, Program
+from fuser_dsl.lowering.phases import Phases, cut_grid_reductions
+from fuser_dsl.lowering.storage import Allocator
+from fuser_dsl.lowering.vectors import widen
+
+
+def lower(schedule: Schedule, problem: Problem) -> Program:
+    """The kernel that runs `schedule`, or `ScheduleError` for what only sizes and target reveal."""
+    for stage in schedule.math.stages.values():
+        if stage.library:
+            raise ScheduleError(
+                f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
+                f"be one kernel. Leave it unscheduled, and it is segmented for you."
+            )
+    context = Context(cut_grid_reductions(schedule, problem.target), problem)
+    limits.check_loops(context)
+    phases = Phases(context)
+    storage = Allocator(context, phases)
+    launches = []
+    for run in phases.launches:
+        launch = Emitter(context, storage, run).launch()
+        body = with_barriers(launch.body, storage.exchanged)
+        body = unguard_full_tiles(body, launch.threads)
+        launches.append(Launch(launch.blocks, launch.threads, widen(body, problem.target)))
+        limits.check_launch(launches[-1], problem.target)
+    return Program(
+        problem.target,
+        storage.inputs,
+        storage.outputs,
+        tuple(storage.scratch),
+        storage.counters,
+        context.scalars,
+        tuple(launches),
+        limits.index_dtype(launches),
+        report.tensors(context, storage),
+    )

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr, spell
+from fuser_dsl.ir.expr import TRUE, Expr, find, spell
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Target
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
@@ -56,6 +56,10 @@ def load(buffer: Buffer, offset: Expr, condition: Expr = TRUE, width: int = 1) -
 
 def lane(count: int) -> Expr:
     return Expr("lane", DataType.Index, (index.lift(count),))
+
+
+def varies_by_lane(x: Expr) -> bool:
+    return bool(find("lane", x))
 
 
 def shuffle(value: Expr, distance: int) -> Expr:
@@ -191,7 +195,7 @@ class Program:
     def digest(self) -> str:
         """Identifies everything that the generated code depends on, and no name."""
         target = self.target
-        parts: list[object] = [target.arch, target.features, self.index_dtype, self.buffers]
+        parts: list[object] = [target.arch, self.index_dtype, self.buffers]
         held = list(self.scalars)
         for launch in self.launches:
             held += [*launch.blocks, *launch.threads]

@@ -37,6 +37,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         positions.compute_root,
         positions.compute_with,
         positions.compute_inline,
+        positions.share_loops,
         inlining.inline_at,
         inlining.inline_most,
         propagation.transform_like,
@@ -58,9 +59,8 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
 
 def apply(schedule: Schedule, step: Step) -> Schedule:
     result = checked(PRIMITIVES[step.primitive](schedule, **step.arguments))
-    added = dict.fromkeys(
-        result.placements.keys() - schedule.placements.keys(), len(schedule.steps)
-    )
+    new = result.placements.keys() - schedule.placements.keys()
+    added = {number: (len(schedule.steps), result.name(number)) for number in new}
     return replace(result, steps=(*schedule.steps, step), origins={**schedule.origins, **added})
 
 

@@ -10,6 +10,7 @@ from fuser_dsl.ir.schedule import Placement, Schedule
 from fuser_dsl.primitives.editing import (
     copy_of,
     fresh_name,
+    handing_over,
     loops_of,
     next_number,
     redirected,
@@ -70,7 +71,7 @@ def cache_before(schedule: Schedule, stage: int) -> Schedule:
     }
     groups = tuple(tuple(number if n == stage else n for n in group) for group in schedule.groups)
     edited = with_stages(schedule, {stage: {number: worker, stage: copy}}, placements)
-    return replace(edited, groups=groups)
+    return handing_over(replace(edited, groups=groups), stage, number)
 
 
 def cache_fork(schedule: Schedule, stage: int) -> Schedule:

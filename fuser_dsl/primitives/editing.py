@@ -124,6 +124,15 @@ def redirected(stage: Stage, moves: Mapping[int, int]) -> Stage:
     return replace(stage, values=Rewriter(rule=move).each(stage.values))
 
 
+def handing_over(schedule: Schedule, old: int, new: int) -> Schedule:
+    """`schedule` with `new`, which now has the loops of `old`, in its place among siblings."""
+    siblings = tuple(
+        (tuple(new if stage == old else stage for stage in stages), depth)
+        for stages, depth in schedule.siblings
+    )
+    return replace(schedule, siblings=siblings)
+
+
 def with_stages(
     schedule: Schedule,
     replacements: Mapping[int, Mapping[int, Stage]],

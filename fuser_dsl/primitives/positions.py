@@ -168,6 +168,15 @@ def compute_with(schedule: Schedule, stage: int, position: int) -> Schedule:
     return _dragging_producers(schedule, moved, [stage])
 
 
+def share_loops(schedule: Schedule, stages: Sequence[int], position: int) -> Schedule:
+    if len(set(stages)) < max(2, len(stages)):
+        raise ScheduleError("it takes two or more tensors, each given once.")
+    for stage in stages:
+        require_computed(schedule, stage)
+        require_position(schedule, stage, position)
+    return replace(schedule, siblings=(*schedule.siblings, (tuple(stages), position)))
+
+
 def compute_inline(schedule: Schedule, stages: Sequence[int]) -> Schedule:
     math = schedule.math
     for number in stages:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser_dsl.analysis.inlining import fold
+from fuser_dsl.analysis.inlining import computed, fold
+from fuser_dsl.analysis.ordering import ties
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
@@ -14,7 +15,14 @@ from fuser_dsl.ir.math import Math, Reduction, Stage
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Placement, Schedule
-from fuser_dsl.primitives.editing import fresh_name, loop_at, loops_of, next_number, with_stages
+from fuser_dsl.primitives.editing import (
+    fresh_name,
+    handing_over,
+    loop_at,
+    loops_of,
+    next_number,
+    with_stages,
+)
 
 
 def _reduction(schedule: Schedule, stage: int) -> Reduction:
@@ -89,7 +97,8 @@ def factor(schedule: Schedule, stage: int, chosen: Sequence[int]) -> Schedule:
         number: Placement(tuple(new_loops), max(placement.position, placement.computed_with)),
         stage: replace(placement, loops=remaining),
     }
-    return with_stages(schedule, {stage: {number: partial, stage: final}}, placements)
+    edited = with_stages(schedule, {stage: {number: partial, stage: final}}, placements)
+    return handing_over(edited, stage, number)
 
 
 def group_reductions(schedule: Schedule, stages: Sequence[int]) -> Schedule:
@@ -119,13 +128,8 @@ def online(schedule: Schedule, maximum: int, total: int) -> Schedule:
             f"same axes of the same floating-point x, with neither rfactored yet."
         )
     involved = math.downstream([maximum]) & math.upstream([total])
-    for number in involved | set(top.producers):
-        placement = schedule.placements[number]
-        if (
-            placement.position
-            or placement.computed_with
-            or any(number in g for g in schedule.groups)
-        ):
+    for tie in ties(computed(schedule), schedule):
+        for number in involved.intersection(tie[:2]):
             raise ScheduleError(
                 f"{schedule.name(number)} already shares loops. Call online before compute_at, "
                 f"inlining and grouping."

@@ -1,0 +1,96 @@
+"""Builds and loads kernels. TVM takes seconds to import, so it waits until it is needed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from fuser_dsl.codegen import threads
+from fuser_dsl.ir.problem import Target
+from fuser_dsl.lowering.nest import Program
+
+_PIPELINE = "fuser_dsl"
+
+
+def to_tir(program: Program) -> Any:
+    """The program as one `tvm.tirx.PrimFunc`."""
+    from fuser_dsl.codegen.cpu import CpuFunction
+    from fuser_dsl.codegen.cuda import CudaFunction
+
+    return (CudaFunction if program.target.is_cuda else CpuFunction)(program).build()
+
+
+def source(program: Program) -> str:
+    """CUDA, or the CPU's assembly."""
+    from fuser_dsl.codegen import nvrtc
+
+    module = _module(program)
+    if program.target.is_cuda:
+        return nvrtc.trimmed(module.imports[0].inspect_source()) if module.imports else ""
+    return str(module.inspect_source("asm"))
+
+
+def build(program: Program, path: Path | str) -> None:
+    """Writes the kernel to `path`, as one shared library."""
+    import tvm
+
+    from fuser_dsl.codegen import nvrtc
+
+    module = _module(program)
+    if module.imports and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
+        # With no driver TVM keeps only the source. Compile it anyway, to see that it does.
+        nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch)
+    module.export_library(str(path), fcompile=lambda out, files: threads.link(out, files, "-lm"))
+
+
+def load(path: Path | str, target: Target) -> Callable[..., None]:
+    """The kernel at `path`. It takes a tensor for each buffer and then the scalars, unchecked."""
+    import tvm_ffi
+
+    if target.is_cuda:
+        from fuser_dsl.codegen import nvrtc
+
+        nvrtc.intercept()
+    module = tvm_ffi.load_module(str(path))
+    if not target.is_cuda:
+        threads.use_torch_threads(Path(path))
+    kernel: Callable[..., None] = module[target.entry_name]
+    return kernel
+
+
+@cache
+def version() -> str:
+    """Identifies whatever turns a program into machine code."""
+    digest = hashlib.sha256(metadata.version("apache-tvm").encode())
+    for file in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _module(program: Program) -> Any:
+    from tvm import tirx
+
+    from fuser_dsl.codegen import nvrtc
+
+    target = program.target
+    tirx.register_tir_pipeline(_PIPELINE, _passes)
+    if target.is_cuda:
+        nvrtc.intercept()
+        description = {"kind": "cuda", "arch": target.arch}
+    else:
+        description = {"kind": "llvm", "mcpu": target.arch}
+    return tirx.build(to_tir(program), description, pipeline=_PIPELINE)
+
+
+def _passes() -> tuple[Any, ...]:
+    """TVM's lowering without its simplifier, which rewrites floats as if they were reals."""
+    from tvm.tirx import transform
+    from tvm.ir.transform import Sequential
+
+    common = [transform.AnnotateEntryFunc(), transform.SplitHostDevice(), transform.MakePackedAPI()]
+    host = [transform.UnrollLoop(), transform.LowerTVMBuiltin()]
+    return Sequential(common), lambda: Sequential(host), lambda: Sequential([])

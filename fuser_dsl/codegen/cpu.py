@@ -1,0 +1,241 @@
+"""TIR for LLVM. Lanes are a vector, and the blocks of a launch are one parallel loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from fuser_dsl.codegen import cpu_math
+from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
+from fuser_dsl.codegen.function import Function, sequence, stored_type
+from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.rewrite import Rewriter, substitute
+from fuser_dsl.ir.schedule import MemoryType
+from fuser_dsl.lowering import nest
+from fuser_dsl.lowering.nest import Allocate, Body, Buffer, Launch, Program, Statement, Store
+
+STACK_BYTES = 128 * 1024  # for one buffer; a larger one goes on the heap
+CACHE_LINE = 64
+
+_ON_THE_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
+_INTRINSICS = {
+    "abs": "fabs",
+    "round": "roundeven",
+    **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "copysign", "fma")},
+}
+
+
+def _in_libm_terms(x: Expr) -> Expr:
+    """Spells out the functions that the C library lacks."""
+    if x.op in cpu_math.BOTH_WIDTHS:
+        return cpu_math.BOTH_WIDTHS[x.op](*x.args)
+    if x.op == "rsqrt":
+        return scalar.apply("div", 1, scalar.apply("sqrt", x.args[0]))
+    if x.op == "sigmoid" and x.dtype is DataType.Double:
+        decay = scalar.apply("exp", scalar.apply("neg", x.args[0]))
+        return scalar.apply("div", 1, scalar.apply("add", 1, decay))
+    return x
+
+
+def _in_vector_terms(x: Expr) -> Expr:
+    """Spells out what has no vector instruction. Scalars get the same code, and so the same bits."""
+    if x.dtype is DataType.Float and x.op in cpu_math.EXPANSIONS:
+        return cpu_math.EXPANSIONS[x.op](*x.args)
+    if x.op == "cast" and x.dtype is DataType.BFloat16:
+        return scalar.bitcast(cpu_math.float_to_bfloat16(x.args[0]), DataType.BFloat16)
+    if x.op == "cast" and x.args[0].dtype is DataType.BFloat16:
+        return cpu_math.bfloat16_to_float(scalar.bitcast(x.args[0], DataType.UInt16))
+    return x
+
+
+def _deferred(x: Expr) -> Expr:
+    """Keeps the slow function of a `rare` node from being evaluated like any other operand."""
+    if x.op != "rare":
+        return x
+    condition, slow = x.args
+    return Expr("rare", x.dtype, (condition, *slow.args), slow.op)
+
+
+def _lane(x: Tir, place: int, lanes: int) -> Tir:
+    return x if lanes == 1 else tirx.Shuffle([x], [place])
+
+
+def _any(mask: Value) -> Tir:
+    if mask.lanes == 1:
+        return mask.tir
+    return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", mask.tir)
+
+
+def _always_inside(buffer: Buffer, offset: Expr) -> bool:
+    """Whether a private buffer may be touched even by lanes that are masked."""
+    inside = index.within(offset, buffer.size) is TRUE
+    return inside and buffer.memory is not MemoryType.global_
+
+
+class CpuExpressions(Expressions):
+    def __init__(self, function: CpuFunction) -> None:
+        super().__init__(function.index_dtype, function.variables, function.lines)
+        self._buffers = function.buffers
+
+    def bound(self, x: Tir) -> Tir:
+        # TVM analyses each bound value with all earlier ones written out, which takes exponential
+        # time and fails on vectors. It does not look inside this call, which generates no code.
+        return super().bound(tirx.call_intrin(x.ty, "tirx.reinterpret", x))
+
+    def special(self, node: Expr, args: Sequence[Value], lanes: int) -> Tir:
+        if node.op == "lane":
+            return tirx.Ramp(number(0, self.index_dtype), number(1, self.index_dtype), lanes)
+        if node.op == "rare":
+            operands = [self.named(self.spread(arg, lanes)) for arg in args[1:]]
+            slow = self.function(node.value, node.dtype.value, operands, lanes)
+            return tirx.if_then_else(_any(args[0]), slow, number(0, node.dtype.value, lanes))
+        loaded = self._load(node, args[0], args[1], lanes)
+        return tirx.NE(loaded, number(0, "uint8", lanes)) if node.dtype is DataType.Bool else loaded
+
+    def ramp(self, offset: Expr, lanes: int) -> Tir:
+        first = self.scalar(substitute(offset, {nest.lane(lanes): index.ZERO}))
+        return tirx.Ramp(self.named(first), number(1, self.index_dtype), lanes)
+
+    def _load(self, node: Expr, condition: Value, offset: Value, lanes: int) -> Tir:
+        (buffer, width), dtype = node.value, stored_type(node.dtype)
+        source = self._buffers[buffer]
+        if buffer.size is index.ZERO:
+            return number(0, dtype, lanes)
+        place = self.ramp(node.args[1], lanes) if width > 1 else self.spread(offset, lanes)
+        if node.args[0] is TRUE or _always_inside(buffer, node.args[1]):
+            return tirx.BufferLoad(source, [place])
+        mask = self.spread(condition, lanes)
+        if width == 1:  # masked lanes read the first element
+            return tirx.BufferLoad(
+                source, [tirx.Select(mask, place, number(0, self.index_dtype, lanes))]
+            )
+        if condition.lanes == 1:
+            return tirx.if_then_else(
+                condition.tir, tirx.BufferLoad(source, [place]), number(0, dtype, lanes)
+            )
+        return tirx.op.masked_load(vector(dtype, lanes), source, place, mask)
+
+    def function(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
+        if op in ("maximum", "minimum"):
+            return self.extremum(op, args)
+        if op in _INTRINSICS:
+            return tirx.call_llvm_pure_intrin(
+                vector(dtype, lanes), f"llvm.{_INTRINSICS[op]}", *args
+            )
+        name, args = f"{op}f" if dtype == "float32" else op, list(map(self.named, args))
+        calls = [
+            tirx.call_pure_extern(dtype, name, *(_lane(arg, place, lanes) for arg in args))
+            for place in range(lanes)
+        ]
+        return calls[0] if lanes == 1 else tirx.Shuffle(calls, list(range(lanes)))
+
+    def product(self, a: Tir, b: Tir, dtype: str) -> Tir:
+        return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", tirx.Mul(a, b))
+
+    def wrapping(self, op: str, a: Tir, b: Tir, dtype: DataType, lanes: int) -> Tir:
+        # TVM tells LLVM that integers never overflow, so they are given room not to.
+        if dtype.is_unsigned:
+            a, b = (tirx.Cast(vector(dtype.value[1:], lanes), x) for x in (a, b))
+        wide = vector(f"int{16 * dtype.itemsize}", lanes)
+        return arithmetic(op, a, b, wide, vector(dtype.value, lanes))
+
+    def convert_half(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        half = vector("float16", lanes)
+        if source is DataType.Half:
+            return tirx.Cast(vector("float32", lanes), tirx.reinterpret(half, x))
+        return tirx.reinterpret(vector("uint16", lanes), tirx.Cast(half, x))
+
+
+class CpuFunction(Function):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._passes = [
+            Rewriter(rule=rule) for rule in (_in_libm_terms, _in_vector_terms, _deferred)
+        ]
+        self._on_heap: list[Buffer] = []
+
+    def expressions(self) -> CpuExpressions:
+        return CpuExpressions(self)
+
+    def launch(self, launch: Launch) -> None:
+        count = launch.block_count
+        flat, task = index.var("block", count), tirx.Var("block", self.index_dtype)
+        with self.block() as lines:
+            self.variables[flat] = task
+            self.spread_over(launch.blocks, flat)
+            self.body(launch.body)
+        kind = tirx.ForKind.SERIAL if count is index.ONE else tirx.ForKind.PARALLEL
+        start = number(0, self.index_dtype)
+        self.lines.append(tirx.For(task, start, self.scalar(count), kind, sequence(lines)))
+
+    def body(self, body: Body) -> None:
+        held = len(self._on_heap)
+        super().body(body)
+        while len(self._on_heap) > held:
+            address = tirx.buffer_data(self.buffers[self._on_heap.pop()])
+            self.lines.append(tirx.Evaluate(tirx.call_extern("void", "free", address)))
+
+    def other(self, statement: Statement) -> None:
+        assert isinstance(statement, Allocate)
+        buffer = statement.buffer
+        if index.bounds(buffer.size)[1] * buffer.dtype.itemsize <= STACK_BYTES:
+            declared = self.declare(buffer, "local", CACHE_LINE)
+            self.lines.append(tirx.AllocBuffer(declared, annotations=_ON_THE_STACK))
+            return
+        count = tirx.Cast("int64", self.scalar(index.ceildiv(buffer.size, CACHE_LINE)))
+        size = tirx.Mul(count, number(CACHE_LINE * buffer.dtype.itemsize, "int64"))
+        self.view(
+            buffer,
+            tirx.call_extern("handle", "aligned_alloc", number(CACHE_LINE, "int64"), size),
+            "global",
+        )
+        self._on_heap.append(buffer)
+
+    def store(self, store: Store) -> None:
+        values = store.values
+        for rewrite in self._passes:
+            values = rewrite.each(values)
+        if store.guard is TRUE:
+            self._write(store, values, None)
+            return
+
+        def masked(x: Expr) -> Expr:
+            if x.op != "load" or not nest.varies_by_lane(x):
+                return x
+            return nest.load(
+                x.value.buffer, x.args[1], index.all_of(x.args[0], store.guard), x.value.width
+            )
+
+        # A load that all lanes share is safe as long as one of them is real.
+        (mask,) = self.expressions().evaluate([store.guard])
+        with self.block() as lines:
+            self._write(store, Rewriter(rule=masked).each(values), store.guard)
+        self.lines.append(tirx.IfThenElse(_any(mask), sequence(lines), None))
+
+    def _write(self, store: Store, values: Sequence[Expr], guard: Expr | None) -> None:
+        expressions, lanes = self.expressions(), store.lanes
+        *results, offset, mask = expressions.evaluate([*values, store.offset, guard or TRUE])
+        wide = store.width > 1
+        place = expressions.ramp(store.offset, lanes) if wide else expressions.spread(offset, lanes)
+        for buffer, result in zip(store.buffers, results, strict=True):
+            target, value = self.buffers[buffer], expressions.spread(result, lanes)
+            if buffer.dtype is DataType.Bool:
+                value = tirx.Cast(vector("uint8", lanes), value)
+            if guard is None:
+                self.lines.append(tirx.BufferStore(target, value, [place]))
+            elif wide and _always_inside(buffer, store.offset):  # so that registers can hold it
+                blend = tirx.Select(mask.tir, value, tirx.BufferLoad(target, [place]))
+                self.lines.append(tirx.BufferStore(target, blend, [place]))
+            elif wide:
+                self.lines.append(
+                    tirx.Evaluate(tirx.op.masked_store(target, value, place, mask.tir))
+                )
+            else:
+                parts = [expressions.named(x) for x in (mask.tir, value, place)]
+                for lane in range(lanes):
+                    real, element, where = (_lane(part, lane, lanes) for part in parts)
+                    write = tirx.BufferStore(target, element, [where])
+                    self.lines.append(tirx.IfThenElse(real, write, None))

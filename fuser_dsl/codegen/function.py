@@ -1,0 +1,171 @@
+"""Turns a program into one PrimFunc: the arguments, loops and branches that both targets share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+
+from fuser_dsl.codegen.expressions import Expressions, Tir, number
+from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.schedule import ParallelType
+from fuser_dsl.lowering import nest
+from fuser_dsl.lowering.nest import Body, Buffer, For, If, Launch, Program, Statement, Store
+
+_DLTENSOR_DATA, _DLTENSOR_BYTE_OFFSET = 1, 8  # fields of tvm_struct_get
+
+
+def stored_type(dtype: DataType) -> str:
+    return "uint16" if dtype.is_half else "uint8" if dtype is DataType.Bool else dtype.value
+
+
+def sequence(lines: Sequence[Tir]) -> Tir:
+    return tirx.SeqStmt(list(lines)) if len(lines) > 1 else lines[0] if lines else tirx.Evaluate(0)
+
+
+class Function:
+    """A subclass says how its target launches, allocates, stores and synchronises."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.index_dtype = program, program.index_dtype.value
+        self.variables: dict[Expr, Tir] = {}
+        self.buffers: dict[Buffer, Tir] = {}
+        self.lines: list[Tir] = []
+
+    def expressions(self) -> Expressions:
+        raise NotImplementedError
+
+    def launch(self, launch: Launch) -> None:
+        raise NotImplementedError
+
+    def store(self, store: Store) -> None:
+        """Only the part of its guard that differs between lanes is left."""
+        raise NotImplementedError
+
+    def other(self, statement: Statement) -> None:
+        """An allocation, or a statement that only this target has."""
+        raise NotImplementedError
+
+    def build(self) -> Tir:
+        # Tensors come as bare handles: the runtime has checked them, and knows their strides.
+        parameters = []
+        for buffer in self.program.buffers:
+            handle = tirx.Var(f"tensor{buffer.number}", "handle")
+            start = tirx.tvm_struct_get(handle, 0, _DLTENSOR_DATA, "handle")
+            skip = tirx.tvm_struct_get(handle, 0, _DLTENSOR_BYTE_OFFSET, "uint64")
+            self.view(buffer, tirx.handle_add_byte_offset(start, skip), "global")
+            parameters.append(handle)
+        # A Python number arrives as an int64 or a float64.
+        arrivals = {}
+        for place, given in enumerate(self.program.scalars):
+            if given.dtype is DataType.Index:
+                arrived, dtype = given, self.index_dtype
+            else:
+                wide = DataType.Double if given.dtype.is_float else DataType.Int
+                arrived, dtype = scalar.parameter(-1 - place, wide), wide.value
+                arrivals[given] = scalar.cast(arrived, given.dtype)
+            self.variables[arrived] = tirx.Var(f"scalar{place}", dtype)
+            parameters.append(self.variables[arrived])
+        for launch in self.program.launches:
+            body = nest.rewritten(launch.body, Rewriter(arrivals)) if arrivals else launch.body
+            self.launch(Launch(launch.blocks, launch.threads, body))
+        attributes = {"global_symbol": self.program.target.entry_name, "tirx.noalias": True}
+        return tirx.PrimFunc(parameters, sequence(self.lines)).with_attr(attributes)
+
+    def declare(self, buffer: Buffer, scope: str, alignment: int | None = None) -> Tir:
+        """The number after a user's name keeps it from being a keyword, or another buffer's."""
+        name = (
+            f"{re.sub('[^A-Za-z0-9]+', '_', buffer.name)[:32].strip('_0123456789')}_{buffer.number}"
+        )
+        size = max(1, int(min(index.bounds(buffer.size)[1], 2**62)))
+        self.buffers[buffer] = tirx.decl_buffer(
+            (tirx.IntImm("int32" if size < 2**31 else "int64", size),),
+            stored_type(buffer.dtype),
+            name if name[0] != "_" else f"b{name}",
+            scope=scope,
+            data_alignment=alignment or buffer.alignment,
+            layout=None,
+        )
+        return self.buffers[buffer]
+
+    def view(self, buffer: Buffer, address: Tir, scope: str) -> None:
+        """Declares `buffer` over memory that is already there."""
+        pointer = tirx.reinterpret(PointerType(PrimType(stored_type(buffer.dtype)), scope), address)
+        self.lines.append(tirx.DeclBuffer(self.declare(buffer, scope), data=pointer))
+
+    @contextmanager
+    def block(self) -> Iterator[list[Tir]]:
+        """Collects the lines written meanwhile, apart from those around them."""
+        outer = self.lines, dict(self.variables)
+        self.lines = inner = []
+        yield inner
+        self.lines, self.variables = outer
+
+    def nested(self, body: Body) -> Tir:
+        with self.block() as lines:
+            self.body(body)
+        return sequence(lines)
+
+    def scalar(self, x: Expr) -> Tir:
+        return self.expressions().scalar(x)
+
+    def spread_over(self, blocks: Sequence[Expr], flat: Expr) -> None:
+        """Derives the three indices of a block from its number."""
+        for variable in blocks:
+            expressions = self.expressions()
+            own = expressions.scalar(index.mod(flat, variable.args[0]))
+            self.variables[variable] = expressions.named(own)
+            flat = index.floordiv(flat, variable.args[0])
+
+    def body(self, body: Body) -> None:
+        for condition, run in groupby(body, _uniform_guard):
+            if condition is TRUE:
+                for statement in run:
+                    self.statement(statement)
+                continue
+            drop = Rewriter(dict.fromkeys(index.conjuncts(condition), TRUE))
+            self.statement(If(condition, nest.rewritten(tuple(run), drop)))
+
+    def statement(self, statement: Statement) -> None:
+        if isinstance(statement, Store):
+            self.store(statement)
+        elif isinstance(statement, If):
+            condition = (
+                number(1, "bool")
+                if statement.condition is TRUE
+                else self.scalar(statement.condition)
+            )
+            otherwise = self.nested(statement.otherwise) if statement.otherwise else None
+            self.lines.append(tirx.IfThenElse(condition, self.nested(statement.body), otherwise))
+        elif isinstance(statement, For):
+            self._loop(statement)
+        else:
+            self.other(statement)
+
+    def _loop(self, loop: For) -> None:
+        count = self.scalar(index.sub(loop.stop, loop.start))
+        variable = tirx.Var(loop.var.value, self.index_dtype)
+        with self.block() as lines:
+            self.variables[loop.var] = variable
+            if loop.start is not index.ZERO:
+                expressions = self.expressions()
+                shifted = tirx.Add(variable, expressions.scalar(loop.start))
+                self.variables[loop.var] = expressions.named(shifted)
+            self.body(loop.body)
+        kind = tirx.ForKind.UNROLLED if loop.kind is ParallelType.unroll else tirx.ForKind.SERIAL
+        self.lines.append(
+            tirx.For(variable, number(0, self.index_dtype), count, kind, sequence(lines))
+        )
+
+
+def _uniform_guard(statement: Statement) -> Expr:
+    """The part of a store's guard that is the same in every lane."""
+    parts = index.conjuncts(statement.guard) if isinstance(statement, Store) else ()
+    return index.all_of(*(part for part in parts if not nest.varies_by_lane(part)))

@@ -1,0 +1,52 @@
+"""Describes the machines at hand."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from fuser_dsl.errors import InputError
+from fuser_dsl.ir.problem import Target
+
+# By what PyTorch itself dispatches to, so ATEN_CPU_CAPABILITY lowers it for both.
+_INSTRUCTION_SETS = {"AVX512": ("x86-64-v4", 64), "AVX2": ("x86-64-v3", 32)}
+_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE = 188, 191
+
+
+def cpu_target() -> Target:
+    return _cpu_target(torch.get_num_threads())
+
+
+@cache
+def _cpu_target(threads: int) -> Target:
+    capability = torch.backends.cpu.get_cpu_capability()
+    arch, vector_bytes = _INSTRUCTION_SETS.get(capability, ("generic", 16))
+    model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    near = os.sysconf(_SC_LEVEL1_DCACHE_SIZE) or 32 * 1024  # 0 means unknown
+    far = os.sysconf(_SC_LEVEL2_CACHE_SIZE) or 512 * 1024
+    name = model[1] if model else platform.machine()
+    return Target("cpu", name, arch, threads, vector_bytes, near, far)
+
+
+@cache
+def cuda_target(device_index: int) -> Target:
+    device = torch.cuda.get_device_properties(device_index)
+    if device.major < 8:
+        raise InputError(
+            f"{device.name} has compute capability {device.major}.{device.minor}, and fuser-dsl "
+            f"needs 8.0 (Ampere) or later."
+        )
+    return Target(
+        "cuda",
+        device.name,
+        f"sm_{device.major}{device.minor}",
+        device.multi_processor_count,
+        16,
+        device.shared_memory_per_block_optin,
+        device.L2_cache_size,
+    )

@@ -1,0 +1,109 @@
+"""A schedule as the loops that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, members_of
+from fuser_dsl.ir import index
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.schedule import ParallelType, Schedule
+
+_SIGNS = {"sum": "+=", "prod": "*="}
+
+
+def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
+    """Extents are numbers given a problem, and otherwise in terms of the inputs' shapes."""
+    math = computed(schedule)
+    names = _size_names(schedule)
+
+    def extent(x: Expr) -> str:
+        return str(problem.value(x)) if problem else size_text(x, names)
+
+    def storage(number: int) -> Iterator[str]:
+        placement = schedule.placements[number]
+        notes = [placement.memory.value] if placement.memory else []
+        if placement.pipeline:
+            notes.append(f"{placement.pipeline.stages} slots, {placement.pipeline.prefetch} ahead")
+        if placement.padding:
+            notes.append(f"padded by {placement.padding}")
+        in_register = 0 < placement.position == len(placement.loops)
+        if notes or (math.consumers[number] and not in_register):
+            yield f"allocate {schedule.name(number)}" + (f"  # {', '.join(notes)}" if notes else "")
+
+    def statement(number: int) -> str:
+        stage = math.stages[number]
+        operands = ", ".join(map(schedule.name, stage.producers))
+        folded = stage.producers != schedule.math.stages[number].producers
+        if stage.reduction:
+            reducer = stage.reduction.reducer
+            value = f"f({operands})" if folded else operands
+            return f"{stage.name} {_SIGNS.get(reducer, f'{reducer}=')} {value}"
+        function = "f" if folded else stage.op
+        return f"{stage.name} = " + (operands if stage.is_copy else f"{function}({operands})")
+
+    def lines(tree: Tree, depth: int) -> Iterator[str]:
+        indent = "  " * depth
+        for item in tree:
+            for member in members_of(item):
+                if schedule.placements[member].position == depth:
+                    yield from (indent + line for line in storage(member))
+            if isinstance(item, Nest):
+                loop = schedule.placements[item.members[-1]].loops[depth]
+                binding = "" if loop.kind is ParallelType.serial else f"  # {loop.kind.name}"
+                yield f"{indent}for {loop.name} in {extent(loop.extent)}:{binding}"
+                yield from lines(item.body, depth + 1)
+            else:
+                yield indent + statement(item)
+
+    return "\n".join(lines(loop_tree(schedule), 0))
+
+
+def _size_names(schedule: Schedule) -> dict[Expr, str]:
+    names: dict[Expr, str] = {}
+    for given in schedule.math.inputs:
+        if isinstance(given, int):
+            for axis, size in enumerate(schedule.math.stages[given].shape):
+                if size.op == "size":
+                    names.setdefault(size, f"{schedule.name(given)}.size({axis})")
+        elif given.size is not None:
+            names.setdefault(given.size, given.name)
+    return names
+
+
+def size_text(x: Expr, names: Mapping[Expr, str]) -> str:
+    def operand(y: Expr) -> str:
+        return (
+            f"({size_text(y, names)})"
+            if y.op in ("linear", "quotient", "residue")
+            else size_text(y, names)
+        )
+
+    match x.op:
+        case "const":
+            return str(x.value)
+        case "linear":
+            terms = (
+                str(k)
+                if atom is index.ONE
+                else size_text(atom, names)
+                if k == 1
+                else f"{k} * {operand(atom)}"
+                for atom, k in index.terms(x).items()
+            )
+            return " + ".join(terms).replace("+ -", "- ")
+        case "product":
+            return " * ".join(map(operand, x.args))
+        case "quotient":
+            whole = index.sub(x.args[0], index.sub(x.args[1], 1))
+            if x.args[0].op == "linear" and index.ONE not in index.terms(whole):
+                return f"ceil({operand(whole)} / {operand(x.args[1])})"
+            return f"{operand(x.args[0])} // {operand(x.args[1])}"
+        case "residue":
+            return f"{operand(x.args[0])} % {operand(x.args[1])}"
+        case "least" | "greatest":
+            both = ", ".join(size_text(arg, names) for arg in x.args)
+            return f"{'min' if x.op == 'least' else 'max'}({both})"
+    return names.get(x, f"size{x.value}")

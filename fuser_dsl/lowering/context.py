@@ -1,0 +1,66 @@
+"""What every part of lowering needs to know: the schedule, seen from one problem's sizes."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.legality import pipelined_loop
+from fuser_dsl.analysis.ordering import Tree, loop_tree, restricted
+from fuser_dsl.ir import axes
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.math import ScalarInput
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, ParallelType, Schedule
+
+
+class Context:
+    def __init__(self, schedule: Schedule, problem: Problem) -> None:
+        self.schedule, self.problem, self.target = schedule, problem, problem.target
+        self.math = computed(schedule)
+        self.size = Rewriter(problem.compiled_sizes)
+        # The bindings that stand for hardware. The others are loops that one thread runs.
+        self.hardware: tuple[ParallelType, ...] = GRID + BLOCK if self.target.is_cuda else GRID
+        live = self.math.upstream(self.math.output_stages)
+        self.stages = {n: s for n, s in self.math.stages.items() if n in live and not s.is_input}
+
+    @cached_property
+    def tree(self) -> Tree:
+        return restricted(loop_tree(self.schedule), self.stages)
+
+    @property
+    def scalars(self) -> tuple[Expr, ...]:
+        given = (x.value for x in self.math.inputs if isinstance(x, ScalarInput))
+        return (*given, *(self.size(size) for size, _ in self.problem.dynamic))
+
+    def consumers(self, stage: int) -> list[int]:
+        return [consumer for consumer in self.math.consumers[stage] if consumer in self.stages]
+
+    def loops(self, stage: int) -> tuple[Loop, ...]:
+        return self.schedule.placements[stage].loops
+
+    def extent(self, axis: Expr) -> Expr:
+        return self.size(axes.extent(axis))
+
+    def reduces(self, stage: int, depth: int) -> bool:
+        return self.math.reduces(stage, self.loops(stage)[depth].axis)
+
+    def bound(self, stage: int) -> dict[ParallelType, int]:
+        """The depth of each of the stage's loops that is bound to hardware."""
+        return {x.kind: d for d, x in enumerate(self.loops(stage)) if x.kind in self.hardware}
+
+    def spread(self, stage: int) -> dict[ParallelType, int]:
+        """Those of them that share its elements out, rather than reduce."""
+        return {k: d for k, d in self.bound(stage).items() if not self.reduces(stage, d)}
+
+    def phantoms(self, stage: int) -> list[Expr]:
+        leaves = axes.leaves(*self.schedule.placements[stage].axes)
+        return [leaf for leaf in leaves if leaf.op == "phantom"]
+
+    def position(self, stage: int) -> int:
+        """How many loops are outside one slot of the stage's storage."""
+        placement = self.schedule.placements[stage]
+        return (
+            pipelined_loop(self.schedule, stage) + 1 if placement.pipeline else placement.position
+        )

@@ -1,0 +1,67 @@
+"""Which axes a stage's storage covers in each kind of memory, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fuser_dsl.analysis import domains
+from fuser_dsl.ir import axes, index
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.schedule import BLOCK, MemoryType, ParallelType
+from fuser_dsl.lowering.context import Context
+
+
+def footprint(context: Context, stage: int, memory: MemoryType) -> tuple[Expr, ...]:
+    """The axes of the storage, outermost first.
+
+    Local storage covers the loops inside its position that one thread runs, and the lanes. Shared
+    storage adds the threads, and global storage covers everything.
+    """
+    placement, position = context.schedule.placements[stage], context.position(stage)
+    covered, lanes = [], []
+    for depth, loop in enumerate(placement.loops):
+        if context.reduces(stage, depth):
+            continue
+        if loop.kind is ParallelType.vectorize:
+            lanes.append(loop.axis)
+        elif memory is MemoryType.global_:
+            covered.append(loop.axis)
+        elif loop.kind in context.hardware:
+            covered += [loop.axis] if memory is MemoryType.shared and loop.kind in BLOCK else []
+        elif depth >= position:
+            covered.append(loop.axis)
+    if memory is MemoryType.local and not placement.allocation:
+        return (*covered, *lanes)  # laid out as it is written, so that registers can hold it
+    reduction = context.stages[stage].reduction
+    order = placement.allocation or (placement.axes if reduction and reduction.partial else ())
+    tile = _untransformed(covered + lanes, placement.allocation)
+    return tuple(sorted(tile, key=lambda axis: _rank(axis, order)))
+
+
+def elements(context: Context, covered: Sequence[Expr]) -> Expr:
+    return index.mul(*map(context.extent, covered))
+
+
+def _untransformed(loops: list[Expr], kept: Sequence[Expr]) -> list[Expr]:
+    """Undoes every split and merge whose results are all among `loops`, and not in `kept`."""
+    tile = dict.fromkeys(loops)
+    for axis in reversed(axes.lineage(loops)):
+        if axis not in tile or axis in kept:
+            continue
+        if axis.op == "join" and axes.extent(axis) is index.mul(*axis.args[2:4]):
+            made, sources = (axis,), axes.children(axis)
+        elif axis.op in axes.PARTS and all(p in tile and p not in kept for p in axes.parts(axis)):
+            made, sources = axes.parts(axis), axes.children(axis)  # type: ignore[assignment]
+        else:
+            continue
+        return _untransformed([*(x for x in tile if x not in made), *sources], kept)
+    return list(tile)
+
+
+def _rank(axis: Expr, order: Sequence[Expr]) -> tuple[int, ...]:
+    """Follows `order` where it speaks of the axis, and otherwise the tensor's own axes."""
+    related = (
+        n for n, x in enumerate(order) if axis in axes.lineage([x]) or x in axes.lineage([axis])
+    )
+    leaf = axes.leaves(axis)[0]
+    return next(related, -1), leaf.op == "root", leaf.value, *domains.significance(axis)

@@ -1,0 +1,63 @@
+"""One stage at one point of its loops: its indices, its guards, and the loads that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from fuser_dsl.analysis.axis_maps import viewpoint
+from fuser_dsl.ir import axes, index
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.lowering import nest
+from fuser_dsl.lowering.context import Context
+from fuser_dsl.lowering.storage import Home
+
+
+def _as_arithmetic(x: Expr) -> Expr:
+    return axes.arithmetic(x) if axes.children(x) else x
+
+
+class Point:
+    """The stage's axes, given a value for each of its loops."""
+
+    def __init__(self, context: Context, stage: int, values: Sequence[Expr]) -> None:
+        self._context, self._stage = context, stage
+        self._loops = context.schedule.placements[stage].axes
+        sizes = context.problem.compiled_sizes
+        arithmetic = Rewriter(sizes, _as_arithmetic)
+        down = axes.solve(dict(zip(self._loops, values, strict=True)))
+        known = dict.fromkeys(context.stages[stage].roots, index.ZERO)
+        known |= {axis: arithmetic(value) for axis, value in down.items()}
+        self.at = Rewriter({**sizes, **known}, _as_arithmetic)  # evaluates any term of the stage
+
+    def guard(self, reduction: bool) -> Expr:
+        """Whether the point is a real one, along either the reduction axes or the others.
+
+        Each loop and each axis that was split has its own bound. That of an outer part is implied
+        by that of its whole.
+        """
+        context = self._context
+        loops = [x for x in self._loops if context.math.reduces(self._stage, x) == reduction]
+        split = [axis.args[0] for axis in axes.lineage(loops) if axis.op == "outer"]
+        bounded = (axis for axis in (*loops, *split) if axis.op != "outer")
+        return index.all_of(*(index.less(self.at(x), context.extent(x)) for x in bounded))
+
+    def is_first_copy(self) -> Expr:
+        """Whether every phantom index is zero."""
+        return index.all_of(
+            *(index.less(self.at(x), 1) for x in self._context.phantoms(self._stage))
+        )
+
+    def values(self, homes: Mapping[int, Home]) -> tuple[Expr, ...]:
+        """The stage's values, with each read turned into a load from its producer's home."""
+        context, stage = self._context, self._context.stages[self._stage]
+        for read in stage.reads:  # a read that indexes another comes before it
+            producer, home = read.value.stage, homes[read.value.stage]
+            loops = (
+                () if producer not in context.stages else context.schedule.placements[producer].axes
+            )
+            seen = viewpoint(context.math.stages[producer].axes, loops, read, self._loops)
+            offset = home.offset(lambda axis: self.at(seen(axis)))  # noqa: B023
+            buffer = home.buffers[read.value.component]
+            self.at.define(read, nest.load(buffer, offset, self.at(read.args[0])))
+        return self.at.each(stage.values)

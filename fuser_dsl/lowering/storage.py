@@ -1,0 +1,146 @@
+"""Gives each stage its buffers, and says where in them an element lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from fuser_dsl.ir import index
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, dense_strides
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.ir.schedule import MemoryType
+from fuser_dsl.lowering.context import Context
+from fuser_dsl.lowering.footprint import footprint
+from fuser_dsl.lowering.nest import Buffer, Output
+from fuser_dsl.lowering.phases import Phases
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a stage's values are kept: a buffer for each, all laid out alike."""
+
+    buffers: tuple[Buffer, ...]
+    axes: tuple[Expr, ...]  # terms of the stage
+    strides: tuple[Expr, ...]
+    slots: int = 1  # of a circular buffer, whose first axis counts iterations
+
+    @property
+    def memory(self) -> MemoryType:
+        return self.buffers[0].memory
+
+    def offset(self, coordinate: Callable[[Expr], Expr]) -> Expr:
+        coordinates = list(map(coordinate, self.axes))
+        if self.slots > 1:
+            coordinates[0] = index.mod(coordinates[0], self.slots)
+        return index.add(*map(index.mul, coordinates, self.strides))
+
+
+class Allocator:
+    def __init__(self, context: Context, phases: Phases) -> None:
+        self._context, self._numbers = context, count()
+        self.scratch: list[Buffer] = []
+        self.counters: Buffer | None = None
+        self.exchanged: set[Buffer] = set()  # whose accesses the barrier pass must order
+        self.homes = {n: self._input(n) for n in context.math.inputs if isinstance(n, int)}
+        self.inputs = tuple(home.buffers[0] for home in self.homes.values())
+        self.exports = self._exports()  # the output tensors
+        self.outputs = tuple(self._outputs())
+        self.shared_across_threads = {n for n in context.stages if phases.is_exchanged(n)}
+        for stage, memory in phases.memory.items():
+            self.homes[stage] = self._home(stage, memory)
+            if (
+                stage in self.shared_across_threads
+                and not context.schedule.placements[stage].pipeline
+            ):
+                self.exchanged.update(self.homes[stage].buffers)
+
+    def buffer(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
+        return Buffer(next(self._numbers), dtype, memory, size, MAX_ALIGNMENT, name)
+
+    def reserve_counters(self, needed: Expr) -> None:
+        """Launches run one after another, and each leaves the counters zero, so they share them."""
+        size = index.maximum(needed, self.counters.size if self.counters else 0)
+        self.counters = self.buffer("counters", DataType.Int32, MemoryType.global_, size)
+
+    def _input(self, number: int) -> Home:
+        context, stage = self._context, self._context.math.stages[number]
+        strides = context.problem.compiled_strides(number)
+        shape = context.size.each(stage.shape)
+        last = index.add(
+            *(index.mul(index.sub(n, 1), s) for n, s in zip(shape, strides, strict=True))
+        )
+        size = index.ZERO if index.ZERO in shape else index.add(last, 1)
+        buffer = self.buffer(stage.name, stage.dtypes[0], MemoryType.global_, size)
+        alignment = min(context.problem.layouts[number].alignment, MAX_ALIGNMENT)
+        return Home((replace(buffer, alignment=alignment),), stage.axes, strides)
+
+    def _exports(self) -> dict[Ref, Home]:
+        context, math = self._context, self._context.math
+        exports = {}
+        for ref in dict.fromkeys((*math.outputs, *math.updates.values())):
+            if (stage := context.stages.get(ref.stage)) is not None:
+                chosen = context.schedule.placements[ref.stage].allocation
+                order = [axis.value for axis in chosen] if set(chosen) == set(stage.axes) else None
+                shape = context.size.each(stage.shape)
+                dtype, size = stage.dtypes[ref.component], index.mul(*shape)
+                buffer = self.buffer(stage.name, dtype, MemoryType.global_, size)
+                exports[ref] = Home(
+                    (buffer,), stage.axes, dense_strides(shape, order or stage.layout)
+                )
+        return exports
+
+    def _outputs(self) -> list[Output]:
+        before, after = self._context.schedule.original, self._context.math
+        asked = zip(
+            (*after.outputs, *after.updates.values()),
+            (*before.outputs, *before.updates.values()),
+            strict=True,
+        )
+        originals = dict(asked)
+        return [Output(originals[r], h.buffers[0], h.strides) for r, h in self.exports.items()]
+
+    def _home(self, number: int, memory: MemoryType) -> Home:
+        context, stage = self._context, self._context.stages[number]
+        placement = context.schedule.placements[number]
+        exports = [self.exports.get(Ref(number, k)) for k in range(len(stage.dtypes))]
+        # An output is its own home, unless its readers need a copy for each phantom index.
+        direct = memory is MemoryType.global_ and not (
+            context.phantoms(number) and context.consumers(number)
+        )
+        if direct and (model := next(filter(None, exports), None)):
+            size = model.buffers[0].size
+            buffers = (
+                export.buffers[0] if export else self._new(stage.name, dtype, memory, size)
+                for export, dtype in zip(exports, stage.dtypes, strict=True)
+            )
+            return replace(model, buffers=tuple(buffers))
+
+        covered = footprint(context, number, memory)
+        shape = [context.extent(axis) for axis in covered]
+        if shape:
+            shape[-1] = index.add(shape[-1], placement.padding)
+        slots = placement.pipeline.stages if placement.pipeline else 1
+        if slots > 1:
+            covered = (placement.axes[context.position(number) - 1], *covered)
+            shape.insert(0, index.lift(slots))
+        size = index.mul(*shape)
+        buffers = (self._new(stage.name, dtype, memory, size) for dtype in stage.dtypes)
+        return Home(tuple(buffers), covered, dense_strides(shape), slots)
+
+    def _new(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
+        buffer = self.buffer(name, dtype, memory, size)
+        if memory is MemoryType.global_:
+            self.scratch.append(buffer)
+        return buffer
+
+    def temporaries(
+        self, name: str, dtypes: Sequence[DataType], memory: MemoryType, size: Expr
+    ) -> tuple[Buffer, ...]:
+        """Buffers for a reduction's own use. Those in shared memory are there to be exchanged."""
+        buffers = tuple(self.buffer(name, dtype, memory, size) for dtype in dtypes)
+        if memory is MemoryType.shared:
+            self.exchanged.update(buffers)
+        return buffers

@@ -1,0 +1,87 @@
+"""Decides which accesses of vectorized statements are wide. The rest go lane by lane."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import gcd
+
+from fuser_dsl.ir import index
+from fuser_dsl.ir.expr import Expr, find
+from fuser_dsl.ir.problem import Target
+from fuser_dsl.ir.rewrite import Rewriter, substitute
+from fuser_dsl.ir.schedule import MemoryType
+from fuser_dsl.lowering import nest
+from fuser_dsl.lowering.nest import Body, Buffer, If, Statement, Store
+
+ASYNCHRONOUS_BYTES = (4, 8, 16)
+
+
+def widen(body: Body, target: Target) -> Body:
+    def one(statement: Statement) -> Statement:
+        if not isinstance(statement, Store):
+            return nest.with_bodies(statement, lambda inner: widen(inner, target))
+        if target.is_cuda and nest.varies_by_lane(statement.guard):
+            return _whole_or_ragged(statement, target)
+        return _widened(statement, target)
+
+    return tuple(map(one, body))
+
+
+def _whole_or_ragged(store: Store, target: Target) -> Statement:
+    """CUDA has no masked accesses: a vector is wide only if all its lanes are."""
+    lane = nest.lane(store.lanes)
+    each = [c for part in index.conjuncts(store.guard) for c in _in_every_lane(part, lane)]
+    wide = _widened(replace(store, guard=index.all_of()), target)
+    narrow = replace(store, asynchronous=False)
+    loads = find("load", *wide.values)
+    if wide.width == 1 and all(load.value.width == 1 for load in loads):
+        return narrow
+    return If(index.all_of(*each), (wide,), (narrow,))
+
+
+def _in_every_lane(condition: Expr, lane: Expr) -> list[Expr]:
+    """Conditions that say that `condition` holds in all lanes. If it is linear, the ends decide."""
+    count = lane.args[0].value
+    linear = condition.op == "negative" and _base(condition.args[0], lane)[0] is not None
+    rising = linear and index.terms(condition.args[0]).get(lane, 0) > 0
+    numbers = [count - 1 if rising else 0] if linear else range(count)
+    return [substitute(condition, {lane: index.lift(number)}) for number in numbers]
+
+
+def _base(x: Expr, lane: Expr) -> tuple[Expr | None, int]:
+    """(b, k) such that `x` is b + k * lane, where b is None if it too varies with the lane."""
+    step = index.terms(x).get(lane, 0)
+    base = index.sub(x, index.mul(lane, step))
+    return None if nest.varies_by_lane(base) else base, step
+
+
+def _widened(store: Store, target: Target) -> Store:
+    lane = nest.lane(store.lanes)
+
+    def width(buffer: Buffer, offset: Expr) -> int:
+        base, step = _base(offset, lane)
+        if base is None or step != 1:
+            return 1
+        if not target.is_cuda:
+            return store.lanes
+        if buffer.memory is MemoryType.local and buffer.dtype.itemsize >= 4:
+            return 1  # registers gain only by keeping narrow elements packed
+        aligned = min(buffer.alignment, target.vector_bytes) // buffer.dtype.itemsize
+        return gcd(store.lanes, max(1, aligned), index.alignment(base))
+
+    def widened(x: Expr) -> Expr:
+        if x.op != "load" or (target.is_cuda and nest.varies_by_lane(x.args[0])):
+            return x
+        condition, offset = x.args
+        return nest.load(x.value.buffer, offset, condition, width(x.value.buffer, offset))
+
+    values = Rewriter(rule=widened).each(store.values) if store.lanes > 1 else store.values
+    own = min(width(buffer, store.offset) for buffer in store.buffers)
+    if not store.asynchronous:
+        return replace(store, values=values, width=own)
+    # An asynchronous copy reads and writes with one width, and only some widths exist.
+    both = min(own, *(value.value.width for value in values))
+    if any(both * buffer.dtype.itemsize not in ASYNCHRONOUS_BYTES for buffer in store.buffers):
+        return replace(store, values=values, width=own, asynchronous=False)
+    copies = tuple(nest.load(v.value.buffer, v.args[1], v.args[0], both) for v in values)
+    return replace(store, values=copies, width=both)

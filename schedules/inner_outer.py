@@ -1,0 +1,161 @@
+"""Reductions along rows and along columns at once, as in the backward pass of a norm.
+
+Each block takes its share of the rows one after another, as the inner-persistent scheduler would,
+and keeps running sums of the columns. A second, small phase adds up the blocks' sums. So the inputs
+are read once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
+from fuser_dsl.ir.problem import Problem
+from schedules import base, recipes
+from schedules.anatomy import Anatomy, Dimensions, anatomy, tensor
+from schedules.base import WARP, Scheduler, Space, ceil_div, floor_power, powers
+from schedules.inner_persistent import best_threads, threads_for
+from schedules.traffic import traffic
+
+MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
+REGISTERS = 64 * 1024  # of a multiprocessor
+
+
+@dataclass(frozen=True)
+class InnerOuterParams:
+    vector: int
+    threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
+    blocks: int  # for each processor
+    stages: int  # of the circular buffers that the inputs come through; 1 means direct loads
+
+
+def _row_pattern(problem: Problem) -> Dimensions:
+    return next(filter(traffic(problem).is_innermost, anatomy(problem.math).patterns))
+
+
+def _column_sums(problem: Problem) -> list[int]:
+    structure = anatomy(problem.math)
+    return [n for n in structure.reductions if structure.reduced(n) != _row_pattern(problem)]
+
+
+def _sizes(problem: Problem) -> tuple[int, int, int]:
+    flow = traffic(problem)
+    rows, columns = flow.separate(_row_pattern(problem))
+    return flow.size(rows), flow.size(columns), flow.vector_width(columns)
+
+
+class InnerOuterPersistent(Scheduler[InnerOuterParams]):
+    name, priority = "inner_outer_persistent", 70
+
+    def objection(self, structure: Anatomy) -> str | None:
+        patterns = structure.patterns
+        if (
+            len(patterns) != 2
+            or not all(patterns)
+            or patterns[0] ^ patterns[1] != set(structure.dimensions)
+        ):
+            return "it does not reduce both along rows and along columns"
+        return None
+
+    def why_not_for(self, problem: Problem) -> str | None:
+        structure, sums = anatomy(problem.math), _column_sums(problem)
+        if any(map(structure.is_broadcast_back, sums)):
+            return "a reduction along columns is broadcast back"
+        values = sum(len(structure.skeleton.stages[number].values) for number in sums)
+        if _sizes(problem)[1] * values > MOST_RUNNING_SUMS:
+            return "its rows are too long to keep a running sum of each column"
+        return None
+
+    def suggest(self, problem: Problem) -> InnerOuterParams:
+        (_, columns, vector), target, flow = _sizes(problem), problem.target, traffic(problem)
+        if not target.is_cuda:
+            threads = 1 + base.is_worth_threads(problem)
+            return InnerOuterParams(base.cpu_lanes(problem, columns, registers=2), threads, 2, 1)
+        vector = min(vector, floor_power(columns))
+        threads = max(WARP, best_threads(ceil_div(columns, vector), max(1, 12 / vector), most=768))
+        inputs = [stream for stream in flow.major if not stream.is_output]
+        held = len(_column_sums(problem)) + len({stream.tensor for stream in inputs})
+        registers = 32 + held * ceil_div(columns, threads)
+        blocks = max(1, min(REGISTERS // (threads * registers), 2048 // threads, 8))
+        row_bytes = columns * sum({stream.tensor: stream.itemsize for stream in inputs}.values())
+        stages = min(3, target.near_bytes * 7 // 8 // max(1, blocks * row_bytes))
+        return InnerOuterParams(
+            vector, threads, blocks, max(1, stages) if vector * flow.itemsize >= 4 else 1
+        )
+
+    def space(self, problem: Problem) -> Space:
+        (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
+        if not problem.target.is_cuda:
+            vectors = sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector})
+            return {"vector": vectors, "threads": [1, 2], "blocks": [1, 2, 4, 8, 16]}
+        counts = {
+            threads_for(ceil_div(columns, suggested.vector), each)
+            for each in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24)
+        }
+        return {
+            "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
+            "threads": sorted({n for n in counts if WARP <= n <= 1024} | {suggested.threads}),
+            "blocks": sorted({1, 2, 3, 4, 6, 8, 12, suggested.blocks}),
+            "stages": [1, 2, 3, 4],
+        }
+
+    def schedule(self, problem: Problem, params: InnerOuterParams) -> FusionDefinition:
+        cuda, flow, sums = problem.target.is_cuda, traffic(problem), _column_sums(problem)
+        structure = anatomy(problem.math).storing(statistics=True, costly=False)
+        fd, model = structure.definition(), next(n for n in structure.reductions if n not in sums)
+        reference, dimensions = tensor(fd, model), structure.terms[model]
+        rows, columns = flow.separate(_row_pattern(problem))
+        by_column = [n for n in structure.stages if structure.terms[n].keys() == set(columns)]
+        by_row = recipes.tensors_of(fd, (n for n in structure.stages if n not in sums + by_column))
+        inputs = [
+            n
+            for n in structure.cacheable_inputs()
+            if cuda and structure.terms[n].keys() >= set(rows)
+        ]
+        inputs = [n for n in inputs if structure.is_full(n) or params.stages > 1]
+        caches = [tv.cache_after() for tv in recipes.tensors_of(fd, inputs)]
+        finals = recipes.tensors_of(fd, sums + by_column)
+
+        recipes.merge_as(reference, "rows", [dimensions[d] for d in rows])
+        recipes.merge_as(reference, "columns", [dimensions[d] for d in columns])
+        blocks = max(
+            2, min(params.blocks * problem.target.processors, floor_power(flow.size(rows) // 2))
+        )
+        if cuda:
+            recipes.carve(reference, "rows", block=(blocks, ParallelType.serial))
+        else:
+            recipes.deal(reference, "rows", "block", blocks, ParallelType.serial)
+        recipes.spread(reference, recipes.arrange(reference, "block", "rows", "columns"), finals)
+        partials = {number: tensor(fd, number).rfactor([1]) for number in sums}
+
+        if params.threads > 1 or cuda:
+            recipes.bind(reference, block=ParallelType.grid_x)
+        recipes.carve(reference, "columns", lane=(params.vector, ParallelType.vectorize))
+        if cuda:
+            recipes.carve(reference, "columns", thread=(params.threads, ParallelType.block_x))
+            recipes.bind(reference, columns=ParallelType.unroll)
+        loops = recipes.arrange(reference, "block", "rows", "columns", "thread", "lane")
+        recipes.spread(reference, loops, [*by_row, *caches, *partials.values()])
+        for members in structure.passes:
+            recipes.sweep_together([partials.get(n) or tensor(fd, n) for n in members], loops)
+        recipes.sweep_together([reference, *partials.values()], 2)
+        recipes.inline(reference, 2, by_row + caches)
+        for cache in caches if params.stages > 1 else ():
+            cache.set_memory_type(MemoryType.shared).circular_buffer(params.stages)
+        for final in finals:
+            _finish(final, final in finals[: len(sums)], params, cuda)
+        return fd
+
+
+def _finish(tv: TensorView, is_sum: bool, params: InnerOuterParams, cuda: bool) -> None:
+    """Schedules a stage of the second phase, whose loops are the blocks, if any, and the columns."""
+    recipes.rename(tv, int(is_sum), "columns")
+    if not cuda:
+        recipes.carve(tv, "columns", lane=(params.vector, ParallelType.vectorize))
+        return
+    if is_sum:
+        recipes.rename(tv, 0, "block")
+        recipes.carve(tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll))
+    recipes.carve(tv, "columns", thread=(WARP // 2, ParallelType.block_x))
+    recipes.bind(tv, columns=ParallelType.grid_x)
+    recipes.arrange(tv, "columns", "thread", "row", "block", "turn")

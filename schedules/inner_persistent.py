@@ -1,0 +1,218 @@
+"""Reductions along rows whose results are broadcast back, as in softmax and layer norm.
+
+One block, or one CPU thread, takes a row through every pass, so memory is read once. Between passes
+the row stays in registers, in shared memory or in cache.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import product
+
+from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.primitives.reductions import online_element
+from schedules import base, recipes
+from schedules.anatomy import Anatomy, anatomy, tensor
+from schedules.base import WARP, Scheduler, Space, ceil_div, ceil_power, powers, round_up
+from schedules.reduction import sizes
+from schedules.traffic import traffic
+
+REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
+LONG_ROW = 1 << 17  # rows this long must also be many enough to occupy every processor
+
+
+@dataclass(frozen=True)
+class PersistentParams:
+    vector: int
+    threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
+    rows: int  # in one block
+    keep: str  # where a row waits between passes: "registers", "shared" or "cache"
+    unroll: int  # of the passes, where the row is not in registers
+    reuse: bool  # store transcendentals for later passes, rather than compute them again
+    online: bool  # take a maximum and its sum of exponentials in one pass
+
+
+def why_not_persistent(structure: Anatomy) -> str | None:
+    if len(structure.patterns) != 1:
+        return (
+            "its reductions are over different axes"
+            if structure.patterns
+            else "it has no reduction"
+        )
+    if not any(map(structure.is_broadcast_back, structure.reductions)):
+        return "no reduction is broadcast back"
+    return None
+
+
+def threads_for(vectors: int, each: int) -> int:
+    """Whole warps, or a power of two within one, so that shuffles can combine them."""
+    threads = max(1, ceil_div(vectors, each))
+    return round_up(threads, WARP) if threads > WARP else ceil_power(threads)
+
+
+def best_threads(vectors: int, ideal_each: float, most: int = 1024) -> int:
+    """Threads for a row of `vectors`: few of them idle, and each holding near the ideal number."""
+
+    def cost(threads: int) -> float:
+        each = ceil_div(vectors, threads)
+        idle = threads * each / max(1, vectors) - 1
+        return idle + 0.1 * max(each / ideal_each, ideal_each / max(1, each))
+
+    return min(sorted({min(most, threads_for(vectors, each)) for each in range(1, 65)}), key=cost)
+
+
+def _online_pair(structure: Anatomy) -> tuple[int, int] | None:
+    pairs = product(structure.reductions, repeat=2)
+    return next((pair for pair in pairs if online_element(structure.math, *pair)), None)
+
+
+def _row_bytes(problem: Problem) -> list[int]:
+    """For each input that a block could keep, the bytes of one row."""
+    structure, length = anatomy(problem.math), sizes(problem)[1]
+    inputs = (number for number in structure.cacheable_inputs() if structure.is_full(number))
+    return [length * structure.math.stages[number].dtypes[0].itemsize for number in inputs]
+
+
+class InnerPersistent(Scheduler[PersistentParams]):
+    name, priority = "inner_persistent", 50
+
+    def objection(self, structure: Anatomy) -> str | None:
+        return why_not_persistent(structure)
+
+    def why_not_for(self, problem: Problem) -> str | None:
+        rows, length, _, inner = sizes(problem)
+        if not inner:
+            return "it does not reduce the contiguous axis"
+        if length > LONG_ROW and (rows < problem.target.processors or length > 8 * LONG_ROW):
+            return f"its {rows} rows of {length} are too long for a processor each"
+        return None
+
+    def suggest(self, problem: Problem) -> PersistentParams:
+        rows, length, vector, _ = sizes(problem)
+        structure, target, flow = anatomy(problem.math), problem.target, traffic(problem)
+        if not target.is_cuda:
+            run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[1]))
+            vector = base.cpu_lanes(problem, run, registers=4)
+            return PersistentParams(
+                vector, 1 + base.is_worth_threads(problem), 1, "cache", 1, True, False
+            )
+        vector = min(vector, base.floor_power(length))
+        vectors, kept = ceil_div(length, vector), _row_bytes(problem)
+        if length * max(1, len(kept)) <= REGISTER_ELEMENTS + REGISTER_ELEMENTS // 4 * (
+            len(kept) > 1
+        ):
+            # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
+            elements = 32 // max(1, len(kept)) if rows >= 8 * target.processors else 16
+            threads = best_threads(vectors, max(1, min(elements / vector, 16)))
+            together = max(1, min(128 // threads, ceil_power(rows)))
+            return PersistentParams(vector, threads, together, "registers", 1, True, False)
+        fits = 0 < sum(kept) <= target.near_bytes // 2
+        online = not fits and _online_pair(structure) is not None
+        unroll = 4 if vector > 2 else 8
+        return PersistentParams(
+            vector,
+            1024 if not fits else 512,
+            1,
+            "shared" if fits else "cache",
+            unroll,
+            False,
+            online,
+        )
+
+    def space(self, problem: Problem) -> Space:
+        _, length, aligned, _ = sizes(problem)
+        structure, suggested = anatomy(problem.math), self.suggest(problem)
+        choices: dict[str, list[int | bool | str]] = {
+            "reuse": [False, True] if structure.is_transcendental else [suggested.reuse],
+            "online": [False, True] if _online_pair(structure) else [False],
+        }
+        if not problem.target.is_cuda:
+            vectors = sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector})
+            return {
+                "vector": vectors,
+                "threads": [1, 2],
+                "rows": [1, 2, 4, 8],
+                "unroll": [1, 2, 3, 4],
+                **choices,
+            }
+        counts = {
+            threads_for(ceil_div(length, suggested.vector), each)
+            for each in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
+        }
+        threads = sorted(
+            {n for n in (*counts, 256, 512, 1024) if n <= min(1024, max(counts))}
+            | {suggested.threads}
+        )
+        return {
+            "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
+            "threads": threads,
+            "rows": sorted({*powers(1, max(4, 256 // threads[0])), suggested.rows}),
+            "keep": ["registers", "shared", "cache"],
+            "unroll": [1, 2, 4, 8],
+            **choices,
+        }
+
+    def schedule(self, problem: Problem, params: PersistentParams) -> FusionDefinition:
+        cuda, flow = problem.target.is_cuda, traffic(problem)
+        reuse = params.reuse and not params.online and (params.keep == "registers" or not cuda)
+        structure = anatomy(problem.math).storing(statistics=True, costly=reuse)
+        fd = structure.definition()
+        passes, reference = structure.passes, tensor(fd, structure.reference)
+        if params.online and (pair := _online_pair(structure)):
+            maximum, total = recipes.tensors_of(fd, pair)
+            schedule.online(maximum, total)
+            passes = [[number for number in members if number != pair[0]] for members in passes]
+            reference = total if reference is maximum else reference
+        dimensions = structure.terms[reference._number]
+        kept, reduced = (
+            [dimensions[d] for d in part] for part in flow.separate(structure.patterns[0])
+        )
+        caches = recipes.cache_inputs(fd, structure) if params.keep != "cache" else []
+        stages = recipes.tensors_of(fd, structure.stages) + caches
+
+        slabs = (
+            0
+            if cuda
+            else len(reduced) - len(flow.contiguous_suffix(flow.separate(structure.patterns[0])[1]))
+        )
+        recipes.merge_as(reference, "rows", kept)
+        recipes.merge_as(reference, "slab", reduced[:slabs])
+        recipes.merge_as(reference, "columns", reduced[slabs:])
+        (_for_gpu if cuda else _for_cpu)(reference, params)
+        loops = recipes.arrange(
+            reference, "rows", "row", "slab", "columns", "turn", "thread", "lane"
+        )
+        recipes.spread(reference, loops, stages)
+        if cuda:
+            for cache in caches:
+                cache.set_memory_type(
+                    MemoryType.local if params.keep == "registers" else MemoryType.shared
+                )
+        # Loads into registers are all issued before the first pass. Otherwise they join it.
+        staged = caches if params.keep == "shared" else []
+        for place, members in enumerate(passes):
+            recipes.sweep_together(
+                recipes.tensors_of(fd, members) + (staged if not place else []), loops
+            )
+        recipes.inline(reference, recipes.count(reference, "rows", "row"), stages)
+        return fd
+
+
+def _for_gpu(tv: TensorView, params: PersistentParams) -> None:
+    recipes.carve(tv, "rows", row=(params.rows, ParallelType.block_y))
+    lanes = (params.vector, ParallelType.vectorize)
+    recipes.carve(tv, "columns", lane=lanes, thread=(params.threads, ParallelType.block_x))
+    if params.keep == "registers":
+        recipes.bind(tv, columns=ParallelType.unroll)
+    else:
+        recipes.carve(tv, "columns", turn=(params.unroll, ParallelType.unroll))
+    recipes.bind(tv, rows=ParallelType.grid_x)
+
+
+def _for_cpu(tv: TensorView, params: PersistentParams) -> None:
+    recipes.carve(tv, "rows", row=(params.rows, ParallelType.serial))
+    lanes = (params.vector, ParallelType.vectorize)
+    recipes.carve(tv, "columns", lane=lanes, turn=(params.unroll, ParallelType.unroll))
+    if params.threads > 1:
+        recipes.bind(tv, rows=ParallelType.grid_x)

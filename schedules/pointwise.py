@@ -1,0 +1,115 @@
+"""Fusions without reductions: one sweep over the output, in its memory order.
+
+Slices, pads, concatenations and gathers are reads at other indices, so they are scheduled here too.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser_dsl import FusionDefinition, ParallelType, TensorView
+from fuser_dsl.ir.problem import Problem
+from schedules import base, recipes
+from schedules.anatomy import Anatomy, anatomy, tensor
+from schedules.base import Scheduler, Space, powers
+from schedules.traffic import Traffic, traffic
+
+CPU_CHUNK = 8192  # elements in one task
+
+
+@dataclass(frozen=True)
+class PointwiseParams:
+    vector: int
+    unroll: int
+    threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
+    inner_axes: int  # how many of the innermost axes are swept as one; the rest choose the block
+
+
+class Pointwise(Scheduler[PointwiseParams]):
+    name, priority = "pointwise", 40
+
+    def objection(self, structure: Anatomy) -> str | None:
+        return "it has a reduction" if structure.reductions else None
+
+    def suggest(self, problem: Problem) -> PointwiseParams:
+        flow, target = traffic(problem), problem.target
+        if not target.is_cuda:
+            inner = flow.contiguous_suffix(flow.order)
+            if flow.size(inner) < 4:  # too short for a vector: gather instead
+                inner = flow.order
+            vector = base.cpu_lanes(problem, flow.size(inner), registers=2)
+            return PointwiseParams(vector, 1, 1 + base.is_worth_threads(problem), len(inner))
+        elements = flow.size(flow.order)
+        vector = min(
+            flow.vector_width(flow.order), base.floor_power(elements // (128 * target.processors))
+        )
+        # Each thread keeps 32 bytes of loads in flight, as long as there are blocks to spare.
+        loads = max(1, sum(not stream.is_output for stream in flow.major))
+        wanted = 32 // (vector * flow.itemsize * loads)
+        spare = elements // (vector * 128 * 32 * target.processors)
+        return PointwiseParams(
+            vector, base.floor_power(min(wanted, spare, 8)), 128, len(flow.order)
+        )
+
+    def space(self, problem: Problem) -> Space:
+        flow = traffic(problem)
+        inner_axes = range(min(1, len(flow.order)), len(flow.order) + 1)
+        if problem.target.is_cuda:
+            vectors, threads = (
+                powers(1, 32 // flow.itemsize),
+                [64, 96, 128, 192, 256, 384, 512, 1024],
+            )
+        else:
+            vectors, threads = powers(1, 8 * base.register_lanes(problem)), [1, 2]
+        unroll = [1, 2, 3, 4, 6, 8]
+        return {"vector": vectors, "unroll": unroll, "threads": threads, "inner_axes": inner_axes}
+
+    def schedule(self, problem: Problem, params: PointwiseParams) -> FusionDefinition:
+        structure, flow = anatomy(problem.math), traffic(problem)
+        fd = structure.definition()
+        reference = tensor(fd, structure.reference)
+        arrange = _for_gpu if problem.target.is_cuda else _for_cpu
+        loops = arrange(reference, flow, params)
+        recipes.spread(reference, loops, recipes.tensors_of(fd, structure.stages))
+        recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
+        return fd
+
+
+def _merge(tv: TensorView, flow: Traffic, params: PointwiseParams) -> None:
+    boundary = max(0, len(flow.order) - params.inner_axes)
+    recipes.merge_as(tv, "outer", flow.order[:boundary])
+    recipes.merge_as(tv, "inner", flow.order[boundary:])
+
+
+def _for_gpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
+    _merge(tv, flow, params)
+    recipes.carve(
+        tv,
+        "inner",
+        lane=(params.vector, ParallelType.vectorize),
+        thread=(params.threads, ParallelType.block_x),
+        turn=(params.unroll, ParallelType.unroll),
+    )
+    if params.unroll > 1:  # so that a full tile's loads can all be issued first
+        recipes.carve(tv, "inner", tile=(1, ParallelType.unswitch))
+    recipes.bind(tv, outer=ParallelType.grid_y, inner=ParallelType.grid_x)
+    return recipes.arrange(tv, "outer", "inner", "tile", "turn", "thread", "lane")
+
+
+def _for_cpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
+    _merge(tv, flow, params)
+    lanes = {
+        "lane": (params.vector, ParallelType.vectorize),
+        "turn": (params.unroll, ParallelType.unroll),
+    }
+    recipes.carve(tv, "inner", **lanes)
+    if params.threads > 1:
+        recipes.bind(tv, outer=ParallelType.grid_y)
+        if (
+            flow.size(flow.order[len(flow.order) - params.inner_axes :]) > 2 * CPU_CHUNK
+            or "outer" not in tv.loop_names
+        ):
+            steps = max(1, CPU_CHUNK // (params.vector * params.unroll))
+            recipes.carve(tv, "inner", step=(steps, ParallelType.serial))
+            recipes.bind(tv, inner=ParallelType.grid_x)
+    return recipes.arrange(tv, "outer", "inner", "step", "turn", "lane")

@@ -1,0 +1,228 @@
+"""Reductions over one set of axes, whose results are not broadcast back.
+
+Inner reductions fold the axis that is contiguous in memory, and outer ones fold across it. Either
+spreads over more blocks, which leave partial results, when there is too little else to spread.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser_dsl import FusionDefinition, ParallelType, TensorView
+from fuser_dsl.ir.problem import Problem
+from schedules import base, recipes
+from schedules.anatomy import Anatomy, anatomy, tensor
+from schedules.base import WARP, Scheduler, Space, ceil_div, ceil_power, floor_power, powers
+from schedules.traffic import traffic
+
+CPU_RUN = 1024  # the most values that one accumulator adds up, which bounds the rounding error
+CPU_TILE_BYTES = 16 * 1024  # of accumulators
+
+
+@dataclass(frozen=True)
+class ReductionParams:
+    vector: int
+    unroll: int
+    threads: int  # along the contiguous axis; on the CPU, vectors in a tile of an outer reduction
+    rows: int  # threads along the other axis; on the CPU, 1 keeps the work on the calling thread
+    pieces: int  # how many blocks share each reduction
+
+
+def sizes(problem: Problem) -> tuple[int, int, int, bool]:
+    """The kept and the reduced extent, the widest aligned vector, and whether it is inner."""
+    flow, (pattern,) = traffic(problem), anatomy(problem.math).patterns
+    (kept, reduced), inner = flow.separate(pattern), flow.is_innermost(pattern)
+    return flow.size(kept), flow.size(reduced), flow.vector_width(reduced if inner else kept), inner
+
+
+class Reduction(Scheduler[ReductionParams]):
+    name, priority = "reduction", 20
+
+    def objection(self, structure: Anatomy) -> str | None:
+        if len(structure.patterns) != 1:
+            return (
+                "its reductions are over different axes"
+                if structure.patterns
+                else "it has no reduction"
+            )
+        if any(map(structure.is_broadcast_back, structure.reductions)):
+            return "the result of a reduction is broadcast back"
+        return None
+
+    def suggest(self, problem: Problem) -> ReductionParams:
+        inner, cuda = sizes(problem)[3], problem.target.is_cuda
+        if inner:
+            return _inner_on_gpu(problem) if cuda else _inner_on_cpu(problem)
+        return _outer_on_gpu(problem) if cuda else _outer_on_cpu(problem)
+
+    def space(self, problem: Problem) -> Space:
+        (_, _, aligned, inner), suggested = sizes(problem), self.suggest(problem)
+        scaled = {max(1, suggested.pieces * n // 4) for n in (1, 2, 3, 4, 6, 8, 16)}
+        if problem.target.is_cuda:
+            threads = powers(max(1, suggested.threads // 8), min(1024, suggested.threads * 8))
+            return {
+                "vector": powers(max(1, aligned // 2), aligned),
+                "unroll": [1, 2, 4, 8],
+                "threads": sorted({*threads, suggested.threads}),
+                "rows": sorted({*powers(1, 64), suggested.rows}),
+                "pieces": sorted(scaled),
+            }
+        tiles = [1] if inner else sorted({*powers(8, 1024), suggested.threads})
+        return {
+            "vector": sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector}),
+            "unroll": [1, 2, 3, 4, 6, 8],
+            "threads": tiles,
+            "rows": [1, 2],
+            "pieces": sorted(scaled),
+        }
+
+    def schedule(self, problem: Problem, params: ReductionParams) -> FusionDefinition:
+        return schedule_reductions(anatomy(problem.math), problem, params)
+
+
+def schedule_reductions(
+    structure: Anatomy, problem: Problem, params: ReductionParams
+) -> FusionDefinition:
+    flow, fd = traffic(problem), structure.definition()
+    reference, stages = tensor(fd, structure.reference), recipes.tensors_of(fd, structure.stages)
+    kept, reduced = flow.separate(structure.patterns[0])
+    if not problem.target.is_cuda:
+        # Merging axes with a gap between them would cost the CPU its vectors.
+        inner = reduced if flow.is_innermost(reduced) else kept
+        slabs = inner[: len(inner) - len(flow.contiguous_suffix(inner))]
+        recipes.merge_as(reference, "slab", slabs)
+        del inner[: len(slabs)]
+    recipes.merge_as(reference, "kept", kept)
+    recipes.merge_as(reference, "reduced", reduced)
+    if flow.is_innermost(reduced):
+        arrange = _arrange_inner_gpu if problem.target.is_cuda else _arrange_inner_cpu
+    else:
+        arrange = _arrange_outer_gpu if problem.target.is_cuda else _arrange_outer_cpu
+    outside, loops = arrange(reference, params)
+    recipes.spread(reference, loops, stages)
+    for members in structure.passes:
+        recipes.sweep_together(recipes.tensors_of(fd, members), loops)
+    recipes.inline(reference, outside, stages)
+    return fd
+
+
+def _pieces(problem: Problem, blocks: int, turns: int, per_processor: int) -> int:
+    """Enough to fill the GPU, as long as each has a few turns to run."""
+    wanted = per_processor * problem.target.processors // max(1, blocks)
+    return max(1, min(wanted, floor_power(turns // 2)))
+
+
+def _inner_on_gpu(problem: Problem) -> ReductionParams:
+    kept, reduced, vector, _ = sizes(problem)
+    vector = min(vector, floor_power(reduced))
+    vectors = ceil_div(reduced, vector)
+    unroll = min(floor_power(vectors // 2), 4 if vector * traffic(problem).itemsize >= 8 else 8)
+    # A warp for each row needs no barrier. Rows get more when there are too few to fill the GPU.
+    wanted = max(WARP, ceil_power(ceil_div(2048 * problem.target.processors, max(1, kept))))
+    threads = min(512, wanted, floor_power(ceil_div(vectors, unroll)))
+    rows = min(max(1, 128 // threads), ceil_power(kept))
+    turns = vectors // (threads * unroll)
+    pieces = _pieces(problem, ceil_div(kept, rows), turns, per_processor=4)
+    return ReductionParams(vector, unroll, threads, rows, pieces)
+
+
+def _arrange_inner_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
+    recipes.carve(tv, "kept", row=(params.rows, ParallelType.block_y))
+    recipes.carve(
+        tv,
+        "reduced",
+        lane=(params.vector, ParallelType.vectorize),
+        thread=(params.threads, ParallelType.block_x),
+        turn=(params.unroll, ParallelType.unroll),
+        piece=(params.pieces, ParallelType.grid_y),
+    )
+    recipes.bind(tv, kept=ParallelType.grid_x)
+    loops = recipes.arrange(tv, "kept", "row", "piece", "reduced", "turn", "thread", "lane")
+    return recipes.count(tv, "kept", "row"), loops
+
+
+def _outer_on_gpu(problem: Problem) -> ReductionParams:
+    kept, reduced, vector, _ = sizes(problem)
+    vectors = max(1, ceil_div(kept, vector))
+    if reduced <= 64 and vectors >= 128 * problem.target.processors:
+        return ReductionParams(vector, min(8, floor_power(reduced)), 128, 1, 1)
+    threads = vectors if vectors <= WARP else WARP if vector > 1 else 2 * WARP
+    rows = max(1, min(floor_power(256 // threads), floor_power(reduced // 2)))
+    heavy = anatomy(problem.math).is_transcendental
+    unroll = min(
+        2 if heavy and vector > 2 else 4 if vector > 2 else 8, floor_power(reduced // rows)
+    )
+    pieces = _pieces(
+        problem, ceil_div(vectors, threads), reduced // (rows * unroll), per_processor=4
+    )
+    return ReductionParams(vector, unroll, threads, rows, pieces)
+
+
+def _arrange_outer_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
+    lanes = (params.vector, ParallelType.vectorize)
+    recipes.carve(tv, "kept", lane=lanes, thread=(params.threads, ParallelType.block_x))
+    recipes.carve(
+        tv,
+        "reduced",
+        row=(params.rows, ParallelType.block_y),
+        turn=(params.unroll, ParallelType.unroll),
+        piece=(params.pieces, ParallelType.grid_y),
+    )
+    recipes.bind(tv, kept=ParallelType.grid_x)
+    loops = recipes.arrange(tv, "kept", "thread", "piece", "row", "reduced", "turn", "lane")
+    return recipes.count(tv, "kept", "thread"), loops
+
+
+def _inner_on_cpu(problem: Problem) -> ReductionParams:
+    (kept, reduced, _, _), flow = sizes(problem), traffic(problem)
+    run = flow.size(flow.contiguous_suffix(flow.separate(anatomy(problem.math).patterns[0])[1]))
+    light = (
+        len(anatomy(problem.math).reductions) == 1 and not anatomy(problem.math).is_transcendental
+    )
+    vector = base.cpu_lanes(problem, run, registers=4 if light else 2)
+    threaded = base.is_worth_threads(problem)
+    sharing = ceil_div(4 * problem.target.processors, max(1, kept)) if threaded else 1
+    pieces = max(ceil_power(reduced // (vector * CPU_RUN * 4)), ceil_power(sharing))
+    return ReductionParams(vector, 1, 1, 1 + threaded, pieces)
+
+
+def _arrange_inner_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
+    lanes = (params.vector, ParallelType.vectorize)
+    recipes.carve(tv, "reduced", lane=lanes, turn=(params.unroll, ParallelType.unroll))
+    recipes.deal(
+        tv,
+        "slab" if "slab" in tv.loop_names else "reduced",
+        "piece",
+        params.pieces,
+        ParallelType.grid_x,
+    )
+    if params.rows > 1:
+        recipes.bind(tv, kept=ParallelType.grid_y)
+    loops = recipes.arrange(tv, "kept", "piece", "slab", "reduced", "turn", "lane")
+    return recipes.count(tv, "kept"), loops
+
+
+def _outer_on_cpu(problem: Problem) -> ReductionParams:
+    (kept, reduced, _, _), flow, structure = sizes(problem), traffic(problem), anatomy(problem.math)
+    run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[0]))
+    vector = base.cpu_lanes(problem, run, registers=2)
+    values = sum(len(structure.skeleton.stages[number].values) for number in structure.reductions)
+    vectors = max(1, ceil_div(run, vector))
+    tile = ceil_div(vectors, ceil_div(vectors * vector * 4 * values, CPU_TILE_BYTES))
+    tasks = max(1, kept // max(1, run) * ceil_div(vectors, tile))
+    threaded, processors = base.is_worth_threads(problem), problem.target.processors
+    sharing = processors if threaded and tasks < 4 * processors else 1
+    pieces = sharing * ceil_power(reduced // (sharing * CPU_RUN))
+    unroll = 1 if structure.is_transcendental else min(4, floor_power(reduced // pieces))
+    return ReductionParams(vector, unroll, tile, 1 + threaded, max(1, min(pieces, reduced)))
+
+
+def _arrange_outer_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
+    lanes = (params.vector, ParallelType.vectorize)
+    recipes.carve(tv, "kept", lane=lanes, step=(params.threads, ParallelType.serial))
+    recipes.carve(tv, "reduced", turn=(params.unroll, ParallelType.unroll))
+    recipes.deal(tv, "reduced", "piece", params.pieces, ParallelType.grid_y)
+    if params.rows > 1:
+        recipes.bind(tv, slab=ParallelType.grid_z, kept=ParallelType.grid_x)
+    loops = recipes.arrange(tv, "slab", "kept", "piece", "reduced", "step", "turn", "lane")
+    return recipes.count(tv, "slab", "kept"), loops

@@ -1,0 +1,132 @@
+"""Elementwise fusions whose inputs lie in another order than their output.
+
+The work goes tile by tile. Those inputs are copied along their own order into a tile of shared
+memory, or of the CPU's cache, and read back across it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.problem import Problem
+from schedules import base, recipes
+from schedules.anatomy import Anatomy, anatomy, tensor
+from schedules.base import Scheduler, Space, powers
+from schedules.traffic import Stream, traffic
+
+LEAST_SIDE = 16
+LEAST_ELEMENTS = 1 << 14
+
+
+@dataclass(frozen=True)
+class TransposeParams:
+    tile_rows: int  # along the inputs' innermost axis
+    tile_columns: int  # along the output's
+    vector: int
+    threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
+    padding: int
+
+
+def _crosswise(problem: Problem) -> tuple[Expr | None, list[Stream]]:
+    """The dimension, not the output's innermost, along which major inputs are contiguous."""
+    flow, cacheable = traffic(problem), anatomy(problem.math).cacheable_inputs()
+    for dimension in reversed(flow.order[:-1]):
+        streams = [
+            stream
+            for stream in flow.major
+            if stream.tensor in cacheable and anatomy(problem.math).is_full(stream.tensor)
+            if stream.strides[dimension] == 1 and stream.strides[flow.order[-1]] > 1
+        ]
+        if streams:
+            return dimension, streams
+    return None, []
+
+
+class Transpose(Scheduler[TransposeParams]):
+    name, priority = "transpose", 30
+
+    def objection(self, structure: Anatomy) -> str | None:
+        return "it has a reduction" if structure.reductions else None
+
+    def why_not_for(self, problem: Problem) -> str | None:
+        flow, (across, streams) = traffic(problem), _crosswise(problem)
+        if across is None:
+            return "no large input lies across the output"
+        if min(flow.extents[across], flow.extents[flow.order[-1]]) < LEAST_SIDE:
+            return f"a transposed axis is shorter than {LEAST_SIDE}"
+        if len({stream.tensor for stream in streams}) > 6:
+            return "too many inputs would need tiles"
+        return (
+            "it is too small to gain from tiles" if flow.size(flow.order) < LEAST_ELEMENTS else None
+        )
+
+    def suggest(self, problem: Problem) -> TransposeParams:
+        flow = traffic(problem)
+        if not problem.target.is_cuda:
+            lanes = base.register_lanes(problem)
+            return TransposeParams(64, 128, lanes, 1 + base.is_worth_threads(problem), 0)
+        side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
+        return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
+
+    def space(self, problem: Problem) -> Space:
+        cuda = problem.target.is_cuda
+        return {
+            "tile_rows": powers(16, 128 if cuda else 256),
+            "tile_columns": powers(16, 128 if cuda else 512),
+            "vector": powers(2, 16 // traffic(problem).itemsize) if cuda else powers(4, 32),
+            "threads": powers(64, 512) if cuda else [1, 2],
+            "padding": [0, 1, 2, 8] if cuda else [0, 8, 16],
+        }
+
+    def schedule(self, problem: Problem, params: TransposeParams) -> FusionDefinition:
+        structure, flow, (across, streams) = (
+            anatomy(problem.math),
+            traffic(problem),
+            _crosswise(problem),
+        )
+        assert across is not None
+        fd, along = structure.definition(), flow.order[-1]
+        reference, stages = (
+            tensor(fd, structure.reference),
+            recipes.tensors_of(fd, structure.stages),
+        )
+        tiles = [
+            tv.cache_after() for tv in recipes.tensors_of(fd, sorted({s.tensor for s in streams}))
+        ]
+
+        recipes.merge_as(reference, "batch", [d for d in flow.order if d not in (across, along)])
+        recipes.merge_as(reference, "rows", [across])
+        recipes.merge_as(reference, "columns", [along])
+        recipes.carve(reference, "rows", row=(params.tile_rows, ParallelType.serial))
+        recipes.carve(reference, "columns", column=(params.tile_columns, ParallelType.serial))
+        if params.threads > 1:
+            grid = {"batch": ParallelType.grid_z, "rows": ParallelType.grid_y}
+            recipes.bind(reference, **grid, columns=ParallelType.grid_x)
+        outside = recipes.arrange(reference, "batch", "rows", "columns", "row", "column") - 2
+        recipes.spread(reference, outside + 2, stages + tiles)
+
+        cuda = problem.target.is_cuda
+        for tile in tiles:
+            tile.reorder(["column", "row"]).set_memory_type(MemoryType.shared)
+            tile.set_allocation_domain(["column", "row"], pad=params.padding)
+            _sweep(tile, outside, params, flow.vector_width([across], streams), cuda)
+        loops = _sweep(reference, outside, params, flow.vector_width([along]), cuda)
+        recipes.spread(reference, loops, stages)
+        recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
+        recipes.inline(reference, outside, tiles)
+        return fd
+
+
+def _sweep(tv: TensorView, outside: int, params: TransposeParams, aligned: int, cuda: bool) -> int:
+    """Schedules the two loops of a tile, and counts the loops that result."""
+    before = len(tv.loop_names)
+    if cuda:
+        recipes.rename(tv.merge(outside), outside, "element")
+        lanes = (min(params.vector, aligned), ParallelType.vectorize)
+        recipes.carve(tv, "element", lane=lanes, thread=(params.threads, ParallelType.block_x))
+        recipes.bind(tv, element=ParallelType.unroll)
+    else:
+        recipes.carve(tv, tv.loop_names[outside + 1], lane=(params.vector, ParallelType.vectorize))
+    return outside + 2 + len(tv.loop_names) - before
