@@ -185,10 +185,10 @@ class Anatomy:
             passes[number] = {
                 p for reader in math.consumers[number] for p in passes.get(reader, ())
             }
-            if costly and number in full and len(passes[number]) > 1:
-                if _is_costly(math.stages[number].values):
-                    stored.add(number)
-                    passes[number] = {min(passes[number])}
+            reused = number in full and len(passes[number]) > 1
+            if costly and reused and _is_costly(math.stages[number].values):
+                stored.add(number)
+                passes[number] = {min(passes[number])}
         richer = anatomy(self.math, frozenset(stored))
         return self if richer.irregularity else richer
 

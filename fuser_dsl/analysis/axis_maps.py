@@ -98,9 +98,10 @@ def _pairs(math: Math, producer: int, consumer: int, loose: bool) -> list[tuple[
         indices = {read.args[place] for read in reads}
         if loose:
             indices = set(map(_unshifted, indices))
-        if len(indices) == 1 and _is_structural(axis := indices.pop()):
-            if axes.extent(axis) is axes.extent(root) or (loose and axis.op == "root"):
-                pairs.append((root, axis))
+        if len(indices) != 1 or not _is_structural(axis := indices.pop()):
+            continue
+        if axes.extent(axis) is axes.extent(root) or (loose and axis.op == "root"):
+            pairs.append((root, axis))
     return pairs
 
 

@@ -88,8 +88,8 @@ def _module(program: Program) -> Any:
 
 def _passes() -> tuple[Any, ...]:
     """TVM's lowering without its simplifier, which rewrites floats as if they were reals."""
-    from tvm.tirx import transform
     from tvm.ir.transform import Sequential
+    from tvm.tirx import transform
 
     common = [transform.AnnotateEntryFunc(), transform.SplitHostDevice(), transform.MakePackedAPI()]
     host = [transform.UnrollLoop(), transform.LowerTVMBuiltin()]

@@ -11,7 +11,11 @@ def schedule_source(schedule: Schedule) -> str:
     """A whole `def by_hand(fd, knobs)`. Names appear only as string literals."""
     names = {number: stage.name for number, stage in schedule.original.stages.items()}
     names |= {number: name for number, (_, name) in schedule.origins.items()}
-    body = [_line(step, names) for step in schedule.steps] or ["pass"]
+    body = [] if schedule.steps else ["pass"]
+    for step in schedule.steps:
+        body.append(_line(step, names))
+        if step.primitive == "name_tensor":
+            names[step.arguments["stage"]] = step.arguments["name"]
     return "\n    ".join(["def by_hand(fd, knobs):", *body]) + "\n"
 
 
@@ -51,6 +55,8 @@ def _line(step: Step, names: dict[int, str]) -> str:
             return method(given["axis"], repr(given["kind"]))
         case "name_axis":
             return f"{tensor('stage')}.axis({given['axis']}).named({given['name']!r})"
+        case "name_tensor":
+            return f"{tensor('stage')}.named({given['name']!r})"
         case "compute_at":
             return method(tensor("consumer"), given["position"])
         case "compute_with":

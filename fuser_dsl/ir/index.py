@@ -29,7 +29,7 @@ ZERO, ONE = lift(0), lift(1)
 
 
 def size(number: int) -> Expr:
-    """A symbolic size, bound by the arguments of a call."""
+    """A symbolic size, bound by the arguments of a call. With a negative number, it may be too."""
     return Expr("size", DataType.Index, value=number)
 
 
@@ -291,7 +291,7 @@ def _bounds(x: Expr) -> tuple[float, float]:
         case "const":
             return x.value, x.value
         case "size":
-            return 0, inf
+            return 0 if x.value >= 0 else -inf, inf
         case "argument":
             return 1, x.value[1]
         case "linear":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 
 from fuser_dsl.ir import index
@@ -96,7 +97,7 @@ class Problem:
         if self.dynamic:
             known = Rewriter(self.compiled_sizes)
             order = sorted(range(len(strides)), key=strides.__getitem__)
-            for inner, outer in zip(order, order[1:], strict=False):
+            for inner, outer in pairwise(order):
                 if strides[outer] == strides[inner] * self.value(shape[inner]):
                     compiled[outer] = index.mul(compiled[inner], known(shape[inner]))
         return tuple(compiled)

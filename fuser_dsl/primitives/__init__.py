@@ -47,6 +47,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         caching.cache_before,
         caching.cache_fork,
         caching.recompute,
+        caching.name_tensor,
         reductions.rfactor,
         reductions.group_reductions,
         reductions.online,

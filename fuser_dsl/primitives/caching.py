@@ -94,6 +94,16 @@ def cache_fork(schedule: Schedule, stage: int) -> Schedule:
     return replace(edited.placed(stage, computed_with=0), math=forked)
 
 
+def name_tensor(schedule: Schedule, stage: int, name: str) -> Schedule:
+    """Renames a stage that a step made."""
+    if not isinstance(name, str) or not name:
+        raise ScheduleError(f"a name must be a string that is not empty, not {name!r}.")
+    name = name if name == schedule.name(stage) else fresh_name(schedule, name)
+    return with_stages(
+        schedule, {stage: {stage: replace(schedule.math.stages[stage], name=name)}}, {}
+    )
+
+
 def recompute(schedule: Schedule, stage: int, consumers: Sequence[int]) -> Schedule:
     """The consumers get their own unscheduled copy of `stage` and of all that it is made from."""
     require_computed(schedule, stage)
