@@ -1,0 +1,109 @@
+"""`tune` and `tune_many`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from math import inf
+from typing import Any
+
+from torch import Tensor
+
+from fuser_dsl import FusionDefinition, InputError
+from fuser_dsl.runtime import choice, kernels, settings
+from fuser_dsl.runtime.store import Store
+from fuser_dsl.runtime.store_records import Trial
+from tuning.crew import employing
+from tuning.results import KernelResult, Result, Results
+from tuning.spaces import HandSchedule
+from tuning.tasks import Task, Tunable, tasks_of
+from tuning.workers import Workers, local_workers
+
+DEFAULT_SECONDS = 30.0
+
+
+def tune(
+    fusion: Tunable,
+    args: Sequence[Any],
+    *,
+    seconds: float | None = None,
+    trials: int | None = None,
+    schedule: HandSchedule | None = None,
+    seed: int = 0,
+    force: bool = False,
+    ray: str | None = None,
+    on_trial: Callable[[Trial], object] | None = None,
+) -> Result:
+    """Finds the fastest kernels for `fusion` on such `args`, and remembers them for every process.
+
+    `fusion` is a definition, a fused function, or any callable that runs fusions. It is run on
+    copies of `args`. A search that has finished before is answered from the store, unless `force`;
+    one that was cut short resumes. Ctrl-C ends it with the best so far.
+
+    The search ends after `seconds` in all, or `trials` for each kernel; with neither, after 30 s.
+    `schedule(fd, knobs)` is searched in place of the scheduler's params. `ray` is the address of
+    a cluster to measure on. `on_trial` is called with each trial once it is saved.
+    """
+    started = time.monotonic()
+    _check(fusion, args, seconds, trials, schedule)
+    budget = seconds or (inf if trials else DEFAULT_SECONDS)
+    store = Store.current()
+    store.check()
+    tasks = tasks_of(fusion, args, schedule)
+    results = {}
+    for task in [] if force else tasks:
+        if winner := task.answer():
+            earlier = store.trials(task.key, task.space.name)
+            results[task.key] = KernelResult(winner, earlier, task.calls, "cached")
+    if pending := [task for task in tasks if task.key not in results]:
+        try:
+            with _workers(pending, ray) as workers, employing(workers) as crew:
+                from tuning import session  # Optuna and XGBoost load while the workers start
+
+                wishes = session.Settings(started + budget, trials, seed, force, on_trial)
+                results |= {r._winner.key: r for r in session.run(pending, crew, store, wishes)}
+        finally:
+            settings.invalidate()
+    answered = [(task, results[task.key]) for task in tasks if task.key in results]
+    for task, result in answered:
+        kernels.precompile(choice.replayed(result._winner, task.problem), task.problem)
+    return Result([result for _, result in answered])
+
+
+def tune_many(fusion: Tunable, cases: Iterable[Sequence[Any]], **options: Any) -> Results:
+    """`tune` for each list of arguments in turn. The options, and the budget, are for each case."""
+    results = Results()
+    for args in cases:
+        results.append(tune(fusion, args, **options))
+        if results[-1].interrupted:
+            break
+    return results
+
+
+def _workers(tasks: Sequence[Task], address: str | None) -> AbstractContextManager[Workers]:
+    if address is None:
+        return local_workers()
+    from tuning.cluster import ray_workers
+
+    targets = {task.problem.target for task in tasks}
+    if len(targets) > 1:
+        raise InputError("tune: on a cluster, all the kernels must run on one kind of device.")
+    return ray_workers(address, targets.pop())
+
+
+def _check(fusion: object, args: object, seconds: object, trials: object, schedule: object) -> None:
+    if not isinstance(fusion, FusionDefinition) and not callable(fusion):
+        raise InputError(f"tune: expected a definition or a callable, got {type(fusion).__name__}.")
+    if not isinstance(args, list | tuple):
+        raise InputError(
+            f"tune: expected a list of arguments, as in [x], got {type(args).__name__}."
+        )
+    if any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
+        raise InputError("tune: expected tensors with data to time kernels on, got a meta tensor.")
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < inf):
+        raise InputError(f"tune: seconds must be a positive number, got {seconds!r}.")
+    if trials is not None and not (isinstance(trials, int) and trials > 0):
+        raise InputError(f"tune: trials must be a positive whole number, got {trials!r}.")
+    if schedule is not None and not callable(schedule):
+        raise InputError(f"tune: schedule must be a function of (fd, knobs), got {schedule!r}.")

@@ -1,0 +1,86 @@
+"""`fuser-dsl cache`."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from fuser_dsl.runtime import settings, store_export
+from fuser_dsl.runtime.store import Store
+from fuser_dsl.runtime.store_records import show_shapes
+from tuning.cli.output import counted, print_json, print_table
+from tuning.cli.reading import UsageError
+from tuning.results import duration
+
+
+def show(as_json: bool) -> None:
+    store = Store.current()
+    store.check()
+    winners, trials = store.winners(), store.trial_count()
+    sizes = [file.stat().st_size for file in _kernels().glob("*.so")]
+    if as_json:
+        results = [{k: v for k, v in w.to_json().items() if k != "steps"} for w in winners]
+        counts = {"trials": trials, "kernels": len(sizes), "kernel_bytes": sum(sizes)}
+        print_json({"directory": str(settings.cache_dir()), **counts, "results": results})
+        return
+    rows = [
+        [
+            w.summary,
+            show_shapes(w.key.shapes),
+            w.key.hardware,
+            w.scheduler + ("" if w.finished else " (unfinished)"),
+            duration(w.seconds),
+            f"{w.speedup:.2f}x",
+        ]
+        for w in winners
+    ]
+    if rows:
+        print_table(["math", "shapes", "hardware", "scheduler", "tuned", "speedup"], rows, words=4)
+    print(
+        f"{settings.cache_dir()}: {counted(len(winners), 'tuned result')}, "
+        f"{counted(trials, 'trial')}, {counted(len(sizes), 'kernel')} ({sum(sizes) / 1e6:.1f} MB)"
+    )
+
+
+def export(file: Path, as_json: bool) -> None:
+    store, file = Store.current(), file.expanduser()
+    if file.resolve() == store.path.resolve():
+        raise UsageError(f"{file} is the store itself. Export to another file.")
+    store.check()
+    winners = store.winners()
+    file.write_text(store_export.dumps(winners), encoding="utf-8")
+    done = f"Exported {counted(len(winners), 'result')} to {file}."
+    _report({"exported": len(winners), "file": str(file)}, done, as_json)
+
+
+def import_(file: Path, as_json: bool) -> None:
+    winners = store_export.read(file.expanduser())
+    added = Store.current().merge(winners)
+    settings.invalidate()
+    done = f"Imported {added} of {counted(len(winners), 'result')}."
+    rest = " The store's own were as fast for the rest." if added < len(winners) else ""
+    _report({"imported": added, "skipped": len(winners) - added}, done + rest, as_json)
+
+
+def clear(only_kernels: bool, as_json: bool) -> None:
+    results = 0
+    if not only_kernels:
+        results = len(Store.current().winners())
+        Store.current().clear()
+    kernels = len(list(_kernels().glob("*.so")))
+    if _kernels().exists():
+        shutil.rmtree(_kernels())
+    settings.invalidate()
+    done = f"Deleted {counted(results, 'tuned result')} and {counted(kernels, 'kernel')}."
+    _report({"results": results, "kernels": kernels}, done, as_json)
+
+
+def _kernels() -> Path:
+    return settings.cache_dir() / "kernels"
+
+
+def _report(data: object, sentence: str, as_json: bool) -> None:
+    if as_json:
+        print_json(data)
+    else:
+        print(sentence)

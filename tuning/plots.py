@@ -1,0 +1,49 @@
+"""Pictures of a search."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from itertools import accumulate
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, ScalarFormatter
+
+from fuser_dsl.runtime.store_records import show_shapes
+from tuning.results import KernelResult
+
+
+class _Shown(Figure):
+    """A notebook shows it once, with or without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def progress(kernels: Sequence[KernelResult]) -> Figure:
+    figure = _Shown(figsize=(7, 3.2 * len(kernels)), layout="constrained")
+    for row, kernel in enumerate(kernels, 1):
+        _draw(figure.add_subplot(len(kernels), 1, row), kernel)
+    return figure
+
+
+def _draw(axes: Axes, kernel: KernelResult) -> None:
+    timed = {n: t.seconds * 1e6 for n, t in enumerate(kernel.trials, 1) if t.seconds}
+    failed = [n for n, trial in enumerate(kernel.trials, 1) if trial.failure]
+    axes.scatter(list(timed), list(timed.values()), s=14, alpha=0.5, label="trial")
+    axes.step(list(timed), list(accumulate(timed.values(), min)), where="post", label="best so far")
+    if failed:
+        top = axes.get_xaxis_transform()
+        axes.scatter(
+            failed, [0.97] * len(failed), marker="x", c="C3", transform=top, label="failed"
+        )
+    axes.axhline(kernel.heuristic_seconds * 1e6, color="C1", linestyle="--", label="heuristic")
+    axes.axhline(kernel.limit_seconds * 1e6, color="grey", linestyle=":", label="copy limit")
+    axes.set(xlabel="trial", ylabel="µs", yscale="log")
+    axes.set_title(f"{kernel.scheduler}: {show_shapes(kernel.shapes)}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(ScalarFormatter())
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

@@ -1,0 +1,130 @@
+"""What a search gives back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fuser_dsl import FuserError
+from fuser_dsl.runtime.store_records import Point, Trial, Winner, show_shapes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """The search for one kernel."""
+
+    _winner: Winner = field(repr=False)
+    trials: list[Trial] = field(repr=False)  # earlier runs' too, oldest first
+    calls: int  # how often one call of the function runs this kernel
+    # Why it ended: "cached", "at the limit", "budget spent", "space exhausted" or "interrupted".
+    status: str
+    measured: int = 0
+    illegal: int = 0  # proposals that were refused
+    duplicates: int = 0  # proposals that made a kernel seen before
+
+    @property
+    def scheduler(self) -> str:
+        return self._winner.scheduler
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return self._winner.key.shapes
+
+    @property
+    def params(self) -> Point:
+        return self._winner.params
+
+    @property
+    def seconds(self) -> float:
+        return self._winner.seconds
+
+    @property
+    def heuristic_seconds(self) -> float:
+        return self._winner.heuristic_seconds
+
+    @property
+    def limit_seconds(self) -> float:
+        """The time of a plain copy of as many bytes."""
+        return self._winner.limit_seconds
+
+    @property
+    def failures(self) -> dict[str, int]:
+        """How many trials failed, by cause."""
+        return dict(Counter(t.failure.partition(":")[0] for t in self.trials if t.failure))
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """The searches for all the kernels of one call. Its times are their sums."""
+
+    kernels: list[KernelResult]
+
+    @property
+    def seconds(self) -> float:
+        return sum(kernel.calls * kernel.seconds for kernel in self.kernels)
+
+    @property
+    def heuristic_seconds(self) -> float:
+        return sum(kernel.calls * kernel.heuristic_seconds for kernel in self.kernels)
+
+    @property
+    def speedup(self) -> float:
+        """The heuristic's time over the winner's, re-timed side by side."""
+        return self.heuristic_seconds / self.seconds
+
+    @property
+    def measured(self) -> int:
+        """How many candidates this call timed: 0 when the cache had the answer."""
+        return sum(kernel.measured for kernel in self.kernels)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for kernel in self.kernels for trial in kernel.trials]
+
+    @property
+    def interrupted(self) -> bool:
+        return any(kernel.status == "interrupted" for kernel in self.kernels)
+
+    def plot(self) -> Figure:
+        """Each trial's time and the best so far, beside the heuristic and the copy limit."""
+        try:
+            from tuning.plots import progress
+        except ModuleNotFoundError as error:
+            raise FuserError("Plots need Matplotlib: pip install 'fuser-dsl[notebook]'.") from error
+        return progress(self.kernels)
+
+    def __repr__(self) -> str:
+        return _table(self.kernels)
+
+
+class Results(list[Result]):
+    """One for each case. It prints as a table."""
+
+    def __repr__(self) -> str:
+        return _table(kernel for result in self for kernel in result.kernels)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def show_params(params: Point) -> str:
+    return " ".join(f"{name}={value}" for name, value in params.items())
+
+
+def _table(kernels: Iterable[KernelResult]) -> str:
+    rows: list[Sequence[str]] = [
+        "shapes scheduler heuristic tuned limit speedup measured failed status params".split()  # noqa: SIM905
+    ]
+    for k in kernels:
+        times = map(duration, (k.heuristic_seconds, k.seconds, k.limit_seconds))
+        failed = ", ".join(f"{count} {cause}" for cause, count in k.failures.items()) or "0"
+        outcome = f"{k.heuristic_seconds / k.seconds:.2f}x", str(k.measured), failed, k.status
+        rows.append([show_shapes(k.shapes), k.scheduler, *times, *outcome, show_params(k.params)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,183 @@
+"""What a worker does: it builds candidates, checks them against the reference, and times them."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from math import inf, sqrt
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fuser_dsl import lowering, primitives, timing
+from fuser_dsl.codegen import targets
+from fuser_dsl.ir.problem import Problem, Target
+from fuser_dsl.ir.schedule import Step
+from fuser_dsl.lowering.nest import Program
+from fuser_dsl.runtime import settings
+from fuser_dsl.runtime.executor import Executor
+from fuser_dsl.runtime.store_records import hardware
+from tuning.binaries import Binary, Kernel
+from tuning.checking import Judge
+from tuning.features import io_bytes
+from tuning.inputs import Packed
+from tuning.workers import Failure, describe
+
+ROUND_SECONDS = 0.008
+ROUNDS, FINAL_ROUNDS = 5, 15
+HOPELESS = 2  # a candidate this many times slower than the heuristic gets one round
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that a timer needs to know of a problem."""
+
+    problem: Problem
+    arguments: Sequence[Any]
+    device: torch.device
+    heuristic: Binary | None  # None: the runtime segments and schedules it
+    cache: Path
+
+    @staticmethod
+    def of(problem: Problem, args: Sequence[Any], heuristic: Binary | None) -> Job:
+        devices = (x.device for x in args if isinstance(x, Tensor))
+        device = next(devices, torch.device(problem.target.kind))
+        packed = [Packed.of(x) if isinstance(x, Tensor) else x for x in args]
+        return Job(replace(problem), packed, device, heuristic, settings.cache_dir())
+
+
+class Baseline(NamedTuple):
+    seconds: float
+    limit_seconds: float
+    wall_seconds: float  # that checking and timing a candidate will take
+    reference_seconds: float
+    build_seconds: float
+
+
+class Final(NamedTuple):
+    seconds: list[float]
+    noises: list[float]  # how far each one's ratio to the heuristic may be off
+    heuristic_seconds: float
+    limit_seconds: float
+
+
+class Runner:
+    def __init__(self) -> None:
+        import_module("fuser_dsl.codegen.cpu")  # and so TVM, before any timeout is running
+        self._loaded: Loaded | None = None
+
+    def hardware(self, wanted: Target | None) -> str:
+        """This machine's nearest to `wanted`."""
+        if wanted is None:
+            return ""
+        if wanted.is_cuda:
+            return hardware(targets.cuda_target(0))
+        threads = min(wanted.processors, len(os.sched_getaffinity(0)))
+        return hardware(replace(targets.cpu_target(), processors=threads))
+
+    def build(self, problem: Problem, steps: Sequence[Step]) -> Binary:
+        started = time.monotonic()
+        try:
+            binary = Binary.of(self.lower(problem, steps), problem)
+        except Exception as error:
+            raise Failure("compile", describe(error)) from error
+        return replace(binary, build_seconds=time.monotonic() - started)
+
+    def lower(self, problem: Problem, steps: Sequence[Step]) -> Program:
+        return lowering.lower(primitives.replay(problem.math, steps), problem)
+
+    def load(self, job: Job) -> None:
+        self.unload()
+        self._loaded = Loaded(job)
+
+    def unload(self) -> None:
+        self._loaded = None
+        torch.cuda.empty_cache()
+
+    def baseline(self) -> Baseline:
+        assert self._loaded
+        return self._loaded.baseline()
+
+    def time(self, binary: Binary) -> float:
+        assert self._loaded
+        return self._loaded.time(binary)
+
+    def final(self, binaries: Sequence[Binary]) -> Final:
+        assert self._loaded
+        return self._loaded.final(binaries)
+
+
+class Loaded:
+    """A job's inputs on its device, with the answers that they must give."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._device = job, job.device
+        if job.device.type == "cuda":
+            if (job.device.index or 0) >= torch.cuda.device_count():  # Ray shows a worker one GPU
+                self._device = torch.device("cuda", 0)
+            torch.cuda.set_device(self._device.index or 0)
+        else:
+            torch.set_num_threads(job.problem.target.processors)
+        args = [x.unpacked(self._device) if isinstance(x, Packed) else x for x in job.arguments]
+        # The empty tensor tells a stopwatch the device, even of math that reads no tensor.
+        self._sets = timing.rotation([torch.empty(0, device=self._device), *args])
+        started = time.monotonic()
+        self._judge = Judge(job.problem.math, args, self._device)
+        self._reference_seconds = time.monotonic() - started
+        self._hopeless = inf
+
+    def baseline(self) -> Baseline:
+        started = time.monotonic()
+        if binary := self._job.heuristic:
+            self._judge.check(Kernel(binary, self._job.problem, self._device))
+        checked = time.monotonic()
+        watches = [self._heuristic(), self._limit()]
+        build_seconds = binary.build_seconds if binary else time.monotonic() - checked
+        heuristic, limit = timing.interleaved([watch.sample for watch in watches], ROUNDS)
+        self._hopeless = HOPELESS * heuristic.seconds
+        wall_seconds = (time.monotonic() - started) / 2
+        return Baseline(
+            heuristic.seconds, limit.seconds, wall_seconds, self._reference_seconds, build_seconds
+        )
+
+    def time(self, binary: Binary) -> float:
+        kernel = Kernel(binary, self._job.problem, self._device)
+        self._judge.check(kernel)
+        watch = self._stopwatch(kernel)
+        if (first := watch.sample()) > self._hopeless:
+            return first
+        return median([first, *(watch.sample() for _ in range(ROUNDS - 1))])
+
+    def final(self, binaries: Sequence[Binary]) -> Final:
+        kernels = [Kernel(binary, self._job.problem, self._device) for binary in binaries]
+        watches = [*map(self._stopwatch, kernels), self._heuristic(), self._limit()]
+        *rivals, heuristic, limit = timing.interleaved([w.sample for w in watches], FINAL_ROUNDS)
+        noises = [_noise(rival, heuristic) for rival in rivals]
+        return Final([rival.seconds for rival in rivals], noises, heuristic.seconds, limit.seconds)
+
+    def _heuristic(self) -> timing.Stopwatch:
+        job = self._job
+        if job.heuristic:
+            return self._stopwatch(Kernel(job.heuristic, job.problem, self._device))
+        os.environ.update(FUSER_DSL_CACHE=str(job.cache), FUSER_DSL_TUNING="off")
+        return self._stopwatch(partial(Executor(job.problem.math), device=self._device))
+
+    def _limit(self) -> timing.Stopwatch:
+        return timing.limit_stopwatch(io_bytes(self._job.problem), self._device, ROUND_SECONDS)
+
+    def _stopwatch(self, run: Callable[[Sequence[Any]], object]) -> timing.Stopwatch:
+        return timing.Stopwatch(lambda _, *args: run(args), self._sets, ROUND_SECONDS)
+
+
+def _noise(rival: timing.Timing, heuristic: timing.Timing) -> float:
+    """About three standard errors of the median of their ratios, taken round by round."""
+    ratios = [a / b for a, b in zip(rival.samples, heuristic.samples, strict=True)]
+    low, _, high = quantiles(ratios)
+    return 3 * (high - low) / sqrt(len(ratios))

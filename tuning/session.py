@@ -1,0 +1,240 @@
+"""One run of the tuner: survey the kernels, share the budget, search, and judge the finalists."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import inf
+
+from fuser_dsl import FuserError, ScheduleError
+from fuser_dsl.runtime import choice
+from fuser_dsl.runtime.store import Store
+from fuser_dsl.runtime.store_records import MANUAL, Point, Trial, Winner, show_shapes
+from tuning.binaries import Binary
+from tuning.crew import UNSCALED_SECONDS, Crew, outcome
+from tuning.model import CostModel
+from tuning.results import KernelResult
+from tuning.runner import FINAL_ROUNDS, ROUND_SECONDS, Baseline, Final, Job
+from tuning.search import Search
+from tuning.spaces import Candidate
+from tuning.tasks import Task
+from tuning.workers import Failure
+
+AT_THE_LIMIT = 1.02  # a heuristic this close to a plain copy is left alone
+FEWEST_TRIALS = 4  # for the kernel with most to gain, however short the budget
+NEAR_STARTS = 2
+FINALISTS = 3
+LEAST_GAIN = 0.01  # a smaller one counts as noise, however steady the clock
+SLACK, SHORTEST_TIMEOUT = 10, 10.0  # a call may take 10 times as long as the heuristic's, or 10 s
+
+
+@dataclass(frozen=True)
+class Settings:
+    deadline: float  # on the monotonic clock; infinite if only trials count
+    trials: int | None  # for each kernel
+    seed: int
+    force: bool
+    on_trial: Callable[[Trial], object] | None
+
+
+def run(tasks: Sequence[Task], crew: Crew, store: Store, settings: Settings) -> list[KernelResult]:
+    """After Ctrl-C, the results end with the best so far of the search that it interrupted."""
+    crew.start()
+    searches = [_KernelSearch(task, crew, store, settings) for task in tasks]
+    searches.sort(key=lambda search: -search.gain)
+    results = []
+    for number, search in enumerate(searches):
+        rest, now = searches[number:], time.monotonic()
+        spare = settings.deadline - now - sum(other.closing_seconds for other in rest)
+        share = search.gain / sum(other.gain for other in rest) if search.gain else 1
+        results.append(search.run(now + spare * share, FEWEST_TRIALS if number == 0 else 0))
+        if results[-1].status == "interrupted":
+            break
+    return results
+
+
+class _KernelSearch:
+    def __init__(self, task: Task, crew: Crew, store: Store, settings: Settings) -> None:
+        """Checks and times the heuristic, which says what there is to gain and how long to wait."""
+        self._task, self._crew, self._store, self._settings = task, crew, store, settings
+        self._trials = [] if settings.force else store.trials(task.key, task.space.name)
+        self._built: dict[frozenset[object], tuple[Candidate, Binary]] = {}
+        self._measured = 0
+        self._is_manual = task.space.name.startswith(MANUAL)
+        self._heuristic = task.heuristic()
+        try:
+            self._binary = None
+            if self._heuristic:
+                building = crew.build(task.problem, self._heuristic.steps, UNSCALED_SECONDS)
+                self._binary = building.result()
+            self._job = Job.of(task.problem, task.args, self._binary)
+            self._baseline: Baseline = crew.ask(self._job, "baseline", timeout=UNSCALED_SECONDS)
+        except Failure as failure:
+            raise FuserError(f"Cannot tune {self}: the heuristic failed ({failure}).") from None
+        baseline, building_seconds = self._baseline, self._baseline.build_seconds
+        self._build_timeout = max(SHORTEST_TIMEOUT, 3 * SLACK * building_seconds)
+        self._time_timeout = max(SHORTEST_TIMEOUT, SLACK * baseline.wall_seconds)
+        self._time_timeout += 2 * baseline.reference_seconds  # a near miss is judged twice
+        self._is_settled = (
+            baseline.seconds <= AT_THE_LIMIT * baseline.limit_seconds
+            and settings.trials is None
+            and not self._is_manual
+        )
+        slack = max(baseline.seconds - baseline.limit_seconds, LEAST_GAIN * baseline.seconds)
+        self.gain = 0 if self._is_settled else task.calls * slack
+        rounds = (FINALISTS + 2) * (FINAL_ROUNDS + 2) * max(ROUND_SECONDS, baseline.seconds)
+        self.closing_seconds = 0 if self._is_settled else rounds + 2 * building_seconds
+        # The heuristic is a point of a scheduler's space, but not of a hand schedule's.
+        self._incumbent = None if self._is_manual else self._heuristic
+        if self._incumbent and all(t.params != self._incumbent.params for t in self._trials):
+            self._record(self._incumbent, baseline.seconds)
+
+    def __str__(self) -> str:
+        return f"{self._task.summary} for {show_shapes(self._task.key.shapes)}"
+
+    def run(self, deadline: float, fewest: int) -> KernelResult:
+        task, status, search = self._task, "at the limit", None
+        try:
+            if not self._is_settled:
+                status = "budget spent"
+                if fewest or time.monotonic() < deadline:
+                    search = self._search()
+                    status = self._explore(search, deadline, fewest)
+        except KeyboardInterrupt:
+            if not any(trial.seconds for trial in self._trials):
+                raise
+            status = "interrupted"
+        winner = replace(self._judge(), finished=status != "interrupted")
+        self._store.save_winner(winner)
+        trials = self._store.trials(task.key, task.space.name)
+        skipped = (search.illegal, search.duplicates) if search else ()
+        return KernelResult(winner, trials, task.calls, status, self._measured, *skipped)
+
+    def _search(self) -> Search:
+        task, seed = self._task, self._settings.seed
+        history = self._store.history(task.key.hardware)
+        history.pop((task.key, task.space.name), None)
+        near = choice.nearest_first(task.key, choice.known_winners(task.key.math)[0])
+        starts = [w.params for w in near if w.space == task.space.name][:NEAR_STARTS]
+        model = CostModel(history.values(), seed)
+        search = Search(task.space, model, [task.space.first, *starts], seed, self._refused)
+        for trial in self._trials:
+            search.remember(trial)
+        if self._incumbent:
+            search.exclude(self._incumbent)
+        return search
+
+    def _explore(self, search: Search, deadline: float, fewest: int) -> str:
+        """Times batches until one would end past the deadline. Says why it stopped."""
+        most = self._settings.trials or inf
+        each = self._baseline.wall_seconds + self._baseline.build_seconds
+        pace = 2 * each  # the seconds that one more candidate takes, proposing included
+        while True:
+            started, done = time.monotonic(), sum(bool(t.features) for t in self._trials)
+            # A hand schedule has no heuristic to fall back on: go on until some setting works.
+            owed = max(fewest - done, 0 if any(t.seconds for t in self._trials) else 1)
+            affordable = max(owed, (deadline - started) / pace)
+            if (size := int(min(self._crew.width, most - done, affordable))) < 1:
+                return "budget spent"
+            # Choosing may take as long as measuring. With no deadline, it is never hurried.
+            patience = each if deadline < inf else inf
+            batch = []
+            for _ in range(size):
+                if candidate := search.ask(patience, inf if owed else deadline):
+                    problem, timeout = self._task.problem, self._build_timeout
+                    batch.append((candidate, self._crew.build(problem, candidate.steps, timeout)))
+            if not batch:
+                return "space exhausted" if owed or time.monotonic() < deadline else "budget spent"
+            self._measure(search, [(candidate, outcome(build)) for candidate, build in batch])
+            pace = min(2 * pace, (time.monotonic() - started) / len(batch))
+
+    def _measure(self, search: Search, batch: list[tuple[Candidate, Binary | Failure]]) -> None:
+        built = []
+        for candidate, binary in batch:
+            if isinstance(binary, Failure):
+                search.tell(candidate, self._record(candidate, binary))
+            else:
+                built.append((candidate, binary))
+        binaries = [binary for _, binary in built]
+        for number, seconds in self._crew.time(self._job, binaries, self._time_timeout):
+            candidate = built[number][0]
+            self._built[_label(candidate.params)] = built[number]
+            search.tell(candidate, self._record(candidate, seconds))
+
+    def _record(self, candidate: Candidate, result: float | Failure) -> Trial:
+        seconds, failure = (None, str(result)) if isinstance(result, Failure) else (result, None)
+        self._measured += 1
+        return self._save(Trial(candidate.params, seconds, failure, candidate.features))
+
+    def _refused(self, point: Point, error: ScheduleError) -> None:
+        """Schedulers offer illegal points on purpose. A user may want to see why theirs are."""
+        if self._is_manual:
+            self._save(Trial(point, None, f"illegal: {error}", {}))
+
+    def _save(self, trial: Trial) -> Trial:
+        self._store.save_trial(self._task.key, self._task.space.name, trial)
+        self._trials = [t for t in self._trials if t.params != trial.params] + [trial]
+        if self._settings.on_trial:
+            self._settings.on_trial(trial)
+        return trial
+
+    def _judge(self) -> Winner:
+        """Re-times the fastest few beside the heuristic, which stays unless clearly beaten."""
+        heuristic, baseline, finalists = self._incumbent, self._baseline, self._finalists()
+        if heuristic and not finalists:
+            return self._winner(
+                heuristic, baseline.seconds, baseline.seconds, baseline.limit_seconds
+            )
+        if not finalists:
+            failure = next((t.failure for t in self._trials if t.failure), None)
+            raise ScheduleError(f"No setting of the knobs works for {self}. The first: {failure}")
+        try:
+            binaries, timeout = [binary for _, binary in finalists], FINALISTS * self._time_timeout
+            final: Final = self._crew.ask(self._job, "final", binaries, timeout=timeout)
+        except Failure as failure:
+            # The finalist at fault is unknown, so each must show again that it works.
+            outcomes = list(self._crew.time(self._job, binaries, self._time_timeout))
+            faulty = [(n, result) for n, result in outcomes if isinstance(result, Failure)]
+            if not faulty:
+                raise FuserError(f"Re-timing the finalists of {self} failed ({failure}).") from None
+            for number, fault in faulty:
+                self._record(finalists[number][0], fault)
+            return self._judge()
+        best = min(range(len(finalists)), key=final.seconds.__getitem__)
+        candidate, seconds = finalists[best][0], final.seconds[best]
+        beaten = 1 - seconds / final.heuristic_seconds > max(LEAST_GAIN, final.noises[best])
+        if heuristic and not beaten:
+            candidate, seconds = heuristic, final.heuristic_seconds
+        return self._winner(
+            candidate, seconds, final.heuristic_seconds, final.limit_seconds, beaten
+        )
+
+    def _finalists(self) -> list[tuple[Candidate, Binary]]:
+        incumbent = self._incumbent and self._incumbent.params
+        timed = [t for t in self._trials if t.seconds and t.params != incumbent]
+        timed.sort(key=lambda trial: trial.seconds or inf)
+        built = (self._built.get(_label(t.params)) or self._rebuilt(t) for t in timed)
+        return list(islice(filter(None, built), FINALISTS))
+
+    def _rebuilt(self, trial: Trial) -> tuple[Candidate, Binary] | None:
+        """An earlier run's trial, if it is still legal and right."""
+        try:
+            candidate = self._task.space.candidate(trial.params)
+            building = self._crew.build(self._task.problem, candidate.steps, self._build_timeout)
+            self._crew.ask(self._job, "time", building.result(), timeout=self._time_timeout)
+        except (ScheduleError, Failure):
+            return None
+        return candidate, building.result()
+
+    def _winner(
+        self, best: Candidate, seconds: float, heuristic: float, limit: float, beaten: bool = False
+    ) -> Winner:
+        task = self._task
+        described = task.key, task.space.name, task.summary, best.params, best.steps
+        return Winner(*described, seconds, heuristic, limit, beaten, finished=True)
+
+
+def _label(params: Point) -> frozenset[object]:
+    return frozenset(params.items())
