@@ -1,7 +1,9 @@
 """A fusion compiler: declare math, schedule it or let heuristics do so, and run it."""
 
+import sys
+
 from fuser_dsl.errors import DefinitionError, FuserError, InputError, ScheduleError
-from fuser_dsl.frontend import schedule
+from fuser_dsl.frontend import ops, schedule
 from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir.dtypes import DataType
@@ -17,5 +19,9 @@ __all__ = [
     "ParallelType",
     "ScheduleError",
     "TensorView",
+    "ops",
     "schedule",
 ]
+
+# As `os` does for `os.path`, so that `from fuser_dsl.ops import add` works.
+sys.modules.update({f"{__name__}.ops": ops, f"{__name__}.schedule": schedule})

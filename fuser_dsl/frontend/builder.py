@@ -1,30 +1,50 @@
-"""Collects stages as a user declares them, and works out which sizes are the same."""
+"""Collects stages as a user declares them."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
 
 from fuser_dsl.errors import DefinitionError
-from fuser_dsl.ir import index
-from fuser_dsl.ir.expr import FALSE, TRUE, Expr, find
-from fuser_dsl.ir.math import Math, Requirement, ScalarInput, Stage
-from fuser_dsl.ir.rewrite import Rewriter, substitute
+from fuser_dsl.frontend.sizes import Sizes
+from fuser_dsl.ir.expr import Expr, find
+from fuser_dsl.ir.math import Math, ScalarInput, Stage
 from fuser_dsl.ir.scalar import Ref
+
+MAX_RANK = 16
+MAX_TENSORS = 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call that the user made, kept so that the fusion can be printed as Python."""
+
+    function: str  # as a member of the definition: "define_tensor", "ops.add"
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    result: Any
 
 
 class Builder:
-    """The mutable draft of a `Math`. Stages keep the numbers that `add` gives them."""
+    """The mutable draft of a `Math`. Edit it inside `editing`. Stages keep their numbers."""
 
     def __init__(self) -> None:
         self.stages: dict[int, Stage] = {}
         self.inputs: list[int | ScalarInput] = []
         self.outputs: list[Ref] = []
         self.updates: dict[int, Ref] = {}
-        self._requirements: list[Requirement] = []
-        self._size_count = 0
-        self._same_as: dict[Expr, Expr] = {}
-        self.resolve = Rewriter()  # writes an expression in the sizes that remain
-        self._math: Math | None = None
+        self.sizes = Sizes()
+        self.scalar_sizes: dict[Expr, Expr] = {}  # of the parameters that shapes depend on
+        self.seeds: list[int] = []  # for each random op, the input that seeds them all
+        self.calls: list[Call] = []
+        self.adopted = False  # whether it began with stages that no call declared
+        self.snapshot: Math | None = None
+        self._numbers: dict[str, int] = {}
+        self._chosen: set[int] = set()  # the stages that the user named
 
     @staticmethod
     def of(math: Math) -> Builder:
@@ -32,75 +52,94 @@ class Builder:
         builder = Builder()
         builder.stages, builder.inputs = dict(math.stages), list(math.inputs)
         builder.outputs, builder.updates = list(math.outputs), dict(math.updates)
-        builder._requirements = list(math.requirements)
-        held = [x for n in math.inputs for x in _bound_sizes(math, n)]
-        builder._size_count = 1 + max((size.value for size in find("size", *held)), default=-1)
-        builder._math = math
+        builder.scalar_sizes = {
+            x.value: x.size for x in math.inputs if isinstance(x, ScalarInput) and x.size
+        }
+        shapes = (size for n in math.inputs if isinstance(n, int) for size in math.stages[n].shape)
+        symbols = find("size", *shapes, *builder.scalar_sizes.values())
+        builder.sizes.count = 1 + max((abs(size.value) for size in symbols), default=-1)
+        builder.sizes.requirements = {check.condition: check for check in math.requirements}
+        builder._numbers = {stage.name: number for number, stage in math.stages.items()}
+        builder.adopted, builder.snapshot = True, math
         return builder
+
+    def copy(self) -> Builder:
+        twin = Builder()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        twin.sizes.requirements, twin.snapshot = dict(self.sizes.requirements), self.snapshot
+        return twin
 
     def math(self) -> Math:
         """What has been declared so far: the same object until something changes."""
-        if self._math is None:
-            resolve = self.resolve
-            self._math = Math(
+        if self.snapshot is None:
+            resolve = self.sizes.resolve
+            sizes = {value: resolve(size) for value, size in self.scalar_sizes.items()}
+            self.snapshot = Math(
                 {number: stage.rewritten(resolve) for number, stage in self.stages.items()},
                 tuple(
-                    replace(x, size=resolve(x.size)) if isinstance(x, ScalarInput) and x.size else x
-                    for x in self.inputs
+                    x if isinstance(x, int) else replace(x, size=sizes.get(x.value))
+                    for x in (*self.inputs, *self.seeds[:1])
                 ),
                 tuple(self.outputs),
-                tuple(
-                    Requirement(resolve(r.condition), r.message, resolve.each(r.shown))
-                    for r in self._requirements
-                ),
+                self.sizes.checks(),
                 dict(self.updates),
             )
-        return self._math
+        return self.snapshot
 
-    def changed(self) -> None:
-        """Call after editing any public attribute."""
-        self._math = None
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Takes back all that was added if the block fails."""
+        declared: list[Any] = [self.stages, self.inputs, self.scalar_sizes, self.sizes.requirements]
+        growing = [*declared, self.seeds, self.calls]
+        lengths, equalities = list(map(len, growing)), self.sizes.equalities
+        try:
+            yield
+        except BaseException:
+            for collection, length in zip(growing, lengths, strict=True):
+                while len(collection) > length:
+                    collection.popitem() if isinstance(collection, dict) else collection.pop()
+            self._numbers = {stage.name: number for number, stage in self.stages.items()}
+            self._chosen &= self.stages.keys()
+            self.sizes.equalities, self.snapshot = equalities, None
+            raise
+        grown = any(len(part) > length for part, length in zip(declared, lengths, strict=False))
+        if grown or equalities is not self.sizes.equalities:
+            self.snapshot = None
 
     def add(self, stage: Stage) -> int:
-        number = next(reversed(self.stages), -1) + 1
+        """Adds `stage`. With no name of its own it is called after its op and its number."""
+        if len(stage.axes) > MAX_RANK:
+            raise DefinitionError(f"a tensor may have {MAX_RANK} axes, not {len(stage.axes)}.")
+        if len(self.stages) >= MAX_TENSORS:
+            raise DefinitionError(f"a fusion may have {MAX_TENSORS} tensors. Split it in two.")
+        number = next(n for n in count(len(self.stages)) if n not in self.stages)
         self.stages[number] = stage
-        self.changed()
+        self._assign(number, stage.name or f"{stage.op}_{number}")
         return number
 
-    def new_size(self) -> Expr:
-        self._size_count += 1
-        return index.size(self._size_count - 1)
+    def rename(self, number: int, name: str, chosen: bool = True) -> None:
+        """Names a stage. A name that the user chose displaces one that they did not."""
+        del self._numbers[self.stages[number].name]
+        holder = self._numbers.get(name)
+        if chosen and holder is not None and holder not in self._chosen:
+            self._assign(holder, name)
+            del self._numbers[name]
+        if chosen:
+            self._chosen.add(number)
+        self._assign(number, name)
 
-    def require(self, condition: Expr, message: str, *shown: Expr) -> None:
-        """Makes every call check `condition`. Each {} in `message` shows one of `shown`."""
-        condition, shown = self.resolve(condition), self.resolve.each(shown)
-        if condition is FALSE:
-            raise DefinitionError(
-                message.format(*(x.value if x.op == "const" else "?" for x in shown))
-            )
-        if condition is not TRUE:
-            self._requirements.append(Requirement(condition, message, shown))
-            self.changed()
+    def fresh_name(self, name: str) -> str:
+        suffixed = (f"{name}_{n}" for n in count(2))
+        taken = self._numbers
+        return name if name not in taken else next(n for n in suffixed if n not in taken)
 
-    def same_size(self, a: Expr, b: Expr, message: str) -> Expr:
-        """Declares two sizes equal, and returns the one to use. `message` has a {} for each."""
-        a, b = self.resolve(a), self.resolve(b)
-        if a is b:
-            return a
-        symbols = sorted((x for x in (a, b) if x.op == "size"), key=lambda x: -x.value)
-        for old in symbols:
-            new = b if old is a else a
-            if old not in find("size", new):
-                known = {size: substitute(x, {old: new}) for size, x in self._same_as.items()}
-                self._same_as = known | {old: new}
-                self.resolve = Rewriter(self._same_as)
-                self.changed()
-                return new
-        self.require(index.equal(a, b), message, a, b)
-        return b if b.op == "const" else a
+    def _assign(self, number: int, name: str) -> None:
+        name = self.fresh_name(name)
+        self._numbers[name] = number
+        self.stages[number], self.snapshot = replace(self.stages[number], name=name), None
 
-
-def _bound_sizes(math: Math, given: int | ScalarInput) -> tuple[Expr, ...]:
-    if isinstance(given, int):
-        return math.stages[given].shape
-    return (given.size,) if given.size else ()
+    def size_of(self, parameter: Expr, signed: bool) -> Expr:
+        """The size that an integer scalar input binds."""
+        if parameter not in self.scalar_sizes:
+            self.scalar_sizes[parameter] = self.sizes.new(signed)
+        return self.scalar_sizes[parameter]

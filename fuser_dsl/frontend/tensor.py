@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from fuser_dsl.errors import DefinitionError
 from fuser_dsl.frontend.history import History
-from fuser_dsl.frontend.scheduling import Schedulable
+from fuser_dsl.frontend.nvfuser.values import TensorInspection
+from fuser_dsl.frontend.operators import Operators, call_op
+from fuser_dsl.frontend.scalars import Scalar
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Step
@@ -15,7 +20,7 @@ if TYPE_CHECKING:
     from fuser_dsl.frontend.definition import FusionDefinition
 
 
-class TensorView(Schedulable):
+class TensorView(TensorInspection, Operators):
     """A tensor of a fusion. There is one handle for each, so `==` and `hash` mean identity."""
 
     def __init__(self, definition: FusionDefinition, ref: Ref, made_by: Step | None = None) -> None:
@@ -25,7 +30,15 @@ class TensorView(Schedulable):
 
     @property
     def _stage(self) -> Stage:
-        return self._made or self._definition._builder.stages[self._ref.stage]
+        if self._made is None:
+            return self._definition._builder.stages[self._ref.stage]
+        if any(step is self._made_by for step in self._history.steps):
+            self._made = self._history.schedule.math.stages.get(self._ref.stage, self._made)
+        return self._made
+
+    @property
+    def _shape(self) -> tuple[Expr, ...]:
+        return tuple(map(self._definition._builder.sizes.resolve, self._stage.shape))
 
     @property
     def _history(self) -> History:
@@ -39,7 +52,38 @@ class TensorView(Schedulable):
         return self._stage.name
 
     def named(self, name: str) -> Self:
-        builder = self._definition._builder
-        builder.stages[self._ref.stage] = replace(self._stage, name=name)
-        builder.changed()
+        """Names the tensor. If you gave that name to another already, this one gets a suffix."""
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise DefinitionError(f"a tensor's name is one line of text, not {name!r}.")
+        if self._made_by:
+            with self._call("named", name):
+                return self._step("name_tensor", name=name)
+        self._definition._builder.rename(self._ref.stage, name)
         return self
+
+    @property
+    def ndim(self) -> int:
+        return len(self._stage.axes)
+
+    def dtype(self) -> DataType:
+        return self._stage.dtypes[self._ref.component]
+
+    def shape(self) -> list[Scalar]:
+        """The size of each axis. Sizes support `+ - * //`, and `int()` where they are constant."""
+        return call_op("shape", self)  # type: ignore[no-any-return]
+
+    def size(self, dim: int) -> Scalar:
+        return call_op("size", self, dim)  # type: ignore[no-any-return]
+
+    def __getitem__(self, key: Any) -> Any:
+        """A slice, as in PyTorch; or inside `ops.compute`, one element."""
+        return call_op("getitem", self, key)
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        raise TypeError(f"{self.name} is one tensor, and cannot be unpacked or iterated over")
+
+    def __bool__(self) -> NoReturn:
+        raise DefinitionError(
+            f"{self.name} has no value until the fusion runs, so it is no Python bool. "
+            f"Choose with ops.where."
+        )

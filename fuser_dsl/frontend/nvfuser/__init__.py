@@ -1,0 +1,1 @@
+"""What exists so that scripts written for nvFuser run after changing the import."""

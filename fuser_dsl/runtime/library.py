@@ -1,0 +1,112 @@
+"""The ops that PyTorch runs for us. They work on meta tensors too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fuser_dsl.errors import InputError
+from fuser_dsl.ir.math import LibraryCall
+
+
+def _scatter(x: Tensor, index: Tensor, source: Tensor, dim: int) -> Tensor:
+    """On CUDA an index out of range would end the process, so it is clamped as a gather's is."""
+    size, index = x.size(dim), index.long()
+    return x.scatter(dim, torch.where(index < 0, index + size, index).clamp_(0, size - 1), source)
+
+
+def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    groups = (len(offsets),) if a.ndim == b.ndim else ()
+    result = a.new_zeros((*groups, a.size(-2), b.size(-1)))
+    ends = [] if offsets.is_meta else offsets.tolist()
+    limit = b.size(-1) if a.ndim == 3 else a.size(0 if b.ndim == 3 else 1)
+    for group, (start, end) in enumerate(pairwise([0, *ends])):
+        if not start <= end <= limit:
+            raise InputError(
+                f"grouped_mm: the offsets must rise from 0 to {limit}, and are {ends}."
+            )
+        if b.ndim == 3:
+            result[start:end] = a[start:end] @ b[group]
+        elif a.ndim == 3:
+            result[:, start:end] = a[group] @ b[:, start:end]
+        else:
+            result[group] = a[:, start:end] @ b[start:end]
+    return result
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    mask = None if bias is None else bias.expand(*bias.shape[:-2], query.size(-2), key.size(-2))
+    return functional.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal, scale=scale
+    )
+
+
+def _accumulated(scan: Callable[..., Tensor]) -> Callable[[Tensor, int], Tensor]:
+    """Halves accumulate in float32, and everything keeps its type."""
+
+    def call(x: Tensor, dim: int) -> Tensor:
+        half = x.dtype in (torch.float16, torch.bfloat16)
+        return scan(x, dim, dtype=torch.float32 if half else None).to(x.dtype)
+
+    return call
+
+
+_CALLS: dict[str, Callable[..., Tensor]] = {
+    "argsort": torch.argsort,
+    "cummax": lambda x, dim: torch.cummax(x, dim).values,
+    "cummin": lambda x, dim: torch.cummin(x, dim).values,
+    "cumprod": _accumulated(torch.cumprod),
+    "cumsum": _accumulated(torch.cumsum),
+    "grouped_mm": _grouped_mm,
+    "linear": functional.linear,
+    "matmul": torch.matmul,
+    "scatter": _scatter,
+    "sdpfa_fwd": _attention,
+    "topk": lambda x, k, **options: torch.topk(x, k, **options).indices,
+}
+
+
+def _filled(template: object, operands: Iterator[object]) -> Any:
+    """`template` with the next operand in the place of each `...`."""
+    if isinstance(template, tuple):
+        return [_filled(item, operands) for item in template]
+    return next(operands) if template is ... else template
+
+
+def _aten(
+    name: str,
+    *operands: object,
+    args: tuple[object, ...] = (),
+    kwargs: tuple[tuple[str, object], ...] = (),
+) -> Any:
+    """Any of PyTorch's own ops, such as "aten.cumsum.default"."""
+    remaining = iter(operands)
+    positional = _filled(args, remaining)
+    named = {key: _filled(template, remaining) for key, template in kwargs}
+    return attrgetter(name)(torch.ops)(*positional, **named)
+
+
+def results(call: LibraryCall, operands: Sequence[Tensor | float | None]) -> tuple[Tensor, ...]:
+    """All that `call` gives, in the types that the math declares, even under autocast."""
+    function = _CALLS.get(call.name) or partial(_aten, call.name)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        given = function(*operands, **dict(call.options))
+    return (given,) if isinstance(given, Tensor) else tuple(given)
+
+
+def run(call: LibraryCall, operands: Sequence[Tensor | float | None]) -> Tensor:
+    return results(call, operands)[call.result]
