@@ -137,6 +137,8 @@ def _run_warp(threads, warp, clock, reply):
             return stops
         if len(sites) > 1:
             raise SimulationError(f"a divergent shuffle in block {clock.block}")
+        if len(warp) < min(len(threads), nest.WARP):  # the mask would name all 32
+            raise SimulationError(f"a shuffle in the ragged last warp of {len(threads)} threads")
         partners = [lane ^ stops[0][0].distance for lane in range(len(warp))]
         replies = [stops[lane][1] if lane < len(warp) else ABSENT for lane in partners]
 

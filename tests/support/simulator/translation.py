@@ -264,11 +264,13 @@ class _Translator:
 
 
 def _check_copy(s):
-    """`cp.async` moves 4, 8 or 16 bytes from global memory to shared."""
+    """`cp.async` moves 4, 8 or 16 bytes from global memory to shared, whatever the condition."""
     for buffer, value in zip(s.buffers, s.values, strict=True):
         source = value.value if value.op == "load" else None
         memories = (source and source.buffer.memory, buffer.memory)
         if memories != (MemoryType.global_, MemoryType.shared):
             raise SimulationError(f"a copy to {describe(buffer)} is not from global to shared")
+        if value.args[0] is not TRUE:
+            raise SimulationError(f"a copy to {describe(buffer)} has a masked source")
         if source.width < s.width or s.width * buffer.dtype.itemsize not in (4, 8, 16):
             raise SimulationError(f"a copy to {describe(buffer)} is not of 4, 8 or 16 bytes")
