@@ -2,12 +2,14 @@
 
 import sys
 
+from fuser_dsl._bench import bench
 from fuser_dsl.errors import DefinitionError, FuserError, InputError, ScheduleError
 from fuser_dsl.frontend import ops, schedule
 from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
+from fuser_dsl.runtime.stats import stats
 
 __all__ = [
     "DataType",
@@ -19,8 +21,10 @@ __all__ = [
     "ParallelType",
     "ScheduleError",
     "TensorView",
+    "bench",
     "ops",
     "schedule",
+    "stats",
 ]
 
 # As `os` does for `os.path`, so that `from fuser_dsl.ops import add` works.
