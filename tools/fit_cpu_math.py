@@ -96,7 +96,7 @@ def main() -> None:
             lambda z: (cos(sqrt(z)) - 1) / z, lambda z: z / cos(sqrt(z)), 0, square, 4
         ),
         "_ERF": polynomial(
-            lambda a: -np.log(erfc(a)) / a - 1, lambda a: a * erfc(a) / erf(a), 1e-3, 3.92, 8
+            lambda a: np.log(erfc(-a)) / a - 1, lambda a: a * erfc(-a) / erf(a), -3.92, -1e-3, 8
         ),
     }
     tables["_ERFINV_NUMERATOR"], tables["_ERFINV_DENOMINATOR"] = inverse_erf()
