@@ -9,6 +9,8 @@ from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
+from fuser_dsl.pytorch.fused import fuse
+from fuser_dsl.pytorch.naming import named
 from fuser_dsl.runtime.stats import stats
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "ScheduleError",
     "TensorView",
     "bench",
+    "fuse",
+    "named",
     "ops",
     "schedule",
     "stats",

@@ -1,0 +1,84 @@
+"""The errors that PyTorch raises on the CPU for bad values, where a kernel would carry on.
+
+On CUDA a check would have to wait for the device, so there is none: an index is clamped, and a
+division by zero gives an unspecified integer, as it does in PyTorch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fuser_dsl.errors import InputError
+
+from fuser_dsl.pytorch.nodes import operand, value
+
+aten = torch.ops.aten
+
+_DIVISIONS = (aten.floor_divide, aten.div, aten.remainder, aten.fmod)
+_SAME_VALUES = (aten.view, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.clone)
+
+
+class OutOfRangeError(InputError, IndexError):
+    """PyTorch raises an IndexError for some ops, and a RuntimeError for others."""
+
+
+class Check(NamedTuple):
+    function: Callable[..., None]
+    subject: Any  # a node, or a number
+    arguments: tuple[Any, ...] = ()
+
+
+def checks_of(node: Node) -> Iterator[Check]:
+    result = value(node)
+    if not isinstance(result, Tensor) or result.device.type != "cpu":
+        return
+    op = getattr(node.target, "overloadpacket", None)
+    args: Any = node.args
+    if op in _DIVISIONS and not result.is_floating_point():
+        if isinstance(args[1], Node) or args[1] == 0:
+            yield Check(nonzero, _values(args[1]))
+    elif op in (aten.gather, aten.index_select):
+        yield _range_check(args[2], (value(args[0]).shape or [1])[args[1]])
+    elif op is aten.embedding:
+        yield _range_check(args[1], value(args[0]).shape[0])
+    elif op is aten.index:
+        for positions, size in zip(args[1], value(args[0]).shape, strict=False):
+            if positions is not None:
+                yield Check(in_range, _values(positions), (size, True, None))
+
+
+def _values(x: Any) -> Any:
+    """The earliest node that holds the same values."""
+    while isinstance(x, Node) and getattr(x.target, "overloadpacket", None) in _SAME_VALUES:
+        x = operand(x)
+    return x
+
+
+def _range_check(positions: Node, size: Any) -> Check:
+    """A loss reads `where(labels != ignored, labels, 0)`. Its labels are in memory already."""
+    positions = _values(positions)
+    if positions.target is aten.where.self:
+        kept, labels, otherwise = (operand(positions, n) for n in range(3))
+        is_zero = otherwise.target is aten.scalar_tensor.default and otherwise.args[0] == 0
+        if is_zero and kept.target is aten.ne.Scalar and kept.args[0] is labels:
+            return Check(in_range, _values(labels), (size, False, kept.args[1]))
+    return Check(in_range, positions, (size, False, None))
+
+
+def nonzero(divisor: Tensor | int) -> None:
+    if not (divisor.all() if isinstance(divisor, Tensor) else divisor):
+        raise InputError("ZeroDivisionError: an integer is divided by zero.")
+
+
+def in_range(positions: Tensor, size: int, from_end: bool, ignored: int | None) -> None:
+    if ignored is not None:
+        positions = positions[positions != ignored]
+    if positions.numel():
+        for position in map(int, torch.aminmax(positions)):
+            if not -size * from_end <= position < size:
+                raise OutOfRangeError(f"index {position} is out of bounds for a size of {size}.")

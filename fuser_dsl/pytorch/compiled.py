@@ -1,0 +1,134 @@
+"""A trace made ready to run, to explain, or to be taken as a definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch.fx import GraphModule
+
+from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
+from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.pytorch import autograd, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch.calls import Call
+from fuser_dsl.pytorch.program import Program
+from fuser_dsl.pytorch.runners import ByHand, Scheduled
+from fuser_dsl.pytorch.tracing import Trace
+from fuser_dsl.pytorch.translate import translate
+
+
+class Compiled:
+    """One trace of a fused function.
+
+    A pure function that needs no gradient runs as it was traced. Any other goes through
+    AOTAutograd, which makes it pure and adds the backward pass.
+    """
+
+    forward: Program
+
+    def __init__(self, call: Call, by_hand: ByHand | None) -> None:
+        self.trace = trace = Trace(call)
+        self._name, self._by_hand = call.name, by_hand
+        self._backward: GraphModule | None = None
+        self._written = trace.written
+        inputs = trace.stand_ins()
+        self._run: Callable[[list[Any]], Sequence[Any]]
+        if (
+            (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
+            or torch._C._is_any_autocast_enabled()
+            or any(map(nodes.is_mutation, trace.graph.graph.nodes))
+        ):
+            options = autograd.options(self._forward, lambda graph, _: Program(graph), self._part)
+            with autograd.settings(), trace.tracing():
+                run = aot_module_simplified(_Module(trace.flat), inputs, **options)  # type: ignore[arg-type]
+            self._run = lambda tensors: run(*tensors)
+        else:
+            self._run = self._forward(trace.graph, inputs)
+
+    def serves(self, tensors: list[Tensor]) -> bool:
+        return self.trace.serves(tensors + self.trace.captured)
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        tensors += self.trace.captured
+        if self._written:
+            self._refuse_overlap(tensors)
+        return self.trace.assemble(self._run(tensors))
+
+    def backward(self) -> Program:
+        if self._backward is None:
+            raise DefinitionError(f"{self._name} has no result with a gradient.")
+        return Program(self._backward)
+
+    def definition(self, backward: bool) -> FusionDefinition:
+        graph = (self.backward() if backward else self.forward).graph
+        return translate(regions.whole(graph), self.trace.guards, self.trace.example)
+
+    def _part(self, joint: GraphModule, inputs: Any, **given: Any) -> autograd.Parts:
+        _specialise_numbers(joint)
+        part = autograd.inputs_saved if self._by_hand else autograd.least_saved
+        forward, self._backward = part(joint, inputs, **given)
+        return forward, self._backward
+
+    def _forward(self, module: GraphModule, inputs: Sequence[Any]) -> Program:
+        _specialise_numbers(module)
+        self.forward = Program(module)
+        if self._by_hand:
+            if calls := self.forward.library_calls:
+                raise ScheduleError(
+                    f"a hand schedule makes one kernel, but {self._name} leaves "
+                    f"{', '.join(dict.fromkeys(calls))} to PyTorch. Fuse the part without it."
+                )
+            self.forward = Program(module, partial(Scheduled, self._by_hand), undivided=True)
+        return self.forward
+
+    def _refuse_overlap(self, tensors: Sequence[Tensor]) -> None:
+        """The trace took every input for a tensor of its own."""
+        owners: dict[int, list[int]] = {}
+        for number, x in enumerate(tensors):
+            owners.setdefault(x.untyped_storage().data_ptr(), []).append(number)
+        if len(owners) == len(tensors):
+            return
+        for a in self._written:
+            for b in owners[tensors[a].untyped_storage().data_ptr()]:
+                if a != b and _overlap(tensors[a], tensors[b]):
+                    names = self.trace.names
+                    raise InputError(
+                        f"{self._name} updates {names[a]} in place, which shares memory with "
+                        f"{names[b]}. Pass a clone of {names[b]}."
+                    )
+
+
+class _Module(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size()
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def _specialise_numbers(module: GraphModule) -> None:
+    """Makes a constant of a number like `x.size(-1) ** -0.5`, so that it is not one more input."""
+    known = rewrites.symbols(module.graph).keys()
+    for node in list(module.graph.nodes):
+        number = nodes.value(node)
+        if node.op == "call_function" and nodes.is_size(node) and not sizes.is_index(number, known):
+            if any(nodes.tensors(user) for user in node.users):
+                constant = number.node.evaluate()
+                for user in list(node.users):
+                    swap = partial(_swapped, node, constant)
+                    user.args = torch.fx.node.map_arg(user.args, swap)
+                    user.kwargs = torch.fx.node.map_arg(user.kwargs, swap)
+
+
+def _swapped(old: torch.fx.Node, new: Any, x: torch.fx.Node) -> Any:
+    return new if x is old else x

@@ -1,0 +1,210 @@
+"""Composite ATen ops, spelled in the simple ones that the table knows.
+
+Most spellings are PyTorch's. Ours replace those that would cost a division, a second
+transcendental or a scatter for each element. An op that is in neither place stays whole, and
+PyTorch runs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+from math import pi, sqrt
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+aten = torch.ops.aten
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PYTORCH = """
+    _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional _fused_rms_norm _fused_rms_norm_backward _log_softmax
+    _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax
+    _softmax_backward_data addcdiv addcmul all aminmax batch_norm_backward binary_cross_entropy
+    binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
+    cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu elu_backward glu glu_backward hardshrink
+    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    heaviside huber_loss huber_loss_backward isneginf isposinf leaky_relu leaky_relu_backward lerp
+    linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward
+    logsumexp masked_fill mish mish_backward mse_loss mse_loss_backward nan_to_num nansum
+    native_batch_norm native_batch_norm_backward native_dropout_backward native_group_norm
+    native_group_norm_backward native_layer_norm_backward nll_loss_forward rad2deg rsub
+    sigmoid_backward sinc smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
+    softshrink stack tanh_backward threshold threshold_backward xlogy
+"""
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    theirs = get_decompositions([getattr(aten, name) for name in _PYTORCH.split()])
+    return {**theirs, **_OURS}
+
+
+def _spells(*overloads: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        _OURS.update(dict.fromkeys(overloads, function))
+        return function
+
+    return register
+
+
+def _wide(x: Tensor) -> Tensor:
+    """In the type that arithmetic on it is done in."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+# Activations
+
+# With u = sqrt(2 / pi) * (x + 0.044715 * x^3): (1 + tanh(u)) / 2 = sigmoid(2u).
+_LINEAR = 2 * sqrt(2 / pi)
+_CUBIC = _LINEAR * 0.044715
+
+
+@_spells(aten.gelu.default)
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    y = _wide(x)
+    if approximate == "tanh":
+        return (y * torch.sigmoid(y * (y * y * _CUBIC + _LINEAR))).to(x.dtype)
+    return (y * 0.5 * (torch.erf(y * sqrt(0.5)) + 1)).to(x.dtype)
+
+
+@_spells(aten.gelu_backward.default)
+def gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    y = _wide(x)
+    square = y * y
+    if approximate == "tanh":
+        gate = torch.sigmoid(y * (square * _CUBIC + _LINEAR))
+        slope = gate * (1 - gate) * (square * (3 * _CUBIC) + _LINEAR)
+    else:
+        gate = (torch.erf(y * sqrt(0.5)) + 1) * 0.5
+        slope = torch.exp(square * -0.5) * sqrt(0.5 / pi)
+    return (_wide(grad) * (gate + y * slope)).to(torch.result_type(grad, x))
+
+
+@_spells(aten.silu.default)
+def silu(x: Tensor) -> Tensor:
+    y = _wide(x)
+    return (y * torch.sigmoid(y)).to(x.dtype)
+
+
+@_spells(aten.silu_backward.default)
+def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    y = _wide(x)
+    gate = torch.sigmoid(y)
+    return (_wide(grad) * gate * (y * (1 - gate) + 1)).to(torch.result_type(grad, x))
+
+
+@_spells(aten.native_dropout.default)
+def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = torch.rand_like(x, dtype=torch.float32) >= p
+    return (_wide(x) * keep * (0.0 if p == 1 else 1 / (1 - p))).to(x.dtype), keep
+
+
+# Normalisations and losses
+
+
+@_spells(aten._softmax.default)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    y = _wide(x)
+    if not statically_known_true(x.numel() == 0):
+        weights = torch.exp(y - y.amax(dim, keepdim=True))
+        y = weights * weights.sum(dim, keepdim=True).reciprocal()
+    return (y if half_to_float else y.to(x.dtype)).clone(memory_format=torch.contiguous_format)
+
+
+@_spells(aten.native_layer_norm.default)
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    dims = list(range(x.ndim - len(shape), x.ndim))
+    y = _wide(x)
+    mean = y.mean(dims, keepdim=True)
+    centred = y - mean
+    rstd = torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+    y = centred * rstd
+    y = y if weight is None else y * _wide(weight)
+    y = y if bias is None else y + _wide(bias)
+    return y.to(x.dtype).contiguous(), mean, rstd
+
+
+@_spells(aten.nll_loss_backward.default)
+def nll_loss_backward(
+    grad: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """A comparison with each class, where PyTorch scatters."""
+    counted = target != ignore_index
+    scale = -_wide(grad) / total_weight if reduction == 1 else -_wide(grad)
+    if weight is not None:
+        scale = scale * weight[torch.where(counted, target, 0).view(-1)].view(target.shape)
+    scale = torch.where(counted, scale, 0).to(x.dtype)
+    chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
+    return torch.where(chosen, scale.unsqueeze(-1), 0).view(x.shape)
+
+
+@_spells(aten.std.correction)
+def std(x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    return aten.var.correction(_wide(x), *arguments, **options).sqrt().to(x.dtype)
+
+
+@_spells(aten.std_mean.correction)
+def std_mean(x: Tensor, *arguments: Any, **options: Any) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    variance, mean = aten.var_mean.correction(_wide(x), *arguments, **options)
+    return variance.sqrt().to(x.dtype), mean.to(x.dtype)
+
+
+# Pieces of tensors
+
+
+@_spells(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
+def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    ends = list(accumulate(sizes))
+    torch._check(sum(sizes) == x.shape[dim], lambda: f"{sizes} do not add up to {x.shape[dim]}")
+    return [aten.slice(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+
+
+@_spells(aten.split.Tensor, aten.unsafe_split.Tensor)
+def split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+    count = int((x.shape[dim] + size - 1) // size) if x.shape[dim] else 1
+    return split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
+
+
+@_spells(aten.unbind.int)
+def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, position) for position in range(x.shape[dim])]
+
+
+@_spells(aten.slice_backward.default)
+def slice_backward(
+    grad: Tensor, shape: Sequence[int], dim: int, start: int, end: int, step: int
+) -> Any:
+    if step != 1:
+        return NotImplemented
+    size = shape[dim]
+    before = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
+    inner = [0, 0] * (grad.ndim - 1 - dim % grad.ndim)
+    padded = aten.constant_pad_nd(grad, [*inner, before, size - before - grad.shape[dim]])
+    return padded.contiguous()
+
+
+@_spells(aten.select_backward.default)
+def select_backward(grad: Tensor, shape: Sequence[int], dim: int, index: int) -> Any:
+    return slice_backward(grad.unsqueeze(dim), shape, dim, index, index + 1, 1)

@@ -1,0 +1,151 @@
+"""`fuse`: a plain PyTorch function, run as our kernels."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import TYPE_CHECKING, Any, overload
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from fuser_dsl.errors import InputError
+from fuser_dsl.ir.problem import Target
+from fuser_dsl.pytorch.calls import Call, describe
+from fuser_dsl.pytorch.naming import namer
+
+if TYPE_CHECKING:
+    from fuser_dsl.frontend.definition import FusionDefinition
+    from fuser_dsl.frontend.explain import Plan
+    from fuser_dsl.pytorch.compiled import Compiled
+    from fuser_dsl.pytorch.runners import ByHand
+
+_MOST_SHAPES = 4096
+_MOST_TRACES = 64
+_tracing = threading.RLock()  # PyTorch's tracers keep global state
+
+
+class Fused:
+    """What `fuse` returns. Call it as you would the function."""
+
+    def __init__(self, function: Callable[..., Any], schedule: ByHand | None = None) -> None:
+        for role, given in (("function", function), ("schedule", schedule or function)):
+            if not callable(given):
+                raise InputError(f"fuse: the {role} must be callable, got {type(given).__name__}.")
+        update_wrapper(self, function, updated=())
+        self.function, self.schedule = function, schedule
+        self._traces: list[tuple[object, Compiled]] = []  # each with the kind of call, newest last
+        self._seen: dict[object, Compiled] = {}  # by the kind of call and its sizes
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or namer.get() is not None:
+            return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
+        tensors: list[Tensor] = []
+        kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
+        sizes: list[Any] = []
+        describe(args, tensors, kind, sizes)
+        if kwargs:
+            describe([kwargs], tensors, kind, sizes)
+        if torch._C._is_any_autocast_enabled():
+            kind += map(_autocast, ("cpu", "cuda"))
+        key = (*kind, *sizes)
+        compiled = self._seen.get(key)
+        if compiled is None or not compiled.trace.ambient.unchanged():
+            with _tracing:
+                compiled = self._find(kind, tensors) or self._add(kind, args, kwargs)
+                if len(self._seen) >= _MOST_SHAPES:
+                    self._seen.clear()
+                self._seen[key] = compiled
+        return compiled(tensors)
+
+    def definition(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> FusionDefinition:
+        """The function on such arguments, as a new definition with no schedule.
+
+        Its inputs are the tensors among the arguments. With `backward` it is the gradient's, whose
+        inputs are the values that the forward pass saves, and then the gradients of the results.
+        """
+        with torch.set_grad_enabled(backward):
+            return self._compile(args, kwargs, backward).definition(backward)
+
+    def explain(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> Plan:
+        """The kernels and library calls of such a call, or of its backward pass. Nothing runs.
+
+        `target="cuda"` asks about a GPU, whatever the arguments are on.
+        """
+        from fuser_dsl.pytorch.plans import plan_of
+
+        target = kwargs.pop("target") if isinstance(kwargs.get("target", 0), _TARGETS) else None
+        with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+            compiled = self._compile(args, kwargs, backward)
+        if backward:
+            return plan_of(compiled.backward(), target)
+        tensors = Call(self.function, args, kwargs).tensors + compiled.trace.captured
+        return plan_of(compiled.forward, target, tensors, self.schedule)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a method, it takes the object for its first argument."""
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Fused, (self.function, self.schedule)
+
+    def __repr__(self) -> str:
+        return f"fuse({getattr(self.function, '__qualname__', self.function)})"
+
+    def _find(self, kind: object, tensors: list[Tensor]) -> Compiled | None:
+        for traced, compiled in reversed(self._traces):
+            if traced == kind and compiled.trace.ambient.unchanged() and compiled.serves(tensors):
+                return compiled
+        return None
+
+    def _add(self, kind: object, args: Any, kwargs: Any) -> Compiled:
+        compiled = self._compile(args, kwargs)
+        if len(self._traces) >= _MOST_TRACES:
+            del self._traces[0]
+            self._seen.clear()
+        self._traces.append((kind, compiled))
+        return compiled
+
+    def _compile(self, args: Any, kwargs: Any, backward: bool = False) -> Compiled:
+        from fuser_dsl.pytorch.compiled import Compiled
+
+        call = Call(self.function, args, kwargs)
+        enabled = torch.is_grad_enabled()
+        with _tracing, torch.inference_mode(False), torch.set_grad_enabled(enabled):
+            if backward and not any(x.requires_grad for x in call.tensors):
+                call = Call(self.function, *tree_map_only(Tensor, _with_gradient, (args, kwargs)))
+            return Compiled(call, self.schedule)
+
+
+_TARGETS = (str, torch.device, Target, type(None))
+
+
+def _with_gradient(x: Tensor) -> Tensor:
+    return x.detach().requires_grad_(x.is_floating_point())
+
+
+def _autocast(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+@overload
+def fuse(function: Callable[..., Any], schedule: ByHand | None = None) -> Fused: ...
+@overload
+def fuse(*, schedule: ByHand | None = None) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(function: Callable[..., Any] | None = None, schedule: ByHand | None = None) -> Any:
+    """Compiles a function of tensors, with PyTorch's results and gradients. Also a decorator.
+
+    `schedule(fd, knobs)` schedules the forward pass by hand, as one kernel.
+    """
+    if function is None:
+        return partial(fuse, schedule=schedule)
+    if isinstance(function, Fused):
+        return Fused(function.function, schedule or function.schedule)
+    return Fused(function, schedule)

@@ -1,0 +1,116 @@
+"""Cuts a graph into regions, each to become one fusion, and the ops between them.
+
+Views belong to no region. Whoever needs one makes it from its source: a fusion as an index
+expression, PyTorch for free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch.fx import Graph, Node
+
+from fuser_dsl.pytorch import nodes, table
+
+
+@dataclass(eq=False)
+class Group:
+    """A region, or one node that PyTorch runs. Sets of nodes are bit masks of their positions."""
+
+    nodes: list[Node]
+    ours: bool
+    members: int
+    ancestors: int = 0
+
+
+class Partition:
+    """Grows regions from producer to consumer, for as long as the groups can run in some order."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self._ours = {node for node in graph.nodes if table.covers(node)}
+        self._needs: dict[Node, list[Node]] = {}
+        self._readers: dict[Node, list[Node]] = {}  # of each piece of memory
+        self._groups: dict[Group, None] = {}
+        self.group_of: dict[Node, Group] = {}
+        for node in graph.nodes:
+            if node.op == "call_function" and not self.is_free(node):
+                self._place(node)
+        self._join_siblings()
+
+    @cached_property
+    def calls_library(self) -> bool:
+        return not all(group.ours for group in self._groups)
+
+    def is_free(self, node: Node) -> bool:
+        """Whether it does no work, and is made again wherever it is needed."""
+        if nodes.is_view(node):
+            return node in self._ours
+        return node.op == "call_function" and nodes.is_size(node)
+
+    def source(self, node: Node) -> Node:
+        """What a chain of free views starts from."""
+        while nodes.is_view(node) and node in self._ours:
+            node = nodes.operand(node)
+        return node
+
+    def in_order(self) -> Iterator[Group]:
+        """Each group where its last node was, or sooner if another needs it."""
+        done: set[Group] = set()
+
+        def visit(group: Group) -> Iterator[Group]:
+            if group not in done:
+                done.add(group)
+                for node in group.nodes:
+                    for need in self._needs[node]:
+                        yield from visit(self.group_of[need])
+                yield group
+
+        for node, group in self.group_of.items():
+            if node is group.nodes[-1]:
+                yield from visit(group)
+
+    def _place(self, node: Node) -> None:
+        producers = [p for p in map(self.source, node.all_input_nodes) if p in self.group_of]
+        needs = self._needs[node] = list(producers)
+        for written in nodes.written_by(node):
+            needs += self._readers.get(nodes.storage(written), [])
+        for read in node.all_input_nodes:
+            self._readers.setdefault(nodes.storage(read), []).append(node)
+
+        group = self.group_of[node] = Group([node], node in self._ours, 1 << self.position[node])
+        self._groups[group] = None
+        for need in needs:
+            group.ancestors |= self.group_of[need].ancestors | self.group_of[need].members
+        for producer in sorted(producers, key=self.position.__getitem__, reverse=True):
+            self._join(self.group_of[producer], self.group_of[node])
+
+    def _join_siblings(self) -> None:
+        """Regions that read one tensor, and wait for the same library calls, read it together."""
+        library = sum(group.members for group in self._groups if not group.ours)
+        families = list(self._readers.values()) if library else [list(self.group_of)]
+        for family in families:
+            eldest: dict[object, Node] = {}
+            for node in family:
+                group = self.group_of[node]
+                if group.ours:
+                    moment = group.ancestors & library, nodes.tensors(node)[0].device
+                    self._join(self.group_of[eldest.setdefault(moment, node)], group)
+
+    def _join(self, a: Group, b: Group) -> None:
+        """Makes two regions one, unless a path between them leads through a third group."""
+        if a is b or not (a.ours and b.ours):
+            return
+        members = a.members | b.members
+        ancestors = (a.ancestors | b.ancestors) & ~members
+        later = [g for g in self._groups if g.ancestors & members and g is not a and g is not b]
+        if any(group.members & ancestors for group in later):
+            return
+        for group in later:
+            group.ancestors |= members | ancestors
+        a.nodes = sorted(a.nodes + b.nodes, key=self.position.__getitem__)
+        a.members, a.ancestors = members, ancestors
+        self.group_of.update(dict.fromkeys(b.nodes, a))
+        del self._groups[b]

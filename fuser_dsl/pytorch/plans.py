@@ -1,0 +1,53 @@
+"""What a program would run: the plans of its fusions, and the ops left to PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fuser_dsl.frontend.explain import Plan, explain
+from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch.program import Program
+from fuser_dsl.pytorch.regions import meta
+from fuser_dsl.pytorch.runners import ByHand, scheduled
+from fuser_dsl.runtime.arguments import TargetLike, resolve_target
+from fuser_dsl.runtime.executor import Executor
+
+
+class ProgramPlan(Plan):
+    """The plan of several fusions, or none, with library calls between them."""
+
+    def __init__(self, parts: Sequence[Plan], library_calls: Sequence[str]) -> None:
+        self.parts = list(parts)
+        self.kernels = [kernel for part in parts for kernel in part.kernels]
+        self.library_calls = list(library_calls)
+        self.cuts = [cut for part in parts for cut in part.cuts]
+
+    def __repr__(self) -> str:
+        counts = f"kernels: {len(self.kernels)}, library calls: {len(self.library_calls)}"
+        calls = [f"left to PyTorch: {', '.join(self.library_calls)}"] * bool(self.library_calls)
+        parts = (f"\nfusion {number}: {part}" for number, part in enumerate(self.parts))
+        return "\n".join([counts, *calls, *parts])
+
+
+def plan_of(
+    program: Program,
+    target: TargetLike | None,
+    inputs: Sequence[Tensor] = (),
+    by_hand: ByHand | None = None,
+) -> Plan:
+    """For the sizes that were traced. The `inputs` themselves also show how they are aligned."""
+    given = dict(zip(nodes.placeholders(program.graph), inputs, strict=False))
+    target = target or next((x.device for x in inputs if x.is_meta), None)
+    parts = []
+    for region, math in program.fusions:
+        args = [meta(given.get(x, nodes.value(x))) for x in region.inputs]
+        args += [torch.empty((), dtype=torch.int64, device="meta")] * region.needs_seed(math)
+        where = resolve_target(target or region.device)
+        executor = scheduled(math, by_hand, args, where) if by_hand else Executor(math)
+        parts.append(explain(executor, args, where))
+    if len(parts) == 1 and not program.library_calls:
+        return parts[0]
+    return ProgramPlan(parts, program.library_calls)

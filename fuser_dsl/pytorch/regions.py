@@ -1,0 +1,135 @@
+"""A part of a graph that is to become one fusion, with what goes in and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from fuser_dsl.ir.math import Math
+from fuser_dsl.pytorch import nodes, sizes
+from fuser_dsl.pytorch.nodes import value
+from fuser_dsl.pytorch.partition import Group, Partition
+from fuser_dsl.pytorch.rewrites import RESHAPES
+
+aten = torch.ops.aten
+
+# Between library calls, PyTorch takes these views of a region's inputs. That costs next to nothing,
+# and leaves the scheduler with tensors of one shape.
+_TAKEN_OUTSIDE = (*RESHAPES, aten.slice.Tensor, aten.select.int)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    nodes: Sequence[Node]  # operands first
+    inputs: Sequence[Node]  # tensors and numbers
+    outputs: Sequence[Node]
+
+    @property
+    def device(self) -> torch.device:
+        return nodes.tensors(self.nodes[-1] if self.nodes else self.inputs[0])[0].device
+
+    def needs_seed(self, math: Math) -> bool:
+        """Math with random ops takes one more input."""
+        return len(math.inputs) > len(self.inputs)
+
+    def script(self) -> str:
+        """A program that runs this region alone, for a bug report."""
+        lines = [f"def region({', '.join(x.name for x in self.inputs)}):"]
+
+        def shown(x: Node) -> Any:
+            return nodes.example(value(x)) if nodes.is_size(x) else x
+
+        for node in self.nodes:
+            args, kwargs = map_arg(node.args, shown), map_arg(node.kwargs, shown)
+            spelled = [*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())]
+            is_op = isinstance(node.target, torch._ops.OpOverload)
+            op = f"torch.ops.{node.target}" if is_op else nodes.op_name(node)
+            lines.append(f"    {node.name} = {op}({', '.join(spelled)})")
+        lines.append(f"    return {list(self.outputs)}\n\ninputs = [")
+        for x in self.inputs:
+            if isinstance(given := meta(value(x)), torch.Tensor):
+                layout = f"{tuple(given.shape)}, {given.stride()}, {given.dtype}"
+                given = f"rand_strided({layout}, {value(x).device.type!r})"
+            lines.append(f"    {given},")
+        return "\n".join([_PREAMBLE, *lines, "]\nfuser_dsl.fuse(region)(*inputs)\n"])
+
+
+_PREAMBLE = """from math import inf, nan
+from operator import getitem
+
+import torch
+from torch import device
+from torch._dynamo.testing import rand_strided
+
+import fuser_dsl
+"""
+
+
+def meta(traced: Any) -> Any:
+    """A number as it was traced, or a meta tensor that lies in memory as this one does."""
+    if not isinstance(traced, torch.Tensor):
+        return nodes.example(traced)
+    shape, strides = ([*map(nodes.example, x)] for x in (traced.shape, traced.stride()))
+    offset = nodes.example(traced.storage_offset())
+    span = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
+    memory = torch.empty(offset + span, dtype=traced.dtype, device="meta")
+    return memory.as_strided(shape, strides, offset)
+
+
+def whole(graph: Graph, passing_inputs: bool = True) -> Region:
+    """All of a graph, library calls included. An input that it returns may be left out."""
+    inputs = nodes.placeholders(graph)
+    outputs = [x for x in nodes.results(graph) if nodes.tensors(x)]
+    if not passing_inputs:
+        outputs = [x for x in outputs if nodes.storage(x) not in inputs]
+    inside = [n for n in graph.nodes if n.op not in ("placeholder", "output") and nodes.tensors(n)]
+    return Region(inside, inputs, outputs)
+
+
+def of_group(
+    group: Group,
+    partition: Partition,
+    symbols: Mapping[sympy.Symbol, Node],
+    also: Iterable[Node] = (),
+) -> Region:
+    """The group with the views that it reads. Its outputs are what others use, and `also`."""
+    members = set(group.nodes)
+    written = {x for node in group.nodes for x in nodes.written_by(node)}
+    inside: dict[Node, None] = {}
+    inputs: dict[Node, None] = {}
+
+    def take(x: Node) -> None:
+        source = partition.source(x)
+        outside = partition.calls_library and source not in members and source not in written
+        if x is source or (outside and x.target in _TAKEN_OUTSIDE):
+            if x not in members and not sizes.is_index(value(x), symbols.keys()):
+                inputs[x] = None
+        else:
+            take(nodes.operand(x))
+            inside[x] = None
+
+    def escapes(x: Node) -> bool:
+        return any(
+            escapes(user) if nodes.is_view(user) and partition.is_free(user) else True
+            for user in x.users
+            if user not in members
+        )
+
+    for node in group.nodes:
+        for x in node.all_input_nodes:
+            take(x)
+        inside[node] = None
+    wanted = set(also)
+    outputs = [x for x in group.nodes if (x in wanted or escapes(x)) and not nodes.is_mutation(x)]
+    graph = group.nodes[0].graph
+    place = {x: n for n, x in enumerate(dict.fromkeys(nodes.results(graph)))}
+    outputs.sort(key=lambda x: place.get(x, len(place)))
+    ordered = sorted(inputs, key=partition.position.__getitem__)
+    unbound = sizes.unbound(inside, ordered)
+    return Region(list(inside), [*ordered, *(symbols[s] for s in unbound)], outputs)

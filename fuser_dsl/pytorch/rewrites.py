@@ -1,0 +1,265 @@
+"""Rewrites of a functional ATen graph that make it fuse better. None changes a result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.node import map_arg
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from fuser_dsl.pytorch import nodes, sizes
+from fuser_dsl.pytorch.nodes import operand, value
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_CASTS = (aten._to_copy.default, prims.convert_element_type.default)
+_COPIES = (aten.clone.default, aten.lift_fresh_copy.default, *_CASTS)
+_ALIASES = (aten.alias.default, aten.detach.default, aten.expand.default, aten.slice.Tensor)
+_LIKE = {
+    aten.empty_like.default: 0,
+    aten.zeros_like.default: 0,
+    aten.ones_like.default: 1,
+    aten.full_like.default: None,
+    aten.fill.Scalar: None,
+    aten.zero.default: 0,
+    aten.new_zeros.default: 0,
+    aten.new_ones.default: 1,
+    aten.new_full.default: None,
+}
+_FACTORIES = (aten.full.default, aten.scalar_tensor.default, aten.zeros.default, aten.ones.default)
+_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+
+
+def simplify(module: GraphModule) -> None:
+    """What is worth doing before forward and backward are parted, since it saves less."""
+    graph = module.graph
+    for rewrite in (_fill_directly, _drop_no_op, _cast_after_reshape, _gather_first):
+        for node in list(graph.nodes):
+            if node.op == "call_function" and not nodes.depends_on_data(node):
+                with graph.inserting_before(node):
+                    if (better := rewrite(node)) is not None:
+                        _replace(node, better)
+        graph.eliminate_dead_code()
+
+
+def prepare(module: GraphModule) -> None:
+    """Readies a graph to be cut into regions."""
+    graph = module.graph
+    for node in list(graph.nodes):
+        if node.op == "get_attr":
+            _inline_constant(module, node)
+    simplify(module)
+    known = symbols(graph)
+    for node in list(graph.nodes):
+        if node.target in _QUERIES and operand(node).op != "placeholder":
+            _size_from_inputs(node, known)
+        elif node.target in _FACTORIES:
+            _make_at_each_use(node)
+    graph.eliminate_dead_code()
+
+
+def symbols(graph: Graph) -> dict[sympy.Symbol, Node]:
+    """A node for each symbol in the graph's inputs, added where there is none."""
+    inputs = nodes.placeholders(graph)
+    found = {value(x).node.expr: x for x in inputs if isinstance(value(x), torch.SymInt)}
+    for x in inputs:
+        for axis, size in enumerate(value(x).shape if nodes.tensors(x) else ()):
+            if isinstance(size, torch.SymInt) and size.node.expr not in found:
+                with graph.inserting_after(inputs[-1]):
+                    node = found[size.node.expr] = graph.call_function(aten.sym_size.int, (x, axis))
+                    node.meta["val"] = size
+    return {symbol: node for symbol, node in found.items() if symbol.is_Symbol}
+
+
+def _call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(op, args, kwargs)
+    with enable_python_dispatcher():
+        node.meta["val"] = op(*map_arg(args, value), **map_arg(kwargs, value))
+    return node
+
+
+def _replace(node: Node, better: Node) -> None:
+    if names := node.meta.get(nodes.NAMES):
+        better.meta[nodes.NAMES] = [*better.meta.get(nodes.NAMES, ()), *names]
+    node.replace_all_uses_with(better)
+    node.graph.erase_node(node)
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
+
+
+def _shape(graph: Graph, like: Node) -> list[Any]:
+    return [
+        _call(graph, aten.sym_size.int, like, axis) if isinstance(size, torch.SymInt) else size
+        for axis, size in enumerate(value(like).shape)
+    ]
+
+
+def _inline_constant(module: GraphModule, node: Node) -> None:
+    """`torch.tensor(2.0)` becomes a number in the kernel."""
+    constant = getattr(module, str(node.target), None)
+    if isinstance(constant, torch.Tensor) and constant.ndim == 0 and nodes.tensors(node):
+        with torch.utils._python_dispatch._disable_current_modes():
+            number = constant.item()
+        options = {"dtype": constant.dtype, "device": constant.device}
+        node.op, node.target = "call_function", aten.full.default
+        node.args, node.kwargs = ([], number), options
+
+
+def _fill_directly(node: Node) -> Node | None:
+    """full_like(x, c) = full(x.shape, c), which does not keep x alive."""
+    if node.target not in _LIKE or not nodes.tensors(node) or not _is_row_major(node):
+        return None
+    graph, result, fill = node.graph, value(node), _LIKE[node.target]
+    is_new = nodes.op_name(node).startswith("new_")
+    shape = node.args[1] if is_new else _shape(graph, operand(node))
+    fill = node.args[1 + is_new] if fill is None else fill
+    options = {"dtype": result.dtype, "device": result.device}
+    full = graph.call_function(aten.full.default, (shape, fill), options)
+    full.meta["val"] = result
+    return full
+
+
+def _is_row_major(node: Node) -> bool:
+    result = value(node)
+    return result.layout is torch.strided and nodes.memory_order(result) == [*range(result.ndim)]
+
+
+def _drop_no_op(node: Node) -> Node | None:
+    """A view or a copy that is just like its operand, where nobody can tell them apart."""
+    if node.target not in (*_COPIES, *_ALIASES, *RESHAPES):
+        return None
+    source = operand(node)
+    before, after = value(source), value(node)
+    if not isinstance(before, torch.Tensor) or before.layout is not torch.strided:
+        return None
+    alike = (before.dtype, before.device) == (after.dtype, after.device)
+    if not (alike and _same(before.shape, after.shape)):
+        return None
+    if nodes.is_view(node):
+        return source
+    if not _same(before.stride(), after.stride()) or any(map(_is_written, _aliases(source))):
+        return None
+    origin = nodes.storage(source)
+    visible = origin.op != "call_function" or _is_returned(origin)
+    return None if visible and _is_returned(node) else source
+
+
+def _aliases(node: Node) -> list[Node]:
+    found = [nodes.storage(node)]
+    for alias in found:
+        found += [user for user in alias.users if nodes.is_view(user)]
+    return found
+
+
+def _is_written(node: Node) -> bool:
+    return any(nodes.is_mutation(user) and user.args[0] is node for user in node.users)
+
+
+def _is_returned(node: Node) -> bool:
+    pending = [node]
+    for alias in pending:
+        pending += [user for user in alias.users if nodes.is_view(user)]
+    return any(user.op == "output" for alias in pending for user in alias.users)
+
+
+def _cast_after_reshape(node: Node) -> Node | None:
+    """view(cast(view(x))) = cast(view(x)), whose view often does nothing at all."""
+    if node.target not in RESHAPES or (cast := operand(node)).target not in _CASTS:
+        return None
+    inner = operand(cast)
+    if inner.target not in RESHAPES or len(cast.users) > 1 or nodes.NAMES in cast.meta:
+        return None
+    if not _same(value(operand(inner)).shape, value(node).shape) or not _is_row_major(node):
+        return None
+    if not _is_row_major(operand(inner)):
+        return None
+    return _call(node.graph, cast.target, operand(inner), *cast.args[1:], **cast.kwargs)
+
+
+def _gather_first(node: Node) -> Node | None:
+    """gather(f(x, y)) = f(gather(x), gather(y)) for an elementwise f, which then is never stored.
+
+    This is what lets cross entropy read its one logit straight from the input.
+    """
+    if node.target is not aten.gather.default or not _is_elementwise(operand(node)):
+        return None
+    graph, whole, positions = node.graph, operand(node), operand(node, 2)
+    shape, wanted = list(value(whole).shape), list(value(positions).shape)
+    if not shape or len(shape) != len(wanted):
+        return None
+    dim = int(node.args[1]) % len(shape) - len(shape)  # type: ignore[arg-type]
+    wanted[dim] = shape[dim]
+    if not _same(shape, wanted) or _same([shape[dim]], [1]):
+        return None
+    picked: dict[Node, Node] = {}
+
+    def pick(x: Node) -> Node:
+        given = value(x)
+        if not nodes.tensors(x) or given.ndim < -dim or _same([given.shape[dim]], [1]):
+            return x
+        if x not in picked:
+            if _is_elementwise(x) and _same(given.shape, shape):
+                args, kwargs = map_arg(x.args, pick), map_arg(x.kwargs, pick)
+                picked[x] = _call(graph, x.target, *args, **kwargs)
+            else:
+                fits = _same(given.shape, shape)
+                full = x if fits else _call(graph, aten.expand.default, x, _shape(graph, whole))
+                picked[x] = _call(graph, aten.gather.default, full, dim, positions)
+        return picked[x]
+
+    return pick(whole)
+
+
+def _is_elementwise(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or not isinstance(value(node), torch.Tensor):
+        return False
+    if op in _COPIES:
+        return (
+            value(node).device == value(operand(node)).device and "memory_format" not in node.kwargs
+        )
+    return torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def _size_from_inputs(node: Node, known: dict[sympy.Symbol, Node]) -> None:
+    """Asking a tensor for its size would force it into memory."""
+    size, graph = value(node), node.graph
+    if (expression := sizes.expression(size)).free_symbols <= known.keys():
+        with graph.inserting_before(node):
+            made = graph.call_function(int, (computed(graph, expression, known),))
+        made.meta["val"] = size
+        _replace(node, made)
+
+
+def computed(graph: Graph, size: sympy.Expr, known: dict[sympy.Symbol, Node]) -> Node | int:
+    """Adds the arithmetic that gives `size`. The steps on the way are for the host alone."""
+    tracer = GraphAppendingTracer(graph)
+    given = {symbol: Proxy(known[symbol], tracer) for symbol in size.free_symbols}
+    found = sympy_interp(PythonReferenceAnalysis, given, size)
+    if not isinstance(found, Proxy):
+        return int(found)
+    steps = [found.node]
+    for step in steps:
+        if "val" not in step.meta:
+            step.meta["val"] = 0
+            steps += step.all_input_nodes
+    return found.node
+
+
+def _make_at_each_use(node: Node) -> None:
+    """A filled tensor costs a fusion nothing, so none needs to store one for another."""
+    for user in list(node.users)[1:]:
+        with node.graph.inserting_before(user):
+            user.replace_input_with(node, node.graph.node_copy(node))

@@ -1,0 +1,66 @@
+"""Ways to run a fusion that need to see its arguments first: by a hand schedule, or tuned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+
+from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.frontend.history import scheduling
+from fuser_dsl.frontend.knobs import Knobs
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.problem import Target
+from fuser_dsl.runtime.arguments import problem_for
+from fuser_dsl.runtime.executor import Executor
+
+ByHand = Callable[[FusionDefinition, Knobs], object]
+
+
+class _ForEachShape:
+    def __init__(self, math: Math) -> None:
+        self._math = math
+        self._executors: dict[object, Executor] = {}
+
+    def __call__(self, args: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
+        key = tuple((x.shape, x.stride()) for x in args if isinstance(x, torch.Tensor))
+        if key not in self._executors:
+            self._executors[key] = self._executor(args)
+        return self._executors[key](args, device)
+
+    def _executor(self, args: Sequence[Any]) -> Executor:
+        raise NotImplementedError
+
+
+class Scheduled(_ForEachShape):
+    def __init__(self, by_hand: ByHand, math: Math) -> None:
+        super().__init__(math)
+        self._by_hand = by_hand
+
+    def _executor(self, args: Sequence[Any]) -> Executor:
+        return scheduled(self._math, self._by_hand, args)
+
+
+def scheduled(
+    math: Math, by_hand: ByHand, args: Sequence[Any], target: Target | None = None
+) -> Executor:
+    fd = FusionDefinition._of(math)
+    with scheduling(fd._history):
+        by_hand(fd, Knobs(args, target or problem_for(math, args).target))
+    schedule = fd._history.schedule
+    return Executor(schedule.original, schedule)
+
+
+class Tuned(_ForEachShape):
+    def __init__(self, seconds: float, math: Math) -> None:
+        super().__init__(math)
+        self._seconds = seconds
+
+    def _executor(self, args: Sequence[Any]) -> Executor:
+        if any(isinstance(x, torch.Tensor) for x in args):
+            tune = entry_points(group="fuser_dsl.tuners")["default"].load()
+            detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
+            tune(FusionDefinition._of(self._math), detached, seconds=self._seconds)
+        return Executor(self._math)
