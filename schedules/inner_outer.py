@@ -148,7 +148,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
 
 
 def _finish(tv: TensorView, is_sum: bool, params: InnerOuterParams, cuda: bool) -> None:
-    """Schedules a stage of the second phase, whose loops are the blocks, if any, and the columns."""
+    """Schedules a stage of the second phase. Its loops are the blocks, if any, and the columns."""
     recipes.rename(tv, int(is_sum), "columns")
     if not cuda:
         recipes.carve(tv, "columns", lane=(params.vector, ParallelType.vectorize))

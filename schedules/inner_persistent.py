@@ -63,7 +63,7 @@ def best_threads(vectors: int, ideal_each: float, most: int = 1024) -> int:
 
 
 def _online_pair(structure: Anatomy) -> tuple[int, int] | None:
-    pairs = product(structure.reductions, repeat=2)
+    pairs = product(structure.reductions, structure.reductions)
     return next((pair for pair in pairs if online_element(structure.math, *pair)), None)
 
 

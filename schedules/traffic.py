@@ -51,7 +51,8 @@ class Traffic:
             found = (s.strides[dimension] for s in leaders if s.strides[dimension])
             return next(found, inf) if self.extents[dimension] > 1 else inf
 
-        self.order = sorted(structure.dimensions, key=stride, reverse=True)  # outermost first
+        # Outermost first. Of two that tie, as in a sliding window, the longer goes inside.
+        self.order = sorted(structure.dimensions, key=lambda d: (-stride(d), self.extents[d]))
 
     def size(self, dimensions: Iterable[Expr]) -> int:
         return prod(self.extents[dimension] for dimension in dimensions)
@@ -139,9 +140,7 @@ class Traffic:
         """Evaluates the stage's indices at the origin, or one step from it. Data counts as zero."""
 
         def evaluate(x: Expr) -> Expr:
-            if x.op in ("clamped", "root"):
-                return index.ZERO
-            return axes.arithmetic(x) if axes.children(x) else x
+            return index.ZERO if x.op in ("clamped", "root") else axes.arithmetic(x)
 
         sizes = {size: index.lift(value) for size, value in self._problem.sizes.items()}
         terms = self._structure.terms[number]

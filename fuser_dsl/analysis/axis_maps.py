@@ -73,7 +73,7 @@ def same_loop(
     reader: tuple[Expr, ...],
     theirs: int,
 ) -> bool:
-    """Whether iteration i of `reader[theirs]` reads only what iteration i of `loops[mine]` makes."""
+    """Whether iteration i of `reader[theirs]` reads only what that of `loops[mine]` makes."""
     if mine >= len(loops) or theirs >= len(reader):
         return False
     loop, other = loops[mine], reader[theirs]
@@ -151,13 +151,13 @@ def _carry(stage: Stage, terms: Terms, known: Mapping[Expr, Expr], phantoms: _Ph
         carried = list(map(carry, sources))
         if not any(carried):
             return None
-        return _refit(term, [c or phantoms(s) for c, s in zip(carried, sources, strict=True)])
+        return refit(term, [c or phantoms(s) for c, s in zip(carried, sources, strict=True)])
 
     results = (term and carry(term) for term in terms)
     return tuple(term if term and admits(stage, term) else None for term in results)
 
 
-def _refit(term: Expr, sources: Sequence[Expr]) -> Expr:
+def refit(term: Expr, sources: Sequence[Expr]) -> Expr:
     """The same split or merge of other axes, whose extents may differ."""
     unchanged = list(map(axes.extent, sources)) == list(map(axes.extent, axes.children(term)))
     if term.op == "join":

@@ -41,7 +41,7 @@ def _in_libm_terms(x: Expr) -> Expr:
 
 
 def _in_vector_terms(x: Expr) -> Expr:
-    """Spells out what has no vector instruction. Scalars get the same code, and so the same bits."""
+    """Spells out what has no vector instruction. Scalars get the same code, and the same bits."""
     if x.dtype is DataType.Float and x.op in cpu_math.EXPANSIONS:
         return cpu_math.EXPANSIONS[x.op](*x.args)
     if x.op == "cast" and x.dtype is DataType.BFloat16:

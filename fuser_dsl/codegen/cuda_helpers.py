@@ -17,7 +17,8 @@ WORDS = {
 
 def _asm(result: str, instruction: str, constraint: str, *inputs: str) -> str:
     operands = ", ".join(f"%{n}" for n in range(len(inputs) + 1))
-    return f'{result} r; asm("{instruction} {operands};" : "={constraint}"(r) : {", ".join(inputs)}); return r;'
+    statement = f'asm("{instruction} {operands};" : "={constraint}"(r) : {", ".join(inputs)});'
+    return f"{result} r; {statement} return r;"
 
 
 _A, _B = '"f"(a)', '"f"(b)'
@@ -51,19 +52,21 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
         "int* counter, uint count",
         "__threadfence(); __syncthreads();\n"
         "  bool first = threadIdx.x == 0 && threadIdx.y == 0 && threadIdx.z == 0;\n"
-        "  int last = __syncthreads_or(first && atomicInc((uint*)counter, count - 1) == count - 1);\n"
+        "  int last = first && atomicInc((uint*)counter, count - 1) == count - 1;\n"
+        "  last = __syncthreads_or(last);\n"
         "  if (last) __threadfence();\n"
         "  return last;",
     ),
 }
 for _size, (_tir, _cuda) in WORDS.items():
+    _level = "cg" if _size == 16 else "ca"  # only a full-width copy may bypass the L1 cache
     _HELPERS[f"load{_size}"] = (_tir, _cuda, "const void* p", f"return *(const {_cuda}*)p;")
     _HELPERS[f"store{_size}"] = ("void", "void", f"void* p, {_cuda} v", f"*({_cuda}*)p = v;")
     _HELPERS[f"copy{_size}"] = (
         "void",
         "void",
         "void* to, const void* from",
-        f'asm volatile("cp.async.{"cg" if _size == 16 else "ca"}.shared.global [%0], [%1], {_size};"\n'
+        f'asm volatile("cp.async.{_level}.shared.global [%0], [%1], {_size};"\n'
         '    :: "r"((uint)__cvta_generic_to_shared(to)), "l"(from) : "memory");',
     )
 

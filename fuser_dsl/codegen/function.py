@@ -104,8 +104,8 @@ class Function:
     def block(self) -> Iterator[list[Tir]]:
         """Collects the lines written meanwhile, apart from those around them."""
         outer = self.lines, dict(self.variables)
-        self.lines = inner = []
-        yield inner
+        self.lines = []
+        yield self.lines
         self.lines, self.variables = outer
 
     def nested(self, body: Body) -> Tir:

@@ -47,6 +47,6 @@ def cuda_target(device_index: int) -> Target:
         f"sm_{device.major}{device.minor}",
         device.multi_processor_count,
         16,
-        device.shared_memory_per_block_optin,
+        device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         device.L2_cache_size,
     )

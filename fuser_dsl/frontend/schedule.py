@@ -33,7 +33,6 @@ def transform_like(
     """Gives tensors the reference's splits, merges and order, for its first `pos` loops."""
     with naming("schedule.transform_like", reference_tv):
         _spread(
-            "share_loops",
             "transform_like",
             reference_tv,
             pos,

@@ -289,8 +289,9 @@ class Schedulable:
         )
 
     def _axes(self, axes: Axis | Iterable[Axis]) -> list[int]:
-        several = isinstance(axes, Iterable) and not isinstance(axes, str)
-        return [self._axis(axis) for axis in (axes if several else [axes])]  # type: ignore[union-attr,list-item]
+        if isinstance(axes, str) or not isinstance(axes, Iterable):
+            return [self._axis(axes)]
+        return [self._axis(axis) for axis in axes]
 
     def _position(self, position: Axis) -> int:
         """A number of loops. A loop stands for those up to and including it; -1 for all."""

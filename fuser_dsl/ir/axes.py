@@ -134,7 +134,9 @@ def overhang(values: Iterable[Expr]) -> Expr:
 
 
 def arithmetic(axis: Expr) -> Expr:
-    """One split or join, as plain arithmetic on what it was made from."""
+    """One split or join, as plain arithmetic on what it was made from. Anything else stays."""
+    if not children(axis):
+        return axis
     if axis.op == "join":
         return index.add(index.mul(axis.args[0], axis.args[3]), axis.args[1])
     divide = index.floordiv if axis.op == "outer" else index.mod

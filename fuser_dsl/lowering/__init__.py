@@ -14,6 +14,7 @@ from fuser_dsl.lowering.nest import Launch, Program
 from fuser_dsl.lowering.phases import Phases, cut_grid_reductions
 from fuser_dsl.lowering.storage import Allocator
 from fuser_dsl.lowering.vectors import widen
+from fuser_dsl.lowering.windows import narrowed
 
 
 def lower(schedule: Schedule, problem: Problem) -> Program:
@@ -24,7 +25,9 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
                 f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
                 f"be one kernel. Leave it unscheduled, and it is segmented for you."
             )
-    context = Context(cut_grid_reductions(schedule, problem.target), problem)
+    schedule = cut_grid_reductions(schedule, problem.target)
+    narrow, windows = narrowed(schedule, problem)
+    context = Context(narrow, problem, windows)
     limits.check_loops(context)
     phases = Phases(context)
     storage = Allocator(context, phases)
@@ -44,5 +47,5 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
         context.scalars,
         tuple(launches),
         limits.index_dtype(launches),
-        report.tensors(context, storage),
+        report.tensors(schedule, context, storage),
     )

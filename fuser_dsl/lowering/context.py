@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 
 from fuser_dsl.analysis.inlining import computed
@@ -16,7 +17,8 @@ from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, ParallelType, Schedule
 
 
 class Context:
-    def __init__(self, schedule: Schedule, problem: Problem) -> None:
+    def __init__(self, schedule: Schedule, problem: Problem, windows: Mapping[int, Expr]) -> None:
+        self.windows = windows  # for a stage that covers a window, whether an element is real
         self.schedule, self.problem, self.target = schedule, problem, problem.target
         self.math = computed(schedule)
         self.size = Rewriter(problem.compiled_sizes)

@@ -177,7 +177,7 @@ class Emitter:
         return (Store(running.buffers, offset, after, guard, self._vector(stage)),)
 
     def _store(self, stage: int, point: Point, values: Sequence[Expr]) -> Body:
-        """Writes finished values to the stage's home, and from there to any output apart from it."""
+        """Writes finished values to the stage's home, and from there to any separate output."""
         context, home = self._context, self._storage.homes[stage]
         lanes, spread = self._vector(stage, reduction=False), context.spread(stage)
         real, offset = point.guard(reduction=False), home.offset(point.at)

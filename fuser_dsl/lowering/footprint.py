@@ -34,7 +34,7 @@ def footprint(context: Context, stage: int, memory: MemoryType) -> tuple[Expr, .
         return (*covered, *lanes)  # laid out as it is written, so that registers can hold it
     reduction = context.stages[stage].reduction
     order = placement.allocation or (placement.axes if reduction and reduction.partial else ())
-    tile = _untransformed(covered + lanes, placement.allocation)
+    tile = untransformed(covered + lanes, placement.allocation)
     return tuple(sorted(tile, key=lambda axis: _rank(axis, order)))
 
 
@@ -42,7 +42,7 @@ def elements(context: Context, covered: Sequence[Expr]) -> Expr:
     return index.mul(*map(context.extent, covered))
 
 
-def _untransformed(loops: list[Expr], kept: Sequence[Expr]) -> list[Expr]:
+def untransformed(loops: list[Expr], kept: Sequence[Expr]) -> list[Expr]:
     """Undoes every split and merge whose results are all among `loops`, and not in `kept`."""
     tile = dict.fromkeys(loops)
     for axis in reversed(axes.lineage(loops)):
@@ -54,7 +54,7 @@ def _untransformed(loops: list[Expr], kept: Sequence[Expr]) -> list[Expr]:
             made, sources = axes.parts(axis), axes.children(axis)  # type: ignore[assignment]
         else:
             continue
-        return _untransformed([*(x for x in tile if x not in made), *sources], kept)
+        return untransformed([*(x for x in tile if x not in made), *sources], kept)
     return list(tile)
 
 

@@ -153,7 +153,7 @@ def _scoped(body: Body) -> Body:
 
 
 def _with_guard_lifted(loop: For) -> Statement:
-    """A condition that all the loop's work shares, and that the loop cannot change, goes outside."""
+    """A condition that all the loop's work shares, and that it cannot change, goes outside."""
 
     def guards(body: Body) -> Iterable[set[Expr]]:
         for s in body:

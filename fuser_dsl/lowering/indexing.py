@@ -6,15 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from fuser_dsl.analysis.axis_maps import viewpoint
 from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.storage import Home
-
-
-def _as_arithmetic(x: Expr) -> Expr:
-    return axes.arithmetic(x) if axes.children(x) else x
 
 
 class Point:
@@ -24,11 +20,11 @@ class Point:
         self._context, self._stage = context, stage
         self._loops = context.schedule.placements[stage].axes
         sizes = context.problem.compiled_sizes
-        arithmetic = Rewriter(sizes, _as_arithmetic)
+        arithmetic = Rewriter(sizes, axes.arithmetic)
         down = axes.solve(dict(zip(self._loops, values, strict=True)))
         known = dict.fromkeys(context.stages[stage].roots, index.ZERO)
         known |= {axis: arithmetic(value) for axis, value in down.items()}
-        self.at = Rewriter({**sizes, **known}, _as_arithmetic)  # evaluates any term of the stage
+        self.at = Rewriter({**sizes, **known}, axes.arithmetic)  # evaluates any term of the stage
 
     def guard(self, reduction: bool) -> Expr:
         """Whether the point is a real one, along either the reduction axes or the others.
@@ -40,7 +36,8 @@ class Point:
         loops = [x for x in self._loops if context.math.reduces(self._stage, x) == reduction]
         split = [axis.args[0] for axis in axes.lineage(loops) if axis.op == "outer"]
         bounded = (axis for axis in (*loops, *split) if axis.op != "outer")
-        return index.all_of(*(index.less(self.at(x), context.extent(x)) for x in bounded))
+        inside = TRUE if reduction else self.at(context.windows.get(self._stage, TRUE))
+        return index.all_of(inside, *(index.less(self.at(x), context.extent(x)) for x in bounded))
 
     def is_first_copy(self) -> Expr:
         """Whether every phantom index is zero."""

@@ -69,7 +69,7 @@ def shuffle(value: Expr, distance: int) -> Expr:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes each value to its buffer at `offset`, all at once, in the lanes where `guard` holds."""
+    """Writes each value to its buffer at `offset`, all at once, in lanes where `guard` holds."""
 
     buffers: tuple[Buffer, ...]
     offset: Expr

@@ -5,15 +5,14 @@ from __future__ import annotations
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.schedule import MemoryType
+from fuser_dsl.ir.schedule import MemoryType, Schedule
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.footprint import elements
 from fuser_dsl.lowering.nest import Storage
 from fuser_dsl.lowering.storage import Allocator
 
 
-def tensors(context: Context, storage: Allocator) -> dict[int, Storage]:
-    schedule = context.schedule
+def tensors(schedule: Schedule, context: Context, storage: Allocator) -> dict[int, Storage]:
     found = {}
     # For an inlined stage, each place it is computed: the stage with the loops, and the indices.
     sites: dict[int, set[tuple[int, tuple[Expr, ...]]]] = {n: set() for n in schedule.math.stages}
@@ -28,7 +27,7 @@ def tensors(context: Context, storage: Allocator) -> dict[int, Storage]:
             home, sites[number] = storage.homes[number], {(number, stage.axes)}
             shape = [context.extent(axis) for axis in home.axes]
             shape[: home.slots > 1] = [index.lift(home.slots)] * (home.slots > 1)
-            computed = elements(context, [*stage.axes, *context.phantoms(number)])
+            computed = elements(context, [*context.stages[number].axes, *context.phantoms(number)])
             found[number] = Storage(home.memory, tuple(shape), computed)
         elif sites[number]:
             found[number] = Storage(

@@ -20,11 +20,34 @@ def widen(body: Body, target: Target) -> Body:
     def one(statement: Statement) -> Statement:
         if not isinstance(statement, Store):
             return nest.with_bodies(statement, lambda inner: widen(inner, target))
-        if target.is_cuda and nest.varies_by_lane(statement.guard):
-            return _whole_or_ragged(statement, target)
-        return _widened(statement, target)
+        if interior := _away_from_edges(statement):
+            return If(interior[0], (either(interior[1]),), (either(statement),))
+        return either(statement)
+
+    def either(store: Store) -> Statement:
+        ragged = target.is_cuda and nest.varies_by_lane(store.guard)
+        return _whole_or_ragged(store, target) if ragged else _widened(store, target)
 
     return tuple(map(one, body))
+
+
+def _away_from_edges(store: Store) -> tuple[Expr, Store] | None:
+    """The condition that no lane's index is clamped, and the store without those clamps."""
+    lane, conditions = nest.lane(store.lanes), []
+
+    def unclamped(x: Expr) -> Expr:
+        if x.op not in ("least", "greatest"):
+            return x
+        for moving, edge in (x.args, x.args[::-1]):
+            base, step = _base(moving, lane)
+            if base is not None and step == 1 and not find("load", x) and _base(edge, lane)[1] < 1:
+                small, large = (moving, edge) if x.op == "least" else (edge, moving)
+                conditions.extend(_in_every_lane(index.less(small, index.add(large, 1)), lane))
+                return moving
+        return x
+
+    values = Rewriter(rule=unclamped).each(store.values) if store.lanes > 1 else store.values
+    return (index.all_of(*conditions), replace(store, values=values)) if conditions else None
 
 
 def _whole_or_ragged(store: Store, target: Target) -> Statement:

@@ -66,7 +66,7 @@ def apply(schedule: Schedule, step: Step) -> Schedule:
 
 
 def replay(math: Math, steps: Iterable[Step]) -> Schedule:
-    """The schedule that `steps` make of `math`. They may come from a file, so nothing is assumed."""
+    """The schedule that `steps` make of `math`. They may come from a file, so each is checked."""
     schedule = Schedule.initial(math)
     for step in steps:
         try:

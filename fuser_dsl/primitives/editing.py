@@ -61,7 +61,7 @@ def require_unshared(schedule: Schedule, stage: int, axis: int) -> None:
 
 
 def completed(stage: Stage, wanted: Iterable[Loop], old: Sequence[Loop]) -> tuple[Loop, ...]:
-    """Loops that cover `stage`: those of `wanted` that fit, then the rest, as like `old` as can be."""
+    """Loops that cover `stage`: those of `wanted` that fit, then the rest, much as in `old`."""
     first: list[Loop] = []
     rest: list[tuple[tuple[int, ...], Loop]] = []
 

@@ -88,7 +88,7 @@ def _following(schedule: Schedule, stage: int, guide: int, position: int) -> Sch
 
 
 def _with_prefix(schedule: Schedule, stage: int, shared: Sequence[Loop], terms: Terms) -> Schedule:
-    """`stage` gets `shared` as its first loops: over `terms`, or over phantoms where it has none."""
+    """`stage` gets `shared` as its first loops: over `terms`, or phantoms where it has none."""
     old = schedule.placements[stage].loops
     prefix: list[Loop] = []
     for loop, term in zip(shared, terms, strict=True):

@@ -1,0 +1,179 @@
+"""Pipelines whose stages read each other at shifted indices, as in image processing.
+
+The output goes tile by tile. Each stage that is read at several places is inlined, which repeats
+it; computed for each tile, which repeats only its halo; or stored whole, which costs memory traffic.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from fuser_dsl import (
+    FusionDefinition,
+    MemoryType,
+    ParallelType,
+    ScheduleError,
+    TensorView,
+    schedule,
+)
+from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir.expr import Expr, find, postorder
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.rewrite import Rewriter
+from schedules import base, recipes
+from schedules.anatomy import tensor
+from schedules.base import Scheduler, Space, powers
+
+INLINED, TILED, WHOLE = "itw"
+MOST_STAGES = 24
+
+
+@dataclass(frozen=True)
+class StencilParams:
+    stages: str  # a letter for each reused stage, producers first: (i)nlined, (t)iled or (w)hole
+    tile_rows: int
+    tile_columns: int
+    vector: int
+    threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
+
+
+@dataclass(frozen=True)
+class Reused:
+    stage: int
+    places: int  # at how many indices it is read for one element of its consumers
+    work: int  # its ops and reads, with what only it uses inlined
+    has_window: bool  # whether a tile of its consumers reads only a window of it
+
+
+@lru_cache(maxsize=64)
+def reused_stages(math: Math) -> list[Reused]:
+    """Those that compute something and are read at several indices, producers first."""
+    sites: dict[int, set[tuple[int, tuple[Expr, ...]]]] = {number: set() for number in math.stages}
+    work = dict.fromkeys(math.stages, 0)
+    computes: dict[int, bool] = {}
+    for number, stage in math.stages.items():
+        own = any(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
+        computes[number] = own or (
+            stage.op == "cast" and any(map(computes.__getitem__, stage.producers))
+        )
+    found = {}
+    for number, stage in reversed(list(math.stages.items())):
+        places = {indices for _, indices in sites[number]}
+        if computes[number] and len(places) > 1 and len(stage.axes) >= 2:
+            found[number] = len(places), all(_is_shift(x) for indices in places for x in indices)
+        if number in found or number in math.output_stages:
+            sites[number] = {(number, stage.axes)}
+        for host, indices in sites[number]:
+            nodes = postorder(stage.values)
+            work[host] += sum(node.op in scalar.ELEMENTWISE for node in nodes) + stage.is_input
+            moved = Rewriter(dict(zip(stage.axes, indices, strict=True)))
+            for read in stage.reads:
+                sites[read.value.stage].add((host, moved.each(read.args[1:])))
+    return [Reused(n, places, work[n], shift) for n, (places, shift) in reversed(found.items())]
+
+
+def _is_shift(x: Expr) -> bool:
+    """Whether an index follows at most one axis steadily, clamps aside."""
+    if x.op in ("least", "greatest"):
+        moving = [arg for arg in x.args if find("root", arg)]
+        return len(moving) == 1 and _is_shift(moving[0])
+    moving = [atom for atom in index.terms(x) if find("root", atom)]
+    return len(moving) <= 1 and all(atom.op == "root" for atom in moving)
+
+
+class Stencil(Scheduler[StencilParams]):
+    name, priority = "stencil", 25
+
+    def why_not(self, math: Math) -> str | None:
+        if any(stage.reduction or stage.library for stage in math.stages.values()):
+            return "it has a reduction or a library call"
+        if len(math.output_stages) != 1 or len(math.stages[min(math.output_stages)].axes) < 2:
+            return "it does not have just one output, of two or more axes"
+        reused = reused_stages(math)
+        if not any(stage.has_window and stage.places > 2 for stage in reused):
+            return "no stage is read at three or more neighbouring indices"
+        return f"it has more than {MOST_STAGES} stages" if len(reused) > MOST_STAGES else None
+
+    def suggest(self, problem: Problem) -> StencilParams:
+        letters = []
+        for reused in reused_stages(problem.math):
+            cheap = reused.work * (reused.places - 1) <= (12 if problem.target.is_cuda else 4)
+            letters.append(INLINED if cheap else TILED if reused.has_window else WHOLE)
+        if WHOLE in letters:  # what a whole stage reads cannot wait for the output's tiles
+            last = len(letters) - letters[::-1].index(WHOLE)
+            letters[:last] = [WHOLE if letter == TILED else letter for letter in letters[:last]]
+        if problem.target.is_cuda:
+            return StencilParams("".join(letters), 16, 128, 1, 256)
+        output = min(problem.math.output_stages)
+        threads = 1 + (problem.target.processors > 1 and problem.elements(output) > 4096)
+        return StencilParams("".join(letters), 32, 256, problem.target.vector_bytes // 2, threads)
+
+    def space(self, problem: Problem) -> Space:
+        suggested, cuda = self.suggest(problem), problem.target.is_cuda
+        options = [INLINED + TILED * r.has_window + WHOLE for r in reused_stages(problem.math)]
+        if len(options) <= 3:
+            stages = {"".join(letters) for letters in product(*options)}
+        else:
+            given = suggested.stages
+            stages = {given[:n] + x + given[n + 1 :] for n, xs in enumerate(options) for x in xs}
+            stages |= {given.replace(TILED, INLINED), given.replace(TILED, WHOLE)}
+        return {
+            "stages": sorted(stages),
+            "tile_rows": powers(2, 64) if cuda else powers(4, 128),
+            "tile_columns": powers(32, 256) if cuda else powers(64, 4096),
+            "vector": [1, 2, 4] if cuda else powers(8, problem.target.vector_bytes),
+            "threads": powers(128, 512) if cuda else [suggested.threads],
+        }
+
+    def schedule(self, problem: Problem, params: StencilParams) -> FusionDefinition:
+        math, cuda = problem.math, problem.target.is_cuda
+        fd, (output,) = FusionDefinition._of(math), math.output_stages
+        choices = dict(
+            zip((reused.stage for reused in reused_stages(math)), params.stages, strict=True)
+        )
+        tiled, whole = ([n for n, x in choices.items() if x == letter] for letter in (TILED, WHOLE))
+        if math.upstream(whole).intersection(tiled):
+            raise ScheduleError("a stage that is stored whole cannot read one that is tiled.")
+        stored = {output, *tiled, *whole}
+        inlined = (n for n, stage in math.stages.items() if n not in stored and not stage.is_input)
+        schedule.compute_inline(recipes.tensors_of(fd, inlined))
+        for number in [*whole, output]:
+            outside = _tile(tensor(fd, number), math.stages[number].axes, params)
+        for tv in recipes.tensors_of(fd, reversed(tiled)):
+            tv.compute_at(tensor(fd, output), outside)
+        for tv in recipes.tensors_of(fd, tiled):
+            tv.set_memory_type(MemoryType.shared if cuda else MemoryType.local)
+        for number in stored:
+            tv = tensor(fd, number)
+            _sweep(tv, outside if number in tiled else len(tv.loop_names) - 2, params, cuda)
+        return fd
+
+
+def _tile(tv: TensorView, dimensions: tuple[Expr, ...], params: StencilParams) -> int:
+    """Counts the loops outside a tile."""
+    recipes.merge_as(tv, "planes", dimensions[:-2])
+    recipes.merge_as(tv, "rows", dimensions[-2:-1])
+    recipes.merge_as(tv, "columns", dimensions[-1:])
+    recipes.carve(tv, "rows", row=(params.tile_rows, ParallelType.serial))
+    recipes.carve(tv, "columns", column=(params.tile_columns, ParallelType.serial))
+    if params.threads > 1:
+        grid = {"planes": ParallelType.grid_z, "rows": ParallelType.grid_y}
+        recipes.bind(tv, **grid, columns=ParallelType.grid_x)
+    return recipes.arrange(tv, "planes", "rows", "columns", "row", "column") - 2
+
+
+def _sweep(tv: TensorView, outside: int, params: StencilParams, cuda: bool) -> None:
+    """Schedules the loops within a tile, or within the window of one."""
+    if len(tv.loop_names) == outside:
+        return
+    recipes.rename(tv, len(tv.loop_names) - 1, "element")
+    recipes.carve(tv, "element", lane=(params.vector, ParallelType.vectorize))
+    if cuda:
+        while tv.loop_names.index("element") > outside:
+            place = tv.loop_names.index("element") - 1
+            recipes.rename(tv.merge(place), place, "element")
+        recipes.carve(tv, "element", thread=(params.threads, ParallelType.block_x))
+        recipes.bind(tv, element=ParallelType.unroll)
