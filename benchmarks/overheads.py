@@ -122,7 +122,7 @@ def cut_chain(x: TensorView, length: int) -> TensorView:
 
 
 def planning(device: str) -> Iterator[str]:
-    """`explain`, which segments, schedules and lowers, on chains of 200 and 2,000 ops (best of 3)"""
+    """Segmenting, scheduling and lowering chains of 200 and 2,000 ops (best of 3)"""
     args = [torch.empty(256, 1024, device="meta")]
 
     def once(chain: Callable[[TensorView, int], TensorView], length: int) -> float:

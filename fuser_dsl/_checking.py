@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fuser_dsl.errors import InputError
 from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.runtime import reference as op_by_op
 from fuser_dsl.timing import replica
 
@@ -71,7 +72,8 @@ def expectations(
     """The `results` in float64, and as PyTorch gives them in the arguments' own types."""
     if reference is None and isinstance(subject, FusionDefinition):
         return _op_by_op(subject, args, float64=True), _op_by_op(subject, args, float64=False)
-    plain: Function = reference or getattr(subject, "__wrapped__", subject)
+    function = as_function(subject)
+    plain: Function = reference or (function.function if isinstance(function, Fused) else function)
     wide = copy.deepcopy(plain).double() if isinstance(plain, torch.nn.Module) else plain
     widened = tree_map_only(
         Tensor, lambda x: x.double() if x.is_floating_point() else x, list(args)

@@ -60,7 +60,7 @@ def assert_plan(
         raise InputError(f"Expected a FusionDefinition or a fused function, but got {fusion!r}.")
     if kernels is not None and len(plan.kernels) != kernels:
         wanted = f"{kernels} kernel{'' if kernels == 1 else 's'}"
-        raise AssertionError(f"Expected {wanted}, but the plan has {plan}")
+        raise AssertionError(f"Expected {wanted}, but the plan has {len(plan.kernels)}.\n{plan}")
     if library_calls is not None and plan.library_calls != list(library_calls):
         raise AssertionError(
             f"Expected the library calls {list(library_calls)}, but the plan has "

@@ -35,6 +35,7 @@ class Executor:
 
     def __init__(self, math: Math, schedule: Schedule | None = None) -> None:
         self.math, self.schedule = math, schedule
+        self.latest: host.HostProgram | None = None  # the last that it planned in order to run
         self._key = arguments.key_function(math)
         self._plans: dict[Hashable, _Plan] = {}
 
@@ -70,6 +71,7 @@ class Executor:
         copied = self._copied(args, device)
         program = Planner(problem, self.schedule, variants.shared, copied).program()
         _dump(program, dumps)
+        self.latest = program
         plan = partial(function_of(program, problem.target), device)
         with _remembering:
             if len(self._plans) >= MAX_PLANS:

@@ -43,5 +43,6 @@ def precompile(schedule: Schedule, problem: Problem) -> None:
 def _poisoned(*geometry: Any, **options: Any) -> torch.Tensor:
     tensor = torch.empty_strided(*geometry, **options)
     junk = 0xFF if tensor.is_floating_point() else 0x01 if tensor.dtype is torch.bool else 0xA5
-    tensor.untyped_storage().fill_(junk)
+    memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    memory.fill_(junk)
     return tensor

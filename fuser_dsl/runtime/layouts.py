@@ -32,7 +32,7 @@ def packed(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     start = tensor.storage_offset() * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
-    return layout(tensor.shape, tensor.stride(), start)
+    return layout(tensor.shape, tensor.stride(), int(start))
 
 
 def axis_order(strides: Sequence[int]) -> Shape:

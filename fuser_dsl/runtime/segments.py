@@ -97,7 +97,8 @@ class Extractor:
         extents = [extent for ref in tensors for extent in math.stages[ref.stage].shape]
         held = [x for number in numbers for x in math.stages[number].expressions]
         sizes, scalars = self._bindings(extents, held)
-        inputs = sorted((*tensors, *scalars), key=self._rank)
+        inputs: list[Ref | ScalarInput] = [*tensors, *scalars]
+        inputs.sort(key=self._rank)
 
         renamed = {old: index.size(n) for n, old in enumerate(sizes)}
         values = {renamed[old]: self._problem.value(old) for old in sizes}
@@ -108,12 +109,12 @@ class Extractor:
         def place(ref: Ref) -> Ref:
             return places.get(ref) or Ref(moved[ref.stage], ref.component)
 
-        def rule(x: Expr) -> Expr:
-            if x.op == "size":
-                return index.lift(self._problem.sizes[x])
-            return Expr("read", x.dtype, x.args, place(x.value)) if x.op == "read" else x
-
-        rewrite = Rewriter(renamed, rule)
+        nodes = postorder([*extents, *held])
+        constants = {x: index.lift(self._problem.sizes[x]) for x in nodes if x.op == "size"}
+        rewrite = Rewriter(constants | renamed)
+        for read in (x for x in nodes if x.op == "read"):
+            indices = rewrite.each(read.args)
+            rewrite.define(read, Expr("read", read.dtype, indices, place(read.value)))
         stages = {places[ref].stage: self._as_input(ref, rewrite) for ref in tensors}
         stored = {ref.stage for ref in outputs}
         for number in numbers:
@@ -134,6 +135,11 @@ class Extractor:
             )
 
         lifted = Math(stages, tuple(map(declared, inputs)), tuple(map(place, outputs)))
+        # A size that became constant may have settled a condition, and so left a stage unread.
+        live = lifted.upstream(lifted.output_stages)
+        if not live.issuperset(moved.values()):
+            kept = {n: stage for n, stage in stages.items() if n in live or stage.is_input}
+            lifted = replace(lifted, stages=kept)
         return Segment(lifted, values, tuple(inputs), outputs)
 
     def _bindings(

@@ -170,7 +170,7 @@ def test_every_stage_can_be_dumped(define, monkeypatch, capsys):
     assert all(str(text) in printed for text in (kernel.params, kernel.loop_nest, kernel.tir))
     assert kernel.code in printed
     monkeypatch.setenv("FUSER_DSL_DUMP", "ptx")
-    with pytest.raises(FuserError, match="names 'ptx'. Choose from segments, params"):
+    with pytest.raises(FuserError, match=r"names 'ptx'\. Choose from segments, params"):
         fd.execute([x])
 
 

@@ -48,7 +48,7 @@ def test_tensors_show_what_a_hand_schedule_stores(row_sum):
     assert tensors["squares"].memory_type is MemoryType.local
     assert tensors["squares"].storage_shape == (1024,)
     assert tensors["squares"].elements_computed == 64 * 1024
-    with pytest.raises(KeyError, match="no tensor 'square'. It has: x, squares, total"):
+    with pytest.raises(KeyError, match=r"no tensor 'square'\. It has: x, squares, total"):
         tensors["square"]
 
 

@@ -1,6 +1,5 @@
 """Kernels are compiled once, survive what happens to their files, and serve many shapes."""
 
-import os
 import subprocess
 import sys
 
@@ -71,20 +70,31 @@ def test_precompiled_shapes_compile_nothing_later(define, cache):
             assert torch.equal(fd.execute([X[:n]])[0], X[:n] + 1)
 
 
-SCRIPT = """
-import torch
+FOUR_PROCESSES = """
+import multiprocessing, torch, tvm
 from fuser_dsl import FusionDefinition, ops
-with FusionDefinition() as fd:
-    fd.add_output(ops.sum(fd.define_tensor([-1, -1]), [1]))
-for width in (7, 64):
-    assert fd.execute([torch.ones(3, width)])[0].tolist() == [width] * 3
+
+def work():
+    with FusionDefinition() as fd:
+        fd.add_output(ops.sum(fd.define_tensor([-1, -1]), [1]))
+    together.wait()
+    for width in (7, 64):
+        assert fd.execute([torch.ones(3, width)])[0].tolist() == [width] * 3
+
+context = multiprocessing.get_context("fork")
+together = context.Barrier(4)
+processes = [context.Process(target=work) for _ in range(4)]
+for process in processes:
+    process.start()
+for process in processes:
+    process.join()
+assert [process.exitcode for process in processes] == [0] * 4
 """
 
 
 def test_four_processes_share_one_directory(cache):
-    command, env = [sys.executable, "-W", "error::UserWarning", "-c", SCRIPT], dict(os.environ)
-    processes = [subprocess.Popen(command, env=env) for _ in range(4)]
-    assert [process.wait(timeout=300) for process in processes] == [0] * 4
+    command = [sys.executable, "-W", "error:Cannot save", "-c", FOUR_PROCESSES]
+    subprocess.run(command, check=True, timeout=300)
     assert [file.suffix for file in (cache / "kernels").iterdir()] == [".so"] * 2
 
 

@@ -161,6 +161,18 @@ def test_a_segment_has_one_digest_wherever_it_comes_from(accepting, plan_of):
     assert digests[0] == digests[1]
 
 
+def test_a_segment_renumbers_each_size_and_read_once(accepting, define):
+    """Its expressions collapse, onto reads and sizes, once the sizes it cannot bind are known."""
+    accepting(lambda math: None)
+
+    def joined(x, y, z):
+        ops.exp(x)
+        return ops.cat([ops.exp(z), ops.full([y.size(0), z.size(1)], 1.0, DataType.Float)], 0)
+
+    args = [torch.ones(2, 3), torch.ones(0), torch.zeros(4, 5)]
+    assert torch.equal(define(joined, *args).execute(args)[0], torch.ones(4, 5))
+
+
 def test_a_stage_that_nobody_accepts_is_named(accepting, plan_of):
     accepting(lambda math: "no reductions" if reductions(math) else None)
     with pytest.raises(ScheduleError, match=r"total \(sum\).*stand_in: no reductions"):
@@ -227,7 +239,7 @@ def random_graph(rng, x, y):
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """Runs each kernel op by op in PyTorch, checking that it gets the layouts it was planned for."""
+    """Runs each kernel op by op in PyTorch, checking that its inputs lie as was planned."""
     launches = {}
     original = host.Launch.__init__
 

@@ -66,7 +66,7 @@ def test_a_plan_that_differs_is_shown():
     fused, x = fuse(lambda x: (x @ x).tanh()), torch.ones(4, 4)
     calls = testing.assert_plan(fused, [x], kernels=1, target="cuda").library_calls
     assert len(calls) == 1
-    with pytest.raises(AssertionError, match="Expected 2 kernels, but the plan has 1 kernel"):
+    with pytest.raises(AssertionError, match="Expected 2 kernels, but the plan has 1"):
         testing.assert_plan(fused, [x], kernels=2)
     with pytest.raises(AssertionError, match=r"Expected the library calls \[\]"):
         testing.assert_plan(fused, [x], library_calls=[])
