@@ -62,18 +62,19 @@ def time_spaces(options):
         for label in options.problem or PROBLEMS[options.device]:
             if label not in saved["spaces"] and time.monotonic() < deadline:
                 started = time.monotonic()
-                saved["spaces"][label] = time_space(label, options.device, pool)
+                saved["spaces"][label] = time_space(label, options.device, options.points, pool)
                 text = json.dumps({**saved, "version": VERSION}, separators=(",", ":"))
                 options.file.write_text(text + "\n")
                 space = SavedSpace(label, saved["spaces"][label])
                 print(f"{space} ({time.monotonic() - started:.0f} s)", flush=True)
 
 
-def time_space(label, device, pool):
+def time_space(label, device, most_points, pool):
     name, shape, dtype = label.split(":")
     args = WORKLOADS[name].make_inputs(reading.shape(shape), reading.dtype(dtype), device)
     task = tasks_of(fuse(WORKLOADS[name].function), args, None)[0]
-    problem, knobs, first = task.problem, task.space.knobs, dict(task.heuristic().params)
+    problem, first = task.problem, dict(task.heuristic().params)
+    knobs = narrowed(task.space.knobs, first, most_points)
     points = [dict(zip(knobs, x, strict=True)) for x in itertools.product(*knobs.values())]
     bench = Bench(task)
     digests, kernels = [], {}
@@ -104,6 +105,16 @@ def time_space(label, device, pool):
         "feature_names": names,
         "features": [[kernel["features"].get(n, 0) for n in names] for kernel in kernels.values()],
     }
+
+
+def narrowed(knobs, first, most_points):
+    """The grid, less the values farthest from the heuristic's until it is small enough."""
+    knobs = {name: list(values) for name, values in knobs.items()}
+    while math.prod(map(len, knobs.values())) > most_points:
+        name = max(knobs, key=lambda name: len(knobs[name]))
+        is_high = knobs[name].index(first[name]) >= len(knobs[name]) // 2
+        knobs[name].pop(0 if is_high else -1)
+    return knobs
 
 
 def build(problem, scheduler_name, claims, point):
@@ -288,6 +299,7 @@ def main(argv=None):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     timer.add_argument("--device", choices=PROBLEMS, default=device)
     timer.add_argument("--problem", action="append", help="as in softmax:4096x768:bf16")
+    timer.add_argument("--points", type=int, default=600, help="narrow larger grids to this")
     timer.add_argument("--minutes", type=float, default=math.inf, help="start no problem after")
     replayer.add_argument("--measurements", type=int, default=24)
     replayer.add_argument("--seeds", type=int, default=10)

@@ -46,7 +46,8 @@ def tune(
     a cluster to measure on. `on_trial` is called with each trial once it is saved.
     """
     started = time.monotonic()
-    _check(fusion, args, seconds, trials, schedule)
+    _check(fusion, args, schedule)
+    _check_budget(seconds, trials, seed)
     budget = seconds or (inf if trials else DEFAULT_SECONDS)
     store = Store.current()
     store.check()
@@ -84,6 +85,11 @@ def tune_many(fusion: Tunable, cases: Iterable[Sequence[Any]], **options: Any) -
 def _workers(tasks: Sequence[Task], address: str | None) -> AbstractContextManager[Workers]:
     if address is None:
         return local_workers()
+    if not isinstance(address, str) or address.strip() in ("", "local"):  # Ray would start one
+        raise InputError(
+            f"tune: ray must be the address of a running cluster, got {address!r}. Leave it out "
+            "to use this machine."
+        )
     from tuning.cluster import ray_workers
 
     targets = {task.problem.target for task in tasks}
@@ -92,7 +98,7 @@ def _workers(tasks: Sequence[Task], address: str | None) -> AbstractContextManag
     return ray_workers(address, targets.pop())
 
 
-def _check(fusion: object, args: object, seconds: object, trials: object, schedule: object) -> None:
+def _check(fusion: object, args: object, schedule: object) -> None:
     if not isinstance(fusion, FusionDefinition) and not callable(fusion):
         raise InputError(f"tune: expected a definition or a callable, got {type(fusion).__name__}.")
     if not isinstance(args, list | tuple):
@@ -101,9 +107,14 @@ def _check(fusion: object, args: object, seconds: object, trials: object, schedu
         )
     if any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
         raise InputError("tune: expected tensors with data to time kernels on, got a meta tensor.")
+    if schedule is not None and not callable(schedule):
+        raise InputError(f"tune: schedule must be a function of (fd, knobs), got {schedule!r}.")
+
+
+def _check_budget(seconds: object, trials: object, seed: object) -> None:
     if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < inf):
         raise InputError(f"tune: seconds must be a positive number, got {seconds!r}.")
     if trials is not None and not (isinstance(trials, int) and trials > 0):
         raise InputError(f"tune: trials must be a positive whole number, got {trials!r}.")
-    if schedule is not None and not callable(schedule):
-        raise InputError(f"tune: schedule must be a function of (fd, knobs), got {schedule!r}.")
+    if not (isinstance(seed, int) and 0 <= seed < 2**32):
+        raise InputError(f"tune: seed must be a whole number from 0 to 2**32 - 1, got {seed!r}.")
