@@ -137,7 +137,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         loops = recipes.arrange(reference, "block", "rows", "columns", "thread", "lane")
         recipes.spread(reference, loops, [*by_row, *caches, *partials.values()])
         for members in structure.passes:
-            recipes.sweep_together([partials.get(n) or tensor(fd, n) for n in members], loops)
+            recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
         recipes.sweep_together([reference, *partials.values()], 2)
         recipes.inline(reference, 2, by_row + caches)
         for cache in caches if params.stages > 1 else ():

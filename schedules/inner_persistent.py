@@ -99,26 +99,20 @@ class InnerPersistent(Scheduler[PersistentParams]):
             )
         vector = min(vector, base.floor_power(length))
         vectors, kept = ceil_div(length, vector), _row_bytes(problem)
-        if length * max(1, len(kept)) <= REGISTER_ELEMENTS + REGISTER_ELEMENTS // 4 * (
-            len(kept) > 1
-        ):
+        online, unroll = _online_pair(structure) is not None, 4 if vector > 2 else 8
+        if online and len(structure.passes) == 2:  # then one pass does it all
+            threads = min(256, threads_for(vectors, 2 * unroll))
+            together = max(1, min(128 // threads, ceil_power(rows)))
+            return PersistentParams(vector, threads, together, "cache", unroll, False, True)
+        if length * max(1, len(kept)) <= REGISTER_ELEMENTS:
             # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
             elements = 32 // max(1, len(kept)) if rows >= 8 * target.processors else 16
             threads = best_threads(vectors, max(1, min(elements / vector, 16)))
             together = max(1, min(128 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "registers", 1, True, False)
-        fits = 0 < sum(kept) <= target.near_bytes // 2
-        online = not fits and _online_pair(structure) is not None
-        unroll = 4 if vector > 2 else 8
-        return PersistentParams(
-            vector,
-            1024 if not fits else 512,
-            1,
-            "shared" if fits else "cache",
-            unroll,
-            False,
-            online,
-        )
+        if 0 < sum(kept) <= target.near_bytes // 2:
+            return PersistentParams(vector, 512, 1, "shared", unroll, False, False)
+        return PersistentParams(vector, 1024, 1, "cache", unroll, False, online)
 
     def space(self, problem: Problem) -> Space:
         _, length, aligned, _ = sizes(problem)

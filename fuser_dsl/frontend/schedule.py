@@ -7,6 +7,12 @@ from collections.abc import Iterable, Sequence
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.frontend.current import current_history
 from fuser_dsl.frontend.history import naming
+from fuser_dsl.frontend.nvfuser.heuristics import (
+    can_schedule,
+    compute_heuristics,
+    find_compatible_schedulers,
+    schedule,
+)
 from fuser_dsl.frontend.scheduling import Axis, Schedulable, member
 from fuser_dsl.ir.schedule import ParallelType
 
@@ -14,12 +20,16 @@ __all__ = [
     "bounded_transform_backward",
     "bounded_transform_both",
     "bounded_transform_forward",
+    "can_schedule",
+    "compute_heuristics",
     "compute_inline",
+    "find_compatible_schedulers",
     "group_reductions",
     "inline_at",
     "inline_most",
     "online",
     "parallelize_like",
+    "schedule",
     "share_loops",
     "transform_like",
 ]

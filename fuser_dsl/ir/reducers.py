@@ -43,6 +43,11 @@ def _welford(a: Values, b: Values) -> Values:
     return where(empty, a[0], apply("add", a[0], step)), where(empty, a[1], spread), count
 
 
+def _finish_welford(values: Values) -> Values:
+    mean, spread, count = values
+    return where(apply("eq", count, 0), const(nan, mean.dtype), mean), spread, count
+
+
 def _extreme_position(largest: bool) -> Callable[[Values, Values], Values]:
     """(value, int64 position). As in PyTorch, a NaN wins, and of equals the first."""
 
@@ -83,7 +88,7 @@ REDUCERS = {
     "prod": Reducer(lambda _: (1,), _fold("mul", "and")),
     "max": Reducer(lambda dtype: (dtype.limits[0],), _fold("maximum", "or")),
     "min": Reducer(lambda dtype: (dtype.limits[1],), _fold("minimum", "and")),
-    "welford": Reducer(lambda _: (0, 0, 0), _welford),
+    "welford": Reducer(lambda _: (0, 0, 0), _welford, _finish_welford),
     "argmax": Reducer(lambda dtype: (dtype.limits[0], _LAST), _extreme_position(largest=True)),
     "argmin": Reducer(lambda dtype: (dtype.limits[1], _LAST), _extreme_position(largest=False)),
     "online": Reducer(lambda _: (0, -inf), _online, _finish_online),

@@ -52,8 +52,9 @@ class Rewriter:
         if x not in done:
             for node in postorder([x], stop=done.__contains__):
                 if node not in done:
-                    new = rebuild(node, tuple(done[arg] for arg in node.args))
-                    done[node] = self._rule(new) if self._rule else new
+                    args = tuple(done[arg] for arg in node.args)
+                    new = rebuild(node, args)  # which may fold to an operand, already rewritten
+                    done[node] = self._rule(new) if self._rule and new not in args else new
         return done[x]
 
     def define(self, node: Expr, value: Expr) -> None:

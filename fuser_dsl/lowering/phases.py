@@ -141,12 +141,16 @@ class Phases:
         alone = not (placement.position or placement.computed_with)
         if stage in context.math.output_stages and (alone or not context.consumers(stage)):
             return MemoryType.global_
-        count = index.bounds(elements(context, footprint(context, stage, memory)))[1]
+        count = index.constant(elements(context, footprint(context, stage, memory)))
         if alone and not any(loop.kind in GRID + BLOCK for loop in placement.loops):
-            return MemoryType.global_ if count > UNSCHEDULED_ELEMENTS else memory
-        room = context.target.near_bytes // 2 if memory is MemoryType.shared else CUDA_LOCAL_BYTES
-        size = count * sum(dtype.itemsize for dtype in context.stages[stage].dtypes)
-        return MemoryType.global_ if context.target.is_cuda and size > room else memory
+            fits = count is not None and count <= UNSCHEDULED_ELEMENTS
+        else:
+            room = (
+                context.target.near_bytes // 2 if memory is MemoryType.shared else CUDA_LOCAL_BYTES
+            )
+            each = sum(dtype.itemsize for dtype in context.stages[stage].dtypes)
+            fits = not context.target.is_cuda or (count is not None and count * each <= room)
+        return memory if fits else MemoryType.global_
 
     def _require(self, stage: int, memory: MemoryType, reason: str) -> None:
         """Refuses if the user asked for narrower memory than the stage turns out to need."""

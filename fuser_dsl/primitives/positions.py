@@ -54,16 +54,15 @@ def _compute_at(before: Schedule, stage: int, consumer: int, position: int) -> S
     path = math.downstream([stage]) & math.upstream([consumer])
     moved = [number for number in reversed(list(math.stages)) if number in path - {consumer}]
     for number in moved:
-        old = schedule.placements[number]
-        guide = next(reader for reader in math.consumers[number] if reader in path)
-        schedule = _following(schedule, number, guide, position)
-        stays_deeper = number != stage and all(
-            shares(math, schedule.placements, number, reader, depth)
-            for reader in math.consumers[number]
-            for depth in range(old.position)
+        depth, readers = schedule.placements[number].position, math.consumers[number]
+        fits = (
+            shares(math, schedule.placements, number, r, d) for r in readers for d in range(depth)
         )
-        depth = max(position, old.position) if stays_deeper else position
-        schedule = schedule.placed(number, position=depth, computed_with=0)
+        if number != stage and depth >= position and all(fits):
+            continue  # it is in those loops already, and deeper
+        guide = next(reader for reader in readers if reader in path)
+        schedule = _following(schedule, number, guide, position)
+        schedule = schedule.placed(number, position=position, computed_with=0)
 
     # Whoever else reads a moved stage must now run in the same loops.
     shared = schedule.placements[consumer].loops[:position]
