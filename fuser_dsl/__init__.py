@@ -2,11 +2,28 @@
 
 import sys
 
+from fuser_dsl import fusion, idm, pytorch_utils
 from fuser_dsl._bench import bench
 from fuser_dsl.errors import DefinitionError, FuserError, InputError, ScheduleError
 from fuser_dsl.frontend import ops, schedule
 from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.frontend.inputs import compute_tensor_descriptor
+from fuser_dsl.frontend.nvfuser.domains import IterDomain, Merge, Split
+from fuser_dsl.frontend.nvfuser.executors import (
+    FusionExecutorCache,
+    KernelExecutor,
+    LRUCache,
+    LruFusionCache,
+)
+from fuser_dsl.frontend.nvfuser.fusion import Fusion, FusionGuard, TensorViewBuilder
+from fuser_dsl.frontend.nvfuser.heuristics import SchedulerType
+from fuser_dsl.frontend.nvfuser.operations import BroadcastOp, ReshapeOp, SqueezeOp
+from fuser_dsl.frontend.nvfuser.options import CacheOp, CompileParams, LaunchParams, LoadStoreOpType
+from fuser_dsl.frontend.nvfuser.profiler import PythonProfiler
+from fuser_dsl.frontend.nvfuser.version import version
+from fuser_dsl.frontend.scalars import Scalar
 from fuser_dsl.frontend.tensor import TensorView
+from fuser_dsl.idm import IdMappingMode
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
 from fuser_dsl.pytorch.fused import fuse
@@ -14,21 +31,47 @@ from fuser_dsl.pytorch.naming import named
 from fuser_dsl.runtime.stats import stats
 
 __all__ = [
+    "BroadcastOp",
+    "CacheOp",
+    "CompileParams",
     "DataType",
     "DefinitionError",
     "FuserError",
+    "Fusion",
     "FusionDefinition",
+    "FusionExecutorCache",
+    "FusionGuard",
+    "IdMappingMode",
     "InputError",
+    "IterDomain",
+    "KernelExecutor",
+    "LRUCache",
+    "LaunchParams",
+    "LoadStoreOpType",
+    "LruFusionCache",
     "MemoryType",
+    "Merge",
     "ParallelType",
+    "PythonProfiler",
+    "ReshapeOp",
+    "Scalar",
     "ScheduleError",
+    "SchedulerType",
+    "Split",
+    "SqueezeOp",
     "TensorView",
+    "TensorViewBuilder",
     "bench",
+    "compute_tensor_descriptor",
     "fuse",
+    "fusion",
+    "idm",
     "named",
     "ops",
+    "pytorch_utils",
     "schedule",
     "stats",
+    "version",
 ]
 
 # As `os` does for `os.path`, so that `from fuser_dsl.ops import add` works.

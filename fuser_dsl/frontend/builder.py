@@ -44,7 +44,7 @@ class Builder:
         self.adopted = False  # whether it began with stages that no call declared
         self.snapshot: Math | None = None
         self._numbers: dict[str, int] = {}
-        self._chosen: set[int] = set()  # the stages that the user named
+        self.chosen: set[int] = set()  # the stages that the user named
 
     @staticmethod
     def of(math: Math) -> Builder:
@@ -67,6 +67,7 @@ class Builder:
         twin = Builder()
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         twin.sizes.requirements, twin.snapshot = dict(self.sizes.requirements), self.snapshot
+        twin.sizes.labels = dict(self.sizes.labels)
         return twin
 
     def math(self) -> Math:
@@ -99,7 +100,7 @@ class Builder:
                 while len(collection) > length:
                     collection.popitem() if isinstance(collection, dict) else collection.pop()
             self._numbers = {stage.name: number for number, stage in self.stages.items()}
-            self._chosen &= self.stages.keys()
+            self.chosen &= self.stages.keys()
             self.sizes.equalities, self.snapshot = equalities, None
             raise
         grown = any(len(part) > length for part, length in zip(declared, lengths, strict=False))
@@ -121,11 +122,11 @@ class Builder:
         """Names a stage. A name that the user chose displaces one that they did not."""
         del self._numbers[self.stages[number].name]
         holder = self._numbers.get(name)
-        if chosen and holder is not None and holder not in self._chosen:
+        if chosen and holder is not None and holder not in self.chosen:
             self._assign(holder, name)
             del self._numbers[name]
         if chosen:
-            self._chosen.add(number)
+            self.chosen.add(number)
         self._assign(number, name)
 
     def fresh_name(self, name: str) -> str:
@@ -136,10 +137,15 @@ class Builder:
     def _assign(self, number: int, name: str) -> None:
         name = self.fresh_name(name)
         self._numbers[name] = number
+        if self.stages[number].is_input:
+            for axis, size in enumerate(self.stages[number].shape):
+                self.sizes.labels[size] = f"{name}.size({axis})"
         self.stages[number], self.snapshot = replace(self.stages[number], name=name), None
 
     def size_of(self, parameter: Expr, signed: bool) -> Expr:
         """The size that an integer scalar input binds."""
         if parameter not in self.scalar_sizes:
-            self.scalar_sizes[parameter] = self.sizes.new(signed)
+            self.scalar_sizes[parameter] = size = self.sizes.new(signed)
+            given = (x for x in self.inputs if isinstance(x, ScalarInput) and x.value is parameter)
+            self.sizes.labels[size] = next(given).name
         return self.scalar_sizes[parameter]

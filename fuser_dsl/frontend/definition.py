@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextvars import Token
 from dataclasses import fields, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -17,10 +17,13 @@ from fuser_dsl.frontend.builder import Builder
 from fuser_dsl.frontend.current import defining
 from fuser_dsl.frontend.explain import Plan, explain
 from fuser_dsl.frontend.history import History, last_scheduled
+from fuser_dsl.frontend.nvfuser.extras import DefinitionExtras
+from fuser_dsl.frontend.nvfuser.profiler import profilers
 from fuser_dsl.frontend.ops.core import AnyType, as_int, declaring, handles
 from fuser_dsl.frontend.scalars import Scalar
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math, Stage
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
@@ -49,7 +52,7 @@ class _Ready(NamedTuple):
     plain: bool  # it takes tensors only, so the user's arguments are its own
 
 
-class FusionDefinition:
+class FusionDefinition(DefinitionExtras):
     """Math, and a schedule for it if you write one.
 
     >>> with FusionDefinition() as fd:
@@ -63,6 +66,7 @@ class FusionDefinition:
     sched = schedule
 
     def __init__(self) -> None:
+        super().__init__()
         self._builder = Builder()
         self._history = History(lambda: self._builder.math())
         self._handles: dict[Ref, TensorView] = {}
@@ -216,11 +220,15 @@ class FusionDefinition:
         self._adopt(scheduler, problem, chosen)
         return chosen
 
-    def execute(self, inputs: Arguments, *, device: DeviceLike | None = None) -> list[torch.Tensor]:
+    def execute(
+        self, inputs: Arguments, *, device: DeviceLike | None = None, **options: Any
+    ) -> list[torch.Tensor]:
         """Runs the fusion where its inputs live, as scheduled by hand or else automatically.
 
-        `device` says where to run a fusion that has no tensor inputs.
+        `device` says where to run a fusion that has no tensor inputs. `options` are nvFuser's.
         """
+        if options or profilers:
+            return self._observed(self._executor(), inputs, device, **options)
         ready = self._ready
         if (
             ready is None
@@ -231,14 +239,17 @@ class FusionDefinition:
         return ready.executor(inputs if ready.plain else self._arguments(inputs, device), device)
 
     def manual_execute(
-        self, inputs: Arguments, *, device: DeviceLike | None = None
+        self,
+        inputs: Arguments,
+        heuristic_params: object = None,
+        *,
+        device: DeviceLike | None = None,
     ) -> list[torch.Tensor]:
-        """Runs exactly what was scheduled, as one kernel: with no schedule, plain serial loops."""
-        if self._history.steps:
-            return self.execute(inputs, device=device)
-        if self._serial is None or self._serial.math is not self._builder.snapshot:
-            self._serial = Executor(self._math(), self._history.schedule)
-        return self._serial(self._arguments(inputs, device), device)
+        """Runs exactly what was scheduled, as one kernel: with no schedule, plain serial loops.
+
+        nvFuser needs `heuristic_params` for launch sizes. Here the schedule implies them.
+        """
+        return self._observed(self._manual_executor(), inputs, device)
 
     def explain(self, inputs: Arguments, target: TargetLike | None = None) -> Plan:
         """What `execute` would run, and why. It compiles nothing, and meta tensors will do."""
@@ -258,6 +269,9 @@ class FusionDefinition:
         if ref not in self._handles or self._handles[ref]._made_by is not made_by:
             self._handles[ref] = TensorView(self, ref, made_by)
         return self._handles[ref]
+
+    def _scalar(self, value: Expr) -> Scalar:
+        return Scalar(self, value)
 
     def _math(self) -> Math:
         """The math, once it is known to be complete."""
@@ -282,6 +296,13 @@ class FusionDefinition:
 
     def _executor(self) -> Executor:
         return self._prepared().executor
+
+    def _manual_executor(self) -> Executor:
+        if self._history.steps:
+            return self._executor()
+        if self._serial is None or self._serial.math is not self._builder.snapshot:
+            self._serial = Executor(self._math(), self._history.schedule)
+        return self._serial
 
     def _arguments(
         self, inputs: Arguments, device: DeviceLike | None = None, fresh_seed: bool = True

@@ -35,7 +35,9 @@ def tensor(
         raise DefinitionError(f"a size is -1, for any, or is not negative. The shape is {sizes}.")
     if is_cpu and sizes:
         raise DefinitionError("is_cpu is for 0-d tensors. A fusion runs where its inputs are.")
-    if contiguity is not None and not isinstance(contiguity, bool):
+    if contiguity is None or isinstance(contiguity, bool):
+        contiguity = [None if size == 1 else bool(contiguity) for size in sizes]
+    else:
         contiguity = core.as_list(contiguity, "contiguity")
         if len(contiguity) != len(sizes) or not all(c in (True, False, None) for c in contiguity):
             raise DefinitionError(

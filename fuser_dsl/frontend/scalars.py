@@ -76,6 +76,12 @@ class Scalar(ScalarInspection, Operators):
             model = index.lift(value.value)
         self._model = model or Datum(value).term
 
+    def __repr__(self) -> str:
+        sizes, dtype = self._definition._builder.sizes, self.dtype()
+        if dtype is DataType.Index or self._value.op == "const":
+            return sizes.spelled(sizes.resolve(self._value))
+        return f"<{dtype.name} {'element' if self._varies else 'scalar'}>"
+
     def dtype(self) -> DataType:
         return self._value.dtype
 
@@ -88,7 +94,7 @@ class Scalar(ScalarInspection, Operators):
     def _known(self, wanted: str, advice: str = "") -> Any:
         if (value := self._constant) is None:
             raise DefinitionError(
-                f"{self} is not known until the fusion runs, so it is no Python {wanted}.{advice}"
+                f"{self!r} is not known until the fusion runs, so it is no Python {wanted}.{advice}"
             )
         return value
 

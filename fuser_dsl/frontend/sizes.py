@@ -58,6 +58,7 @@ class Sizes:
         self.count = 0
         self.equalities = Equalities()
         self.requirements: dict[Expr, Requirement] = {}  # by condition
+        self.labels: dict[Expr, str] = {}  # of symbols, for messages
 
     def new(self, signed: bool = False) -> Expr:
         self.count += 1
@@ -70,7 +71,7 @@ class Sizes:
         """Makes every call check `condition`. Each {} in `message` shows one of `shown`."""
         condition = self.resolve(condition)
         if condition is FALSE:
-            raise DefinitionError(message.format(*(spelled(self.resolve(x)) for x in shown)))
+            raise DefinitionError(message.format(*(self.spelled(self.resolve(x)) for x in shown)))
         if condition is not TRUE:
             self.requirements.setdefault(condition, Requirement(condition, message, shown))
 
@@ -97,31 +98,31 @@ class Sizes:
             if substitute(check.condition) is not TRUE
         )
 
+    def spelled(self, x: Expr) -> str:
+        """A size or an index, as a user would write it."""
+
+        def operand(part: Expr) -> str:
+            compound = part.op in ("linear", "quotient", "residue")
+            return f"({self.spelled(part)})" if compound else self.spelled(part)
+
+        match x.op:
+            case "size":
+                return self.labels.get(x, f"size{x.value}")
+            case "linear":
+                terms = (
+                    str(k) if a is index.ONE else {1: "", -1: "-"}.get(k, f"{k} * ") + operand(a)
+                    for a, k in index.terms(x).items()
+                )
+                return " + ".join(terms).replace("+ -", "- ")
+            case "product" | "quotient" | "residue":
+                sign = {"product": " * ", "quotient": " // ", "residue": " % "}[x.op]
+                return sign.join(map(operand, x.args))
+            case "least" | "greatest":
+                operands = ", ".join(map(self.spelled, x.args))
+                return f"{'min' if x.op == 'least' else 'max'}({operands})"
+        return str(x.value)
+
 
 def literal(text: str) -> str:
     """`text` as a part of a requirement's message that shows no size."""
     return text.replace("{", "{{").replace("}", "}}")
-
-
-def spelled(x: Expr) -> str:
-    """A size or an index, as a user would write it."""
-
-    def operand(part: Expr) -> str:
-        compound = part.op in ("linear", "quotient", "residue")
-        return f"({spelled(part)})" if compound else spelled(part)
-
-    match x.op:
-        case "size":
-            return f"n{x.value}" if x.value >= 0 else f"k{-x.value}"
-        case "linear":
-            terms = [
-                str(k) if atom is index.ONE else {1: "", -1: "-"}.get(k, f"{k} * ") + operand(atom)
-                for atom, k in index.terms(x).items()
-            ]
-            return " + ".join(terms).replace("+ -", "- ")
-        case "product" | "quotient" | "residue":
-            sign = {"product": " * ", "quotient": " // ", "residue": " % "}[x.op]
-            return sign.join(map(operand, x.args))
-        case "least" | "greatest":
-            return f"{'min' if x.op == 'least' else 'max'}({', '.join(map(spelled, x.args))})"
-    return str(x.value)

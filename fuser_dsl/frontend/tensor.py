@@ -37,6 +37,11 @@ class TensorView(TensorInspection, Operators):
         return self._made
 
     @property
+    def _scheduled(self) -> Stage:
+        """The stage as the schedule has it: rfactor and caching change what a tensor computes."""
+        return self._history.schedule.math.stages[self._number]
+
+    @property
     def _shape(self) -> tuple[Expr, ...]:
         return tuple(map(self._definition._builder.sizes.resolve, self._stage.shape))
 
@@ -74,6 +79,10 @@ class TensorView(TensorInspection, Operators):
 
     def size(self, dim: int) -> Scalar:
         return call_op("size", self, dim)  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(map(self._definition._builder.sizes.spelled, self._shape))
+        return f"<{self.name}: {self.dtype().value}[{sizes}]>"
 
     def __getitem__(self, key: Any) -> Any:
         """A slice, as in PyTorch; or inside `ops.compute`, one element."""

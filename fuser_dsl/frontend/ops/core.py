@@ -144,7 +144,7 @@ def _shown(x: object) -> str:
         )
     if isinstance(x, TensorView):
         return f"the tensor {x.name}"
-    return f"the scalar {x}" if isinstance(x, Scalar) else repr(x)
+    return repr(x)
 
 
 def as_tensor(x: object) -> TensorView:

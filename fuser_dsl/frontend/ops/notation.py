@@ -20,7 +20,7 @@ from fuser_dsl.frontend.current import current_definition, defining
 from fuser_dsl.frontend.ops import core, mapping, ranges
 from fuser_dsl.frontend.ops.core import Operand, Size, op
 from fuser_dsl.frontend.scalars import Scalar, Tier
-from fuser_dsl.frontend.sizes import literal, spelled
+from fuser_dsl.frontend.sizes import literal
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
@@ -78,7 +78,7 @@ def folded(reducer: str, value: Expr, dtype: DataType, over: object) -> Scalar:
         moving = [(atom, k) for atom, k in terms.items() if ranges.varies(atom)]
         atom, k = moving[0] if len(moving) == 1 else (index.ZERO, 0)
         if k != 1 or atom.op != "var" or not atom.value.reduces or atom in variables:
-            raise DefinitionError(f"reduce over distinct axes from ops.reduce_axis, not {axis}.")
+            raise DefinitionError(f"reduce over distinct axes from ops.reduce_axis, not {axis!r}.")
         variables.append(atom)
     fold = Expr("fold", dtype, (value, *variables), reducer)
     return Scalar(core.fusion(), fold, Tier.DIMENSIONED, varies=True)
@@ -275,6 +275,7 @@ def _require_between(
     facts = (fact for fact in index.conjuncts(known) if data or not find("datum", fact))
     known = index.all_of(*facts)
     low, high = ranges.smallest(model, known), ranges.largest(model, known)
+    spelled = core.draft().sizes.spelled
     message = (
         f"the index {literal(spelled(model))} runs from {{}} to {{}}, but axis {axis} of "
         f"{literal(tensor.name)} has size {{}}. Shrink the shape, clamp the index with ops.clamp, "
