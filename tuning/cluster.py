@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from fuser_dsl import FuserError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.runtime.store_records import hardware
 from tuning import workers
-from tuning.workers import Failure, Workers
+from tuning.workers import Failure, Gone, Workers
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
@@ -32,13 +32,13 @@ class _Actor:
 
 
 class RayWorker:
-    """An actor on one node. If that node is lost, it starts again on another like it."""
+    """An actor that stays on one node, so that no device ever has two timers."""
 
     def __init__(self, node: str, target: Target, is_timer: bool) -> None:
         self.holding: object = None
         self._node, self._target, self._is_timer = node, target, is_timer
         self._actor: Any = None
-        self._hardware: str | None = None
+        self.hardware: str | None = None  # a timer's, once it is ready
         self._abandoned = False
 
     def start(self) -> None:
@@ -50,25 +50,24 @@ class RayWorker:
                 .options(
                     num_cpus=0 if self._is_timer else 1,
                     num_gpus=int(self._is_timer and self._target.is_cuda),
-                    scheduling_strategy=NodeAffinitySchedulingStrategy(self._node, soft=True),
+                    scheduling_strategy=NodeAffinitySchedulingStrategy(self._node, soft=False),
                 )
                 .remote(workers.RUNNER)
             )
 
-    def hardware(self) -> str:
+    def ready(self, attempts: int = 3) -> None:
+        if self.hardware is not None:
+            return
+        if not any(node["Alive"] and node["NodeID"] == self._node for node in ray.nodes()):
+            raise Gone
         self.start()
-        if self._hardware is None:
-            try:
-                asked = self._target if self._is_timer else None
-                self._hardware = self.call("hardware", [asked], workers.START_SECONDS)
-            except Failure as failure:
+        try:
+            asked = self._target if self._is_timer else None
+            self.hardware = self.call("hardware", [asked], workers.START_SECONDS)
+        except Failure as failure:
+            if not failure.blameless or not attempts:
                 raise FuserError(f"A Ray worker did not start ({failure}).") from None
-        return self._hardware
-
-    def ready(self) -> None:
-        found = self.hardware()
-        if self._is_timer and found != hardware(self._target):
-            raise FuserError(f"A Ray worker moved to other hardware: {found}.")
+            self.ready(attempts - 1)
 
     def call(self, method: str, arguments: Sequence[Any], timeout: float) -> Any:
         try:
@@ -88,7 +87,7 @@ class RayWorker:
         self.stop()
 
     def stop(self) -> None:
-        actor, self._actor, self._hardware, self.holding = self._actor, None, None, None
+        actor, self._actor, self.hardware, self.holding = self._actor, None, None, None
         if actor is not None:
             ray.kill(actor)
 
@@ -113,9 +112,12 @@ def ray_workers(address: str, target: Target) -> Iterator[Workers]:
         for worker in timers + builders:
             worker.start()
             cleanup.callback(worker.abandon)
-        alike = [timer for timer in timers if timer.hardware() == hardware(target)]
+        for timer in timers:
+            with suppress(Gone):
+                timer.ready()
+        alike = [timer for timer in timers if timer.hardware == hardware(target)]
         if not alike or not builders:
-            found = " and ".join(sorted({timer.hardware() for timer in timers})) or "none"
+            found = " and ".join(sorted({t.hardware for t in timers if t.hardware})) or "none"
             raise FuserError(
                 f"The Ray cluster at {address} has no node with free cores and this machine's "
                 f"hardware, {hardware(target)}. It has {found}."

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import cycle
+from itertools import count
 from typing import Any, TypeVar
 
+from fuser_dsl import FuserError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Step
 from tuning.binaries import Binary
 from tuning.runner import Job
-from tuning.workers import Failure, Worker, Workers
+from tuning.workers import Failure, Gone, Worker, Workers
 
 T = TypeVar("T")
 
@@ -22,32 +23,36 @@ UNSCALED_SECONDS = 600.0  # the timeout until the heuristic has shown what to ex
 
 class Crew:
     def __init__(self, workers: Workers) -> None:
-        self.width = len(workers.builders)
-        self._timers = workers.timers
-        self._builders = cycle(workers.builders)
+        self._builders, self._timers = list(workers.builders), list(workers.timers)
+        self._turns = count()
         self._threads = {w: ThreadPoolExecutor(1) for w in (*workers.builders, *workers.timers)}
         self._calls: list[Future[Any]] = []
 
+    @property
+    def width(self) -> int:
+        """How many candidates it can build at once."""
+        return max(1, len(self._builders))
+
     def start(self) -> None:
         """Waits for every worker, so that none is still importing while another times."""
-        for future in [self._submit(worker, worker.ready) for worker in self._threads]:
-            future.result()
+        for future in [thread.submit(w.ready) for w, thread in self._threads.items()]:
+            with suppress(Gone):
+                future.result()
 
     def build(self, problem: Problem, steps: Sequence[Step], timeout: float) -> Future[Binary]:
-        worker = next(self._builders)
         arguments = (replace(problem), steps)  # a copy leaves its cached properties behind
-        return self._submit(worker, lambda: _call(worker, None, "build", arguments, timeout))
+        return self._submit(self._builders, next(self._turns), None, "build", arguments, timeout)
 
     def time(
         self, job: Job, binaries: Sequence[Binary], timeout: float
     ) -> Iterator[tuple[int, float | Failure]]:
         """The number and the outcome of each, as it ends. Devices wait while the caller works."""
-        for first in range(0, len(binaries), len(self._timers)):
+        devices = max(1, len(self._timers))
+        for first in range(0, len(binaries), devices):
             self._settle()
-            numbers = range(first, len(binaries))
             futures = {
-                self._on_timer(timer, job, "time", [binaries[number]], timeout): number
-                for timer, number in zip(self._timers, numbers, strict=False)
+                self._submit(self._timers, number, job, "time", [binary], timeout): number
+                for number, binary in enumerate(binaries[first : first + devices], first)
             }
             for future in as_completed(futures):
                 yield futures[future], outcome(future)
@@ -55,7 +60,7 @@ class Crew:
     def ask(self, job: Job, method: str, *arguments: Any, timeout: float) -> Any:
         """One call to the first timer, with all else at rest."""
         self._settle()
-        return self._on_timer(self._timers[0], job, method, arguments, timeout).result()
+        return self._submit(self._timers, 0, job, method, arguments, timeout).result()
 
     def dismiss(self) -> None:
         """Frees the memory that the timers hold, and stops any worker that is in mid-call."""
@@ -69,14 +74,21 @@ class Crew:
                 with suppress(Failure):
                     worker.call("unload", (), UNSCALED_SECONDS)
 
-    def _on_timer(
-        self, timer: Worker, job: Job, method: str, arguments: Sequence[Any], timeout: float
-    ) -> Future[Any]:
-        return self._submit(timer, lambda: _call(timer, job, method, arguments, timeout))
+    def _submit(self, team: list[Worker], turn: int, *call: Any) -> Future[Any]:
+        """Queues `_call` with one of `team`. If that one is gone for good, another takes over."""
+        if not (members := list(team)):
+            raise FuserError("Every worker is lost. The trials so far are saved: tune again.")
+        worker = members[turn % len(members)]
 
-    def _submit(self, worker: Worker, work: Callable[[], T]) -> Future[T]:
-        future = self._threads[worker].submit(work)
-        self._calls.append(future)
+        def work() -> Any:
+            try:
+                return _call(worker, *call)
+            except Gone:
+                if worker in team:
+                    team.remove(worker)
+                return self._submit(team, turn, *call).result()
+
+        self._calls.append(future := self._threads[worker].submit(work))
         return future
 
     def _settle(self) -> None:

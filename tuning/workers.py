@@ -39,11 +39,15 @@ class Failure(Exception):  # noqa: N818
         return f"{self.cause}: {self.detail}"
 
 
+class Gone(Exception):  # noqa: N818
+    """A worker cannot be started again, since its machine has left the cluster."""
+
+
 class Worker(Protocol):
     holding: object  # the job whose inputs it has loaded
 
     def ready(self) -> None:
-        """Starts it if it is not running, and waits until it can take a call."""
+        """Starts it if it is not running, and waits until it can take a call. Raises `Gone`."""
 
     def call(self, method: str, arguments: Sequence[Any], timeout: float) -> Any:
         """Raises `Failure`. After a crash or a hang it is stopped."""

@@ -6,13 +6,13 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import update_wrapper
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.progress import Progress
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fuser_dsl import FuserError, testing, timing
 from fuser_dsl.runtime import choice
@@ -73,10 +73,7 @@ def bench(
         for case in found:
             args = case.arguments()
             ours = case.step(case.fused)
-            try:
-                testing.assert_matches(_as_checked(ours, case), args)
-            except AssertionError as error:
-                raise FuserError(f"{case}: {error}") from None
+            _check(case, args)
             times = _race(case, args, {"fused": ours})
             share, spread = times["fused"].share_of_limit, times["fused"].spread
             rows.append(
@@ -140,13 +137,16 @@ def _under(mode: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return choice.tuning_mode(mode)(function)
 
 
-def _as_checked(ours: Callable[..., Any], case: Case) -> Callable[..., Any]:
-    """`ours`, known to `assert_matches` as a fused form of the plain function."""
+def _check(case: Case, args: list[Tensor]) -> None:
+    def results(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
+        leaves = tree_leaves(case.step(function)(*map(timing.replica, inputs)))
+        return [x.detach() for x in leaves if isinstance(x, Tensor)]
 
-    def checked(*args: Tensor) -> Any:
-        return ours(*args)
-
-    return update_wrapper(checked, case.step(case.fused.function))
+    with case.blamed():
+        wide = [x.double() if x.is_floating_point() else x for x in args]
+        exact, native = results(case.fused.function, wide), results(case.fused.function, args)
+    if fault := testing.mismatch(results(case.fused, args), exact, native):
+        raise FuserError(f"{case} does not match PyTorch in float64: {fault}.")
 
 
 def _seconds(times: dict[str, timing.Timing]) -> Row:
