@@ -97,12 +97,12 @@ class Stopwatch:
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
         with torch.cuda.device(self._device):
-            start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             graph.replay()  # keeps the GPU busy while the timed replays are queued
-            start.record(torch.cuda.current_stream())
+            start.record()
             for _ in range(self._repeats):
                 graph.replay()
-            end.record(torch.cuda.current_stream())
+            end.record()
             end.synchronize()
             return start.elapsed_time(end) / 1000
 

@@ -15,7 +15,7 @@ Of equal merges the smallest goes first, so a stage is shown to the schedulers O
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 from itertools import pairwise
@@ -31,7 +31,8 @@ from fuser_dsl.runtime.registry import Scheduler
 from fuser_dsl.runtime.segments import Extractor, Segment, between, operands, tensor_name
 
 MAX_OPERANDS = 400  # of one kernel: with its scratch they must fit CUDA's 4 KB of parameters
-_MAX_RECOMPUTED = 32  # stages, for one tensor
+_MAX_RECOMPUTED = 24  # stages in one kernel, or arithmetic would cost more than memory did
+_MAX_BETWEEN = 8  # kernels that a merge may take in only because they lie on the way
 _PIECES = 8  # that a refused atom is broken into
 
 
@@ -68,7 +69,10 @@ class Segmenter:
         self._views = self.flow.views(relabelling=True)
         self._required = self.flow.required | set(self._views.values())
         self._partition = Partition(self._accepted_atoms(), self._required)
-        while self._merge_by_traffic() or self._merge_connected() or self._recompute():
+        while self._merge_by_traffic() or self._merge_connected():
+            pass
+        self._recompute()
+        while self._merge_by_traffic():
             pass
         return [self._part(group) for group in self._partition.running_order()]
 
@@ -159,21 +163,20 @@ class Segmenter:
             for head in sorted(owned)
         }
 
-    def _objection(self, hull: Set[Group]) -> str | None:
-        """Why these groups cannot be one kernel."""
+    def _objection(self, groups: Collection[Group], hull: Set[Group]) -> str | None:
+        """Why `groups` cannot be one kernel, together with the rest of their hull."""
         for group in self._partition.in_order(hull):
             if call := self._math.stages[min(group.outputs).stage].library:
                 return f"the library call {call.name} must run between them"
             if group.sealed:
                 return f"the view {tensor_name(self._math, min(group.outputs))} lies between them"
+        if len(hull) - len(groups) > _MAX_BETWEEN:
+            return f"{len(hull) - len(groups)} other kernels must run between them"
         refusal = self.verdict(self._partition.union(hull)).refusal
         return refusal and f"no scheduler takes both sides ({refusal})"
 
     def _try(self, groups: Collection[Group]) -> bool:
-        if len(groups) < 2:
-            return False
-        hull = self._partition.hull(groups)
-        if any(group.sealed for group in hull) or self._objection(hull):
+        if len(groups) < 2 or self._objection(groups, hull := self._partition.hull(groups)):
             return False
         self._partition.merge(hull)
         return True
@@ -235,46 +238,44 @@ class Segmenter:
                         pending += touching.pop((ref, depth), ())
             yield component
 
-    def _recompute(self) -> bool:
-        stored = self._partition.maker.keys() - self._required - self._stretched
-        return sum(map(self._try_recomputing, sorted(stored, reverse=True))) > 0
+    def _recompute(self) -> None:
+        repeated: Counter[Group] = Counter()  # how many stages each kernel has taken on
+        for ref in sorted(self._partition.maker.keys() - self._required - self._stretched):
+            maker, readers = self._partition.maker[ref], self._partition.readers(ref)
+            room = _MAX_RECOMPUTED - max(repeated[group] for group in readers)
+            if maker.sealed or not (recipe := self._recipe(ref, maker, room)):
+                continue
+            sources, stages = recipe
+            for old, new in self._without_storing(ref, sources).items():
+                self._partition.replace(old, new)
+                repeated[new] = repeated[old] + (stages if old in readers else 0)
 
-    def _try_recomputing(self, ref: Ref) -> bool:
-        """Has the readers of `ref` make it themselves, if that moves fewer bytes."""
-        partition, cost = self._partition, self.flow.bytes
-        maker, readers = partition.maker[ref], partition.readers(ref)
-        if any(group.sealed for group in (maker, *readers)):
-            return False
-        if (sources := self._sources(ref, maker)) is None:
-            return False
-        exported = sources - maker.reads - maker.outputs
-        added = sum(cost(x) for group in readers for x in sources - group.reads)
-        if added + sum(map(cost, exported)) >= cost(ref) * (1 + len(readers)):
-            return False
-        outputs = maker.outputs - {ref} | exported
-        changed = {group: Group(group.outputs, group.reads - {ref} | sources) for group in readers}
-        changed[maker] = Group(outputs, frozenset(between(self._math, outputs, maker.reads)[1]))
-        if any(self.verdict(group).refusal for group in changed.values()):
-            return False
-        for old, new in changed.items():
-            partition.replace(old, new)
-        return True
-
-    def _sources(self, ref: Ref, maker: Group) -> set[Ref] | None:
-        """The stored tensors and reductions that `ref` comes from, if it takes few stages."""
+    def _recipe(self, ref: Ref, maker: Group, room: int) -> tuple[set[Ref], int] | None:
+        """The stored tensors and reductions that `ref` comes from, and in how many stages."""
         sources: set[Ref] = set()
-        stored = maker.reads | maker.outputs
+        stored = (maker.reads | maker.outputs) - {ref}
         seen, pending = {ref}, [ref]
-        while pending:
+        while pending and len(seen) - len(sources) - len(pending) <= room:
             stage = self._math.stages[(current := pending.pop()).stage]
-            if stage.reduction or (current != ref and current in stored):
+            if stage.reduction or current in stored:
                 sources.add(current)
             else:
                 pending += [x for x in operands(stage) if x not in seen]
                 seen.update(pending)
-            if len(seen) > _MAX_RECOMPUTED:
-                return None
-        return None if ref in sources else sources
+        stages = len(seen) - len(sources)
+        return None if stages > room or ref in sources else (sources, stages)
+
+    def _without_storing(self, ref: Ref, sources: Set[Ref]) -> dict[Group, Group]:
+        """What changes if its readers make `ref` from `sources`; nothing, unless that pays."""
+        maker, readers = self._partition.maker[ref], self._partition.readers(ref)
+        exported = sources - maker.reads - maker.outputs
+        added = [*exported, *(x for group in readers for x in sources - group.reads)]
+        if sum(map(self.flow.bytes, added)) >= self.flow.bytes(ref) * (1 + len(readers)):
+            return {}
+        outputs = maker.outputs - {ref} | exported
+        changed = {group: Group(group.outputs, group.reads - {ref} | sources) for group in readers}
+        changed[maker] = Group(outputs, frozenset(between(self._math, outputs, maker.reads)[1]))
+        return {} if any(self.verdict(new).refusal for new in changed.values()) else changed
 
     def _part(self, group: Group) -> Part:
         cuts = tuple(self._cuts(group))
@@ -305,5 +306,5 @@ class Segmenter:
             elif call:
                 reason = f"the library call {call.name} reads it"
             else:
-                reason = self._objection(partition.hull([maker, group])) or ""
+                reason = self._objection((maker, group), partition.hull((maker, group))) or ""
             yield Cut(tensor_name(self._math, ref), self.flow.bytes(ref), reason)
