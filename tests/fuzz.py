@@ -1,7 +1,7 @@
 """Runs random schedules until enough are accepted, and prints a script for each kind of failure.
 
     python tests/fuzz.py simulator --accepted 5000 --processes 2
-    python tests/fuzz.py cpu --seeds 120:121
+    python tests/fuzz.py cpu --mode schedulers --seeds 120:121
     compute-sanitizer --tool racecheck python tests/fuzz.py cuda --accepted 100 --processes 0
 
 The scripts run with PYTHONPATH=tests.
@@ -15,43 +15,45 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 from multiprocessing.connection import wait
 
-from support.fuzzing.trials import BACK_ENDS, Outcome, trial
+from support.fuzzing.trials import BACK_ENDS, MODES, Outcome, trial
 
 PATIENCE = 300  # seconds for one seed, shrinking included
 
 
-def serve(connection, back_end):
+def serve(connection, kind):
     faulthandler.enable()
     seen = set()
-    while True:
-        seed = connection.recv()
-        faulthandler.dump_traceback_later(PATIENCE, exit=True)
-        connection.send(shrunk_if_new(seed, back_end, seen))
-        faulthandler.cancel_dump_traceback_later()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            seed = connection.recv()
+            faulthandler.dump_traceback_later(PATIENCE, exit=True)
+            connection.send(shrunk_if_new(seed, kind, seen))
+            faulthandler.cancel_dump_traceback_later()
 
 
-def shrunk_if_new(seed, back_end, seen):
-    outcome = trial(seed, back_end, shrink=lambda kind: kind not in seen)
+def shrunk_if_new(seed, kind, seen):
+    outcome = trial(seed, *kind, shrink=lambda failure: failure not in seen)
     seen.add(outcome.kind)
     return outcome
 
 
-def in_this_process(seeds, back_end):
+def in_this_process(seeds, kind):
     seen = set()
-    return (shrunk_if_new(seed, back_end, seen) for seed in seeds)
+    return (shrunk_if_new(seed, kind, seen) for seed in seeds)
 
 
-def in_workers(seeds, back_end, processes):
+def in_workers(seeds, kind, processes):
     """Outcomes as they come. A worker that dies is a failure of its seed, and is replaced."""
     context, running = multiprocessing.get_context("spawn"), {}
 
     def give(seed, connection=None):
         if connection is None:
             connection, theirs = context.Pipe()
-            context.Process(target=serve, args=(theirs, back_end), daemon=True).start()
+            context.Process(target=serve, args=(theirs, kind), daemon=True).start()
             theirs.close()
         connection.send(seed)
         running[connection] = seed
@@ -75,6 +77,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("back_end", choices=BACK_ENDS, help="nvrtc only compiles")
+    parser.add_argument("--mode", choices=MODES, default="hand", help="who schedules what")
     parser.add_argument("--seeds", default="0:", metavar="START:[STOP]")
     parser.add_argument("--accepted", type=int, default=300, help="stop after this many")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="or after this long")
@@ -82,10 +85,11 @@ def main():
     options = parser.parse_args()
     start, _, stop = options.seeds.partition(":")
     seeds = iter(range(int(start or 0), int(stop or sys.maxsize)))
+    kind = options.back_end, options.mode
     if options.processes:
-        outcomes = in_workers(seeds, options.back_end, options.processes)
+        outcomes = in_workers(seeds, kind, options.processes)
     else:
-        outcomes = in_this_process(seeds, options.back_end)
+        outcomes = in_this_process(seeds, kind)
 
     counts, failures, drawn, accepted, began = Counter(), {}, 0, 0, time.monotonic()
     for outcome in outcomes:
@@ -98,8 +102,8 @@ def main():
         if accepted >= options.accepted or time.monotonic() - began > options.seconds:
             break
     print(", ".join(f"{name} {count}" for name, count in counts.most_common()))
-    for kind, failed in failures.items():
-        print(f"{len(failed)} x {kind}: seeds {failed[:8]}")
+    for failure, failed in failures.items():
+        print(f"{len(failed)} x {failure}: seeds {failed[:8]}")
     failed = sum(map(len, failures.values()))
     print(f"{options.back_end}: {drawn} drawn, {accepted} accepted and right, {failed} failed")
     return bool(failures)

@@ -109,16 +109,15 @@ def _piece(stage: Stage, grid: _Grid) -> list[Tensor]:
     else:
         reduction = stage.reduction
         identity = grid.evaluate(REDUCERS[reduction.reducer].identity(dtypes))
+        shape, values = (*grid.shape[:rank], *[1] * len(stage.reduced)), identity
         if all(grid.shape[rank:]):
-            guard, *values = grid.evaluate([reduction.guard, *stage.values])
+            shape, (guard, *values) = grid.shape, grid.evaluate([reduction.guard, *stage.values])
             if not guard.all():
                 values = [torch.where(guard, x, y) for x, y in zip(values, identity, strict=True)]
-            # The last dimension stands in for the reduced ones, if there are none.
-            values = [x.expand(grid.shape).unsqueeze(-1) for x in values]
-            dims = tuple(range(rank, len(grid.shape) + 1))
-            values = fold(reduction.reducer, values, dims, dtypes[0], reduction.partial)
-        else:
-            values = identity
+        # The last dimension stands in for the reduced ones, if there are none.
+        values = [x.expand(shape).unsqueeze(-1) for x in values]
+        dims = tuple(range(rank, len(shape) + 1))
+        values = fold(reduction.reducer, values, dims, dtypes[0], reduction.partial)
         values = [x.reshape(x.shape[:rank]) for x in values]
     return [
         arithmetic.stored(arithmetic.cast(x, old, new), new).expand(grid.shape[:rank])

@@ -159,7 +159,8 @@ def fold(
             _, spread, counts = values
             count = total(counts)
             mean = total(x * counts) / count.clamp(min=1)
-            return [mean, total(spread + (x - mean).square() * counts), count]
+            spread = total(spread + (x - mean).square() * counts)
+            return [mean if partial else mean.masked_fill(count == 0, nan), spread, count]
         case "online":
             tops = values[1]
             top = extreme(tops, largest=True)

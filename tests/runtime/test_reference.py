@@ -173,6 +173,12 @@ def test_a_reduction_of_nothing_is_its_identity(reducer, identity):
     assert evaluate(math, [x])[0].tolist() == [identity] * 2
 
 
+def test_the_mean_of_nothing_is_nan():
+    x, (element, _) = torch.empty(2, 0), REDUCTIONS["welford"]
+    math = math_of([x], x.shape, lambda i, r, read: element(read(i, r), r), "welford", 1)
+    assert_equal(torch.stack(evaluate(math, [x])), [[nan, nan], [0, 0], [0, 0]])
+
+
 def test_broadcast_reads_take_no_memory():
     class Largest(TorchDispatchMode):
         bytes = 0

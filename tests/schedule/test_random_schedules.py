@@ -1,10 +1,16 @@
 """A random schedule is refused or right. `tests/fuzz.py` runs more of them."""
 
-from collections import Counter
+import re
+from dataclasses import replace
 
 import pytest
-from support.fuzzing.trials import trial
+from support.fuzzing import trials
+from support.fuzzing.trials import survey, trial
 
+from fuser_dsl.ir import scalar
+from fuser_dsl.ir.expr import TRUE
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.lowering import lower, nest
 from fuser_dsl.primitives import PRIMITIVES
 
 CONSTRUCTS = {
@@ -23,25 +29,52 @@ CONSTRUCTS = {
 
 
 @pytest.mark.parametrize(
-    ("back_end", "seeds", "expected"),
+    ("back_end", "mode", "seeds", "expected"),
     [
-        ("simulator", range(400), CONSTRUCTS | set(PRIMITIVES)),
-        ("cpu", range(1000, 1080), {"grid reduction", "wide access"}),
-        ("nvrtc", range(2000, 2030), {"shared memory", "wide access"}),
-        pytest.param("cuda", range(200), CONSTRUCTS, marks=pytest.mark.gpu),
+        ("simulator", "hand", range(150), CONSTRUCTS | set(PRIMITIVES)),
+        ("simulator", "stencils", range(500, 530), {"compute_at", "shared memory"}),
+        ("cpu", "hand", range(1000, 1030), {"grid reduction", "wide access"}),
+        ("nvrtc", "hand", range(2000, 2015), {"shared memory", "wide access"}),
+        pytest.param("cuda", "hand", range(200), CONSTRUCTS, marks=pytest.mark.gpu),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["simulator", "stencils", "cpu", "nvrtc", "cuda"],
 )
-def test_random_schedules_are_refused_or_right(back_end, seeds, expected, record_property):
-    accepted, counts = 0, Counter()
-    for seed in seeds:
-        outcome = trial(seed, back_end)
-        if outcome.kind:
-            pytest.fail(outcome.report, pytrace=False)
-        accepted += outcome.accepted
-        counts += outcome.counts
-    print(f"{accepted} of {len(seeds)} accepted: {dict(counts)}")
-    record_property("accepted", accepted)
-    assert accepted >= 0.8 * len(seeds)
-    assert counts["steps taken"] >= 5 * accepted
+def test_random_schedules_are_refused_or_right(back_end, mode, seeds, expected):
+    counts = survey(seeds, back_end, mode)
+    assert counts["accepted"] >= 0.8 * len(seeds)
+    assert counts["steps taken"] >= 5 * counts["accepted"]
     assert expected - counts.keys() == set()
+
+
+def without_barriers(statement):
+    return nest.If(TRUE, ()) if isinstance(statement, nest.Barrier) else statement
+
+
+def subtracting(statement):
+    wrong = Rewriter(rule=lambda x: scalar.apply("sub", *x.args) if x.op == "add" else x)
+    return nest.rewritten((statement,), wrong)[0]
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "message"),
+    [(without_barriers, "a race|unwritten"), (subtracting, "the kernel is wrong")],
+)
+def test_a_broken_lowering_is_caught_and_printed_as_a_script(sabotage, message, monkeypatch):
+    def broken(body):
+        return tuple(sabotage(nest.with_bodies(statement, broken)) for statement in body)
+
+    def lower_badly(schedule, problem):
+        program = lower(schedule, problem)
+        launches = tuple(replace(each, body=broken(each.body)) for each in program.launches)
+        return replace(program, launches=launches)
+
+    monkeypatch.setattr(trials, "lower", lower_badly)
+    outcomes = (
+        trial(seed, "simulator", shrink=lambda kind: re.search(message, kind)) for seed in range(60)
+    )
+    report = next(o.report for o in outcomes if o.kind and re.search(message, o.kind))
+    script = report.partition("Traceback")[0]
+    with pytest.raises(AssertionError, match=message):
+        exec(script, {})
+    monkeypatch.undo()
+    exec(script, {})

@@ -1,4 +1,4 @@
-"""Schedules that other compilers have got wrong. Each runs on the CPU, in the simulator and on CUDA."""
+"""Schedules that other compilers have got wrong, on the CPU, in the simulator and on CUDA."""
 
 import pytest
 import torch
@@ -29,9 +29,9 @@ def result(fd, back_end, *args, dynamic=False):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_second_rfactor_of_an_uneven_split(back_end, n, dynamic):
     fd, _, total = reduction(ops.sum)
-    total.split(0, 8).rfactor([1])
+    total.split(0, 8).rfactor([1]).set_memory_type(MemoryType.global_)
     assert result(fd, back_end, ar(n) + 1, dynamic=dynamic) == n * (n + 1) / 2
-    total.split(0, 2).rfactor([1])
+    total.split(0, 2).rfactor([1]).compute_at(total, 1)
     assert result(fd, back_end, ar(n) + 1, dynamic=dynamic) == n * (n + 1) / 2
 
 

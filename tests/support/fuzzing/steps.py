@@ -4,6 +4,9 @@ A recipe yields the lines of a schedule that a person might write, with its choi
 random. A move yields one call of any kind. The caller runs each line before it asks for the next.
 """
 
+from itertools import combinations
+
+from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.ir.schedule import ParallelType
 
 FACTORS = (1, 2, 2, 3, 4, 4, 4, 5, 7, 8, 8, 16, 32)
@@ -18,19 +21,23 @@ class Scheduling:
     def __init__(self, fd, random, softmaxes):
         self._fd, self.random, self.softmaxes = fd, random, softmaxes
 
-    def lines(self):
+    def lines(self, recipes):
         """One or two recipes with a few moves mixed in, or else moves alone."""
         random = self.random
-        if self.softmaxes and self.chance(0.4):
+        if self.softmaxes and self.chance(0.5):
             yield "schedule.online(fd[{!r}], fd[{!r}])".format(*random.choice(self.softmaxes))
         noise = random.choice([0, 0, 0.1, 0.3])
-        recipes = random.choices(*zip(*RECIPES.items(), strict=True), k=random.choice([1, 1, 1, 2]))
+        recipes = random.choices(*zip(*recipes.items(), strict=True), k=random.choice([1, 1, 1, 2]))
         for recipe in recipes:
             for line in recipe(self):
+                known = self.names()
                 yield line
+                known |= self.names()
                 if self.chance(noise):
                     yield from move(self)
-        for _ in range(random.choice([0, 0, 1, 2, 4])):
+                if not known <= self.names():  # the recipe may need what is gone
+                    break
+        for _ in range(random.choice([0, 0, 1, 2, 4, 10])):
             yield from move(self)
 
     @property
@@ -43,6 +50,9 @@ class Scheduling:
 
     def chance(self, probability):
         return self.random.random() < probability
+
+    def names(self):
+        return {(number, stage.name) for number, stage in self.math.stages.items()}
 
     def tv(self, stage):
         return f"fd[{self.schedule.name(stage)!r}]"
@@ -74,6 +84,11 @@ class Scheduling:
 
     def some(self, stages, probability=0.5):
         return [stage for stage in stages if self.chance(probability)]
+
+    def independent(self, stages):
+        """The pairs, among those still in the schedule, in which neither needs the other."""
+        present = [stage for stage in self.math.stages if stage in stages]
+        return [(a, b) for a, b in combinations(present, 2) if a not in self.math.upstream([b])]
 
     def newest(self):
         return min(self.schedule.placements)
@@ -133,7 +148,7 @@ def move(s):
         f"{s.tv(s.newest())}.named('copy{random.randrange(9)}')": 0.3 * (s.newest() < 0),
         f"schedule.group_reductions({s.tvs(s.some(reductions, 0.8))})": 1,
         f"schedule.online({s.tv(reductions[0])}, {s.tv(reduction)})": 0.3,
-        f"{tv}.split({random.choice([axis, 9, 'None'])}, {random.choice([0, -2, 1.5, 10**6])})": 0.3,
+        f"{tv}.split({random.choice([axis, 9, None])}, {random.choice([0, -2, 1.5, 10**6])})": 0.3,
         "fd.undo()": 0.3,
     }
     yield random.choices(list(calls), list(calls.values()))[0]
@@ -154,6 +169,8 @@ def cached(s):
     """Copies of some inputs and outputs, and some tensors inlined."""
     for stage in s.some(s.stages(lambda stage: stage.is_input), s.random.choice([0, 0.5, 1])):
         yield f"{s.tv(stage)}.cache_after()"
+    for stage in s.some(sorted(n for n in s.math.output_stages if s.math.consumers[n])):
+        yield f"{s.tv(stage)}.cache_fork()"
     for stage in s.some(sorted(s.math.output_stages), s.random.choice([0, 0.5, 1])):
         yield f"{s.tv(stage)}.cache_before()"
     for stage in s.some(
@@ -194,11 +211,13 @@ def spread(s, reference):
         )
     elif s.chance(0.8):
         yield f"schedule.inline_at({s.tv(reference)}, {s.position(reference)}, True)"
+    for stage in s.some(s.stages(), s.random.choice([0, 0, 0.5])):
+        yield f"{s.tv(stage)}.compute_with({s.random.choice([-1, s.position(stage)])})"
 
 
 def pipelined(s):
     copies = s.stages(lambda stage: stage.is_copy)
-    for stage in s.some([n for n in copies if s.schedule.placements[n].position], 0.3):
+    for stage in s.some([n for n in copies if s.schedule.placements[n].position], 0.45):
         if s.chance(0.6):
             yield f"{s.tv(stage)}.set_memory_type('shared')"
         yield circular_buffer(s, stage)
@@ -253,8 +272,8 @@ def reduction(s):
     if early:
         yield f"schedule.transform_like({tv})"
         yield f"schedule.parallelize_like({tv})"
-        if len(reductions) > 1 and s.chance(0.5):
-            yield f"schedule.group_reductions({s.tvs(s.random.sample(reductions, 2))})"
+        if (pairs := s.independent(reductions)) and s.chance(0.7):
+            yield f"schedule.group_reductions({s.tvs(s.random.choice(pairs))})"
     serial = (ParallelType.serial, ParallelType.unroll)
     for each in s.some(reductions if early else [stage], 0.6):
         for _ in range(s.random.choice([1, 1, 2])):
@@ -286,17 +305,21 @@ def tiled(s):
         if kinds and s.chance(0.15 if depth in s.reducing(stage) else 0.6):
             yield f"{tv}.parallelize({depth}, {kinds.pop(random.choice([0, 0, 0, -1]))!r})"
     elementwise = [n for n in s.stages(lambda x: x.values and not x.reduction) if n >= 0]
-    for producer in s.some([n for n in elementwise if n in s.math.upstream([stage]) - {stage}]):
+    inlinable = [n for n in elementwise if n in s.math.upstream([stage]) - {stage}]
+    for producer in s.some(inlinable, random.choice([0, 0.3, 0.7])):
         yield f"{s.tv(producer)}.compute_inline()"
     producers = [n for n in s.math.stages if n in s.math.upstream([stage]) - {stage}]
-    for producer in s.some(reversed(producers), 0.7):
+    for producer in s.some(reversed(producers), random.choice([0.7, 1])):
         if s.math.stages[producer].is_input:
             yield f"{s.tv(producer)}.cache_after()"
             producer = min(s.newest(), producer)
         elif s.schedule.placements[producer].inlined:
             continue
-        position = random.choice([count, count, count, s.position(stage)])
-        yield f"{s.tv(producer)}.compute_at({tv}, {position})"
+        consumer, position = stage, random.choice([count, count, count, s.position(stage)])
+        if s.chance(0.2) and (readers := computed(s.schedule).consumers.get(producer)):
+            consumer = random.choice(readers)
+            position = s.position(consumer)
+        yield f"{s.tv(producer)}.compute_at({s.tv(consumer)}, {position})"
         if s.chance(0.7):
             yield from cooperative(s, producer)
 
@@ -327,3 +350,4 @@ def heuristic(s):
 
 
 RECIPES = {heuristic: 1, moves: 3, pointwise: 2, reduction: 4, tiled: 4}
+STENCIL_RECIPES = {heuristic: 1, moves: 1, pointwise: 1, tiled: 9}

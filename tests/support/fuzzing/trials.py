@@ -19,16 +19,17 @@ from fuser_dsl.display.source import schedule_source
 from fuser_dsl.ir.problem import H100
 from fuser_dsl.ir.schedule import Step
 from fuser_dsl.lowering import lower
-from fuser_dsl.runtime import kernels, reference
+from fuser_dsl.runtime import kernels, reference, registry
 from fuser_dsl.runtime.arguments import problem_for
 from support.fuzzing import features
+from support.fuzzing.families import FAMILIES
 from support.fuzzing.fusions import Drawing, Value, eagerly, sample
-from support.fuzzing.steps import Scheduling
+from support.fuzzing.steps import RECIPES, STENCIL_RECIPES, Scheduling
 from support.simulator import simulate
 
 # "nvrtc" compiles for CUDA and runs nothing.
 BACK_ENDS = ("cpu", "simulator", "cuda", "nvrtc")
-MAX_WORK = {"simulator": 150_000}  # statements run, beyond which a schedule is cut short
+MAX_WORK = {"simulator": 400_000}  # statements run, beyond which a schedule is cut short
 MAX_STATEMENTS = 1500  # after unrolling, likewise
 
 
@@ -47,19 +48,21 @@ class Case:
         lines = [*map(line, self.values), *(f"fd.add_output({v})" for v in self.outputs)]
         return "\n    ".join(["with FusionDefinition() as fd:", *lines])
 
-    def arguments(self):
-        return f"args = [{', '.join(v.argument for v in self.values if v.argument)}]"
+    def opening(self, back_end):
+        arguments = ", ".join(v.argument for v in self.values if v.argument)
+        problem = f"problem_of(fd, args, {back_end!r}, {list(self.dynamic)})"
+        return f"{self.definition()}\nargs = [{arguments}]\nproblem = {problem}"
 
     def script(self, back_end):
-        dynamic = f", dynamic={list(self.dynamic)}" if self.dynamic else ""
-        check = f"check(fd, args, {back_end!r}{dynamic})"
         header = "from support.fuzzing.trials import *"
-        return "\n".join([header, self.definition(), self.arguments(), *self.steps, check])
+        check = f"check(fd, args, {back_end!r}, {list(self.dynamic)})"
+        return "\n".join([header, self.opening(back_end), *self.steps, check])
 
-    def start(self):
+    def start(self, back_end):
         names = {"FusionDefinition": FusionDefinition, "ops": ops, "schedule": schedule}
         names |= {"torch": torch, "sample": sample}
-        exec(f"{self.definition()}\n{self.arguments()}", names)
+        names |= {"problem_of": problem_of, "use_scheduler": use_scheduler}
+        exec(self.opening(back_end), names)
         return names
 
 
@@ -72,18 +75,20 @@ class Outcome:
     report: str = ""
 
 
-def trial(seed, back_end, shrink=lambda kind: True):
+def trial(seed, back_end, mode="hand", shrink=lambda kind: True):
     generator, outcome = random.Random(seed), Outcome(seed)
-    drawing = Drawing(generator)
-    values, outputs = drawing.draw()
-    dynamic = [n for n in range(6) if drawing.chance(0.5)] * (
-        drawing.symbolic and drawing.chance(0.7)
+    choose, weights, most = MODES[mode]
+    family = generator.choices(list(weights), list(weights.values()))[0]
+    drawing = Drawing(
+        generator, most * (1 if back_end == "simulator" else generator.choice([1, 16]))
     )
-    case, steps = Case(tuple(values), tuple(outputs), tuple(dynamic)), []
+    values, outputs = drawing.draw(FAMILIES[family])
+    dynamic = [n for n in range(6) if drawing.chance(0.5)] if drawing.chance(0.7) else []
+    case, steps = Case(tuple(values), tuple(outputs), tuple(dynamic * drawing.symbolic)), []
     try:
-        names = case.start()
+        names = case.start(back_end)
         fd = names["fd"]
-        for line in Scheduling(fd, generator, drawing.softmaxes).lines():
+        for line in choose(names, drawing, family):
             steps.append(line)
             if not _take(line, names):
                 steps.pop()
@@ -91,10 +96,12 @@ def trial(seed, back_end, shrink=lambda kind: True):
         # Some schedules are refused only as a whole. What is left of them is still worth running.
         while (program := _lowered(fd, names["args"], back_end, case.dynamic)) is None:
             outcome.counts["schedules cut short"] += 1
-            if not (taken := len(fd._history.steps)):
+            if not (taken := len(fd._history.steps)) or mode == "schedulers":
                 return outcome
             steps.append(f"fd.undo({generator.randint(1, (taken + 3) // 4)})")
             exec(steps[-1], names)
+        if not fd._history.steps:
+            return outcome
         _verify(case, names, back_end, program)
     except Exception as error:
         case, outcome.kind = replace(case, steps=tuple(steps)), _kind(error)
@@ -103,11 +110,63 @@ def trial(seed, back_end, shrink=lambda kind: True):
         frames = traceback.format_exception(error, limit=-3, chain=False)
         outcome.report = f"# seed {seed}\n{case.script(back_end)}\n{''.join(frames)}"
         return outcome
-    if taken := fd._history.steps:
-        outcome.accepted = True
-        outcome.counts["steps taken"] += len(taken)
-        outcome.counts.update(features.of(fd._history.schedule, program))
+    outcome.accepted = True
+    outcome.counts["steps taken"] += len(fd._history.steps)
+    outcome.counts.update(features.of(fd._history.schedule, program))
+    outcome.counts.update(re.findall(r"^use_scheduler\(fd, problem, '(\w+)'", "".join(steps)))
     return outcome
+
+
+def survey(seeds, back_end, mode):
+    """Counts what was accepted, and fails at the first failure."""
+    counts = Counter()
+    for seed in seeds:
+        outcome = trial(seed, back_end, mode)
+        if outcome.kind:
+            raise AssertionError(outcome.report)
+        counts += outcome.counts + Counter(accepted=outcome.accepted)
+    print(f"Of {len(seeds)} schedules: {dict(counts.most_common())}")
+    return counts
+
+
+def _by_hand(names, drawing, family):
+    recipes = STENCIL_RECIPES if family in ("stencil", "image") else RECIPES
+    return Scheduling(names["fd"], drawing.random, drawing.softmaxes).lines(recipes)
+
+
+def _by_a_scheduler(names, drawing, _):
+    """One that accepts, with its suggestion or with other params from its space."""
+    problem, generator = names["problem"], drawing.random
+    willing = [s for s in registry.schedulers().values() if not registry.refusal(s, problem)]
+    if willing:
+        # The first is the one that would be used, and the least often willing.
+        scheduler = willing[0] if drawing.chance(0.7) else generator.choice(willing)
+        share = generator.choice([0, 0, 0.4, 1, 1])
+        space = scheduler.space(problem).items()
+        params = {name: generator.choice(xs) for name, xs in space if drawing.chance(share)}
+        yield f"use_scheduler(fd, problem, {scheduler.name!r}, {params})"
+
+
+def use_scheduler(fd, problem, name, params):
+    """A scheduler may refuse params that it did not suggest, and sizes that it cannot see."""
+    scheduler = registry.schedulers()[name]
+    if registry.refusal(scheduler, problem):
+        return
+    try:
+        scheduled = scheduler.apply(problem, replace(scheduler.suggest(problem), **params))
+        lower(scheduled, problem)
+    except ScheduleError as error:
+        assert params or problem.dynamic, f"{name} refuses its own suggestion: {error}"
+        raise
+    fd._history.adopt(scheduled)
+
+
+# Who schedules, the weights of the families of fusions, and the most elements in a simulated input.
+MODES = {
+    "hand": (_by_hand, {"any": 38, "stencil": 8, "rows": 2, "gradient": 1, "empty": 1}, 1500),
+    "stencils": (_by_hand, {"stencil": 2, "image": 1}, 1500),
+    "schedulers": (_by_a_scheduler, dict.fromkeys(FAMILIES, 4) | {"empty": 1}, 5000),
+}
 
 
 def check(fd, args, back_end, dynamic=(), expected=None, program=None):
@@ -124,8 +183,8 @@ def check(fd, args, back_end, dynamic=(), expected=None, program=None):
 
 def execute(fd, args, back_end, dynamic=(), program=None):
     """The outputs of `fd` as scheduled, on the CPU."""
-    args, scheduled = _placed(args, back_end), fd._history.schedule
-    problem = _problem(fd, args, back_end, dynamic)
+    scheduled, problem = fd._history.schedule, problem_of(fd, args, back_end, dynamic)
+    args = _placed(args, back_end)
     if back_end == "simulator":
         return simulate(program or lower(scheduled, problem), problem, args)
     if back_end == "nvrtc":
@@ -148,10 +207,10 @@ def _placed(args, back_end):
     return [moved(x) if back_end == "cuda" and torch.is_tensor(x) else x for x in args]
 
 
-def _problem(fd, args, back_end, dynamic):
+def problem_of(fd, args, back_end, dynamic):
     target = H100 if back_end in ("simulator", "nvrtc") else None
-    problem = problem_for(fd._history.schedule.original, args, target)
-    sizes = [(s, 1 << 10) for s, n in problem.sizes.items() if s.value in dynamic and n > 0]
+    problem = problem_for(fd._history.schedule.original, _placed(args, back_end), target)
+    sizes = [(s, 2 * n + 9) for s, n in problem.sizes.items() if s.value in dynamic and n > 0]
     return replace(problem, dynamic=tuple(sizes))
 
 
@@ -187,7 +246,7 @@ def _take(line, names):
 
 def _lowered(fd, args, back_end, dynamic):
     """The program, unless it is refused or would take too long."""
-    problem = _problem(fd, _placed(args, back_end), back_end, dynamic)
+    problem = problem_of(fd, args, back_end, dynamic)
     with suppress(ScheduleError):
         program = lower(fd._history.schedule, problem)
         statements, work = features.cost(program, problem)
@@ -204,7 +263,7 @@ def _verify(case, names, back_end, program):
     scheduled = fd._history.schedule
     stored = json.loads(json.dumps([(step.primitive, step.arguments) for step in scheduled.steps]))
     assert tuple(Step(*step) for step in stored) == scheduled.steps, "JSON changes the steps"
-    fresh, text = case.start(), loop_nest(scheduled)
+    fresh, text = case.start(back_end), loop_nest(scheduled)
     exec(schedule_source(scheduled), fresh)
     fresh["by_hand"](fresh["fd"], None)
     assert loop_nest(fresh["fd"]._history.schedule) == text, "schedule_source does not replay"
@@ -212,14 +271,15 @@ def _verify(case, names, back_end, program):
 
 def _kind(error):
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    words = re.sub(r"buffer \S+|[^a-zA-Z ]", "", str(error).split("\n")[0]).split()
+    particulars = r"\S*\d\S*|buffer \S+|(thread|element|block) \S+|[^a-zA-Z ]|\bof\b"
+    words = re.sub(particulars, "", str(error).split("\n")[0]).split()
     cause = " ".join(words[:12]) if isinstance(error, AssertionError | ScheduleError) else ""
     return f"{type(error).__name__} in {Path(frame.filename).stem}.{frame.name} {cause}".strip()
 
 
 def _failure(case, back_end):
     try:
-        names = case.start()
+        names = case.start(back_end)
         if all(_take(line, names) for line in case.steps) and (
             program := _lowered(names["fd"], names["args"], back_end, case.dynamic)
         ):

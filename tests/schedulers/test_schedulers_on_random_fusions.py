@@ -1,0 +1,22 @@
+"""A scheduler that accepts a fusion gets it right, with any params of its space."""
+
+import pytest
+from support.fuzzing.trials import survey
+
+from fuser_dsl.runtime import registry
+
+
+@pytest.mark.parametrize(
+    ("back_end", "seeds"),
+    [
+        ("simulator", range(100)),
+        ("cpu", range(1000, 1040)),
+        pytest.param("cuda", range(200), marks=pytest.mark.gpu),
+    ],
+    ids=["simulator", "cpu", "cuda"],
+)
+def test_schedulers_are_right(back_end, seeds):
+    counts = survey(seeds, back_end, "schedulers")
+    assert counts["accepted"] >= 0.4 * len(seeds)
+    used = counts.keys() & registry.schedulers().keys()
+    assert len(used) >= len(registry.schedulers()) - 2 * (back_end == "cpu")
