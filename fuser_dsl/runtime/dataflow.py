@@ -62,17 +62,16 @@ class Dataflow:
         A view that only gives a computed tensor another shape could as well be the output of its
         kernel. `relabelling` says whether those count.
         """
-        found = {}
-        for ref in sorted(self.required):
-            if (window := self.windows.get(ref.stage)) is None:
-                continue
+        windows = {ref: w for ref in sorted(self.required) if (w := self.windows.get(ref.stage))}
+        stored = set(self.required)
+        for window in windows.values():
             whole = window.distinct == self.problem.elements(window.base.stage)
-            in_order = layouts.is_packed(window.shape, window.strides, None)
-            if self._is_stored(window.base) or (whole and (relabelling or not in_order)):
-                found[ref] = window.base
-        return found
+            if whole and (relabelling or not layouts.is_packed(window.shape, window.strides, None)):
+                stored.add(window.base)
+        bases = {ref: window.base for ref, window in windows.items()}
+        return {ref: x for ref, x in bases.items() if x in stored or self.is_given(x.stage)}
 
-    def cheap(self, pinned: Set[int]) -> dict[int, Ref | None]:
+    def cheap(self, stored: Set[Ref], pinned: Set[int]) -> dict[int, Ref | None]:
         """The stages, `pinned` aside, that each reader makes anew, with the tensor behind each.
 
         They move or widen one tensor, or come from none, so storing them could save nothing.
@@ -83,17 +82,12 @@ class Dataflow:
                 continue
             ref = stage.reads[0].value if stage.reads else None
             source = found.get(ref.stage, ref) if ref else None
-            if source is None or self._saves_nothing(Ref(number), source):
+            # A part of a tensor is worth storing only if that spares storing the whole.
+            at_hand = source and (source in stored or self.is_given(source.stage))
+            weight = self._itemsize if at_hand else self.bytes
+            if source is None or weight(Ref(number)) >= weight(source):
                 found[number] = source
         return found
-
-    def _saves_nothing(self, ref: Ref, source: Ref) -> bool:
-        if self._is_stored(source):
-            return self._itemsize(ref) >= self._itemsize(source)
-        return self.bytes(ref) >= self.bytes(source)
-
-    def _is_stored(self, ref: Ref) -> bool:
-        return self.is_given(ref.stage) or ref in self.required
 
     def _itemsize(self, ref: Ref) -> int:
         return self.stages[ref.stage].dtypes[ref.component].itemsize

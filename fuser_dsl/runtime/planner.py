@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import LibraryCall, ScalarInput
@@ -16,6 +18,7 @@ from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.runtime import host, layouts, variants
 from fuser_dsl.runtime.choice import Choice, choose, choose_whole
 from fuser_dsl.runtime.dataflow import Dataflow
+from fuser_dsl.runtime.groups import Group
 from fuser_dsl.runtime.layouts import Shape
 from fuser_dsl.runtime.registry import Scheduler
 from fuser_dsl.runtime.segmenter import Part, Segmenter
@@ -31,6 +34,13 @@ class _Place:
     tensor: host.Tensor
     layout: Layout | None  # None for a view, which no kernel reads
     borrowed: bool = False  # its memory is an argument's
+
+
+class _Kernel(NamedTuple):
+    problem: Problem
+    scheduler: Scheduler | None
+    choice: Choice
+    variant: Variant
 
 
 class Planner:
@@ -73,24 +83,28 @@ class Planner:
             inputs = tuple(Ref(x) if isinstance(x, int) else x for x in math.inputs)
             whole = Segment(math, self._problem.sizes, inputs, math.outputs)
             choice = Choice(self._schedule, "manual", None, "manual", "")
-            yield from self._launch(whole, self._problem, None, choice)
+            yield from self._launch(whole, self._kernel(self._problem, None, choice))
         yield from self._finish()
 
     def _segmented(self) -> Statements:
         segmenter = Segmenter(self._problem)
-        flow, parts = segmenter.flow, segmenter.parts()
+        flow, (parts, kernels) = segmenter.flow, self._scheduled(segmenter)
         if len(parts) > 1 and not flow.calls:
             whole = segmenter.extractor.whole()
             problem = whole.problem(flow.layout, self._problem.target)
             if choice := choose_whole(problem):
-                yield from self._launch(whole, problem, None, choice)
+                yield from self._launch(whole, self._kernel(problem, None, choice))
                 return
         uses = Counter(ref for part in parts for ref in part.group.reads)
         kept = set(wanted(self._math))
         for part in parts:
             ref = min(part.group.outputs)
-            if part.verdict:
-                yield from self._kernel(part, flow)
+            if part.verdict and part.verdict.segment:
+                yield from self._launch(part.verdict.segment, kernels[part.group], part.cuts)
+                yield from self._as_expected(part.group.outputs, flow)
+            elif part.verdict:  # there are no elements to compute
+                for ref in sorted(part.group.outputs):
+                    yield self._allocate(ref, self._packed_strides(ref))
             elif call := self._math.stages[ref.stage].library:
                 yield self._call(ref, call, part.cuts)
             else:
@@ -100,30 +114,35 @@ class Planner:
                 if not uses[ref] and ref not in kept and ref.stage not in self._given:
                     yield host.Free(self._places.pop(ref).tensor)
 
-    def _kernel(self, part: Part, flow: Dataflow) -> Statements:
-        outputs, verdict = sorted(part.group.outputs), part.verdict
-        if not (verdict and verdict.segment and verdict.problem and verdict.scheduler):
-            yield from (self._allocate(ref, self._packed_strides(ref)) for ref in outputs)  # empty
-            return
-        problem, scheduler = verdict.problem, verdict.scheduler
-        choice = choose(problem, scheduler)
-        yield from self._launch(verdict.segment, problem, scheduler, choice, part.cuts)
-        for ref in outputs:
-            # A tuned hand schedule may lay an output out otherwise than its readers expect.
-            expected = flow.layout(ref)
-            if flow.bytes(ref) and self._places[ref].layout != expected:
+    def _scheduled(self, segmenter: Segmenter) -> tuple[list[Part], dict[Group, _Kernel]]:
+        """Segments again for as long as a scheduler fails at something that it had accepted."""
+        kernels: dict[Group, _Kernel] = {}
+        while True:
+            parts, settled = segmenter.parts(), True
+            for group, verdict, _ in parts:
+                if verdict and verdict.problem and verdict.scheduler and group not in kernels:
+                    try:
+                        choice = choose(verdict.problem, verdict.scheduler)
+                        kernels[group] = self._kernel(verdict.problem, verdict.scheduler, choice)
+                    except ScheduleError as error:
+                        segmenter.retract(group, verdict.scheduler, error)
+                        settled = False
+            if settled:
+                return parts, kernels
+
+    def _kernel(self, problem: Problem, scheduler: Scheduler | None, choice: Choice) -> _Kernel:
+        return _Kernel(problem, scheduler, choice, self._variant(problem, choice, scheduler))
+
+    def _as_expected(self, outputs: Iterable[Ref], flow: Dataflow) -> Statements:
+        """A tuned hand schedule may lay an output out otherwise than its readers were told."""
+        for ref in sorted(outputs):
+            if flow.bytes(ref) and self._places[ref].layout != (expected := flow.layout(ref)):
                 yield from self._copy(ref, layouts.axis_order(expected.strides))
 
     def _launch(
-        self,
-        segment: Segment,
-        problem: Problem,
-        scheduler: Scheduler | None,
-        choice: Choice,
-        cuts: tuple[host.Cut, ...] = (),
+        self, segment: Segment, kernel: _Kernel, cuts: tuple[host.Cut, ...] = ()
     ) -> Statements:
-        variant = self._variant(problem, choice, scheduler)
-        program, sizes = variant.program, variant.size_arguments(problem)
+        program, sizes = kernel.variant.program, kernel.variant.size_arguments(kernel.problem)
         arguments = tuple(
             self._places[x].tensor if isinstance(x, Ref) else self._scalars[x.value]
             for x in segment.inputs
@@ -147,9 +166,7 @@ class Planner:
             count = evaluate(program.counters.size, sizes)
             temporaries.append(host.Tensor("counters", program.counters.dtype, (count,)))
             yield host.Counters(temporaries[-1])
-        yield host.Launch(
-            problem, scheduler, choice, variant, arguments, (*outputs,), (*temporaries,), cuts
-        )
+        yield host.Launch(*kernel, arguments, tuple(outputs), tuple(temporaries), cuts)
         yield from map(host.Free, temporaries)
 
     def _view(self, ref: Ref, window: Window) -> host.View:

@@ -19,6 +19,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
@@ -46,8 +47,7 @@ class Verdict:
     scheduler: Scheduler | None = None
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """A kernel, a view or a library call, and the cuts just before it."""
 
     group: Group
@@ -60,6 +60,7 @@ class Segmenter:
         self.flow, self.extractor = Dataflow(problem), Extractor(problem)
         self._math = problem.math
         self._verdicts: dict[Group, Verdict] = {}
+        self._retractions: dict[tuple[Group, str], str] = {}
         self._stretched: set[Ref] = set()  # tensors whose every element is read many times
 
     def parts(self) -> list[Part]:
@@ -81,6 +82,11 @@ class Segmenter:
             self._verdicts[group] = self._ask(group)
         return self._verdicts[group]
 
+    def retract(self, group: Group, scheduler: Scheduler, error: ScheduleError) -> None:
+        """Counts as a refusal what only scheduling or lowering the group has revealed."""
+        self._retractions[group, scheduler.name] = str(error).partition("\n")[0]
+        del self._verdicts[group]
+
     def _ask(self, group: Group) -> Verdict:
         if not any(map(self.flow.bytes, group.outputs)):
             return Verdict(None)
@@ -90,7 +96,8 @@ class Segmenter:
         problem = segment.problem(self.flow.layout, self.flow.problem.target)
         reasons = []
         for scheduler in registry.schedulers().values():
-            if (reason := registry.refusal(scheduler, problem)) is None:
+            reason = self._retractions.get((group, scheduler.name))
+            if (reason := reason or registry.refusal(scheduler, problem)) is None:
                 return Verdict(None, segment, problem, scheduler)
             reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
         return Verdict("; ".join(reasons) or "no scheduler is installed", segment)
@@ -116,7 +123,7 @@ class Segmenter:
         anchors: set[int] = set()
         pinned: set[int] = set()
         while True:
-            cheap = self.flow.cheap(pinned)
+            cheap = self.flow.cheap(self._required, pinned)
             atoms, settled = self._atoms(anchors, cheap), len(anchors) + len(pinned)
             for group, stages in atoms.items():
                 if group.sealed or self.verdict(group).refusal is None:

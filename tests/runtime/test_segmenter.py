@@ -173,6 +173,24 @@ def test_a_segment_renumbers_each_size_and_read_once(accepting, define):
     assert torch.equal(define(joined, *args).execute(args)[0], torch.ones(4, 5))
 
 
+def test_what_a_scheduler_accepts_and_then_cannot_schedule_is_cut(accepting, plan_of):
+    def apply(problem, params):
+        if reason := one_reduction(problem.math):
+            raise ScheduleError(f"It turns out that {reason}.\nThe loops are these.")
+        return Schedule.initial(problem.math)
+
+    accepting(lambda math: None).apply = apply
+    plan = plan_of(lambda x: ops.sum(x * across(x * x, 0), [1]), torch.ones(8, 16))
+    assert len(plan.kernels) == 2
+    assert plan.cuts[0].reason.endswith("(stand_in: It turns out that it has two reductions)")
+
+
+def test_views_share_the_one_tensor_behind_them(accepting, plan_of):
+    accepting(lambda math: None)
+    plan = plan_of(lambda x: (ops.permute(y := x + 1, [1, 0]), y[1:]), torch.ones(8, 16))
+    assert [len(launch.outputs) for launch in plan.host_program.launches] == [1]
+
+
 def test_a_stage_that_nobody_accepts_is_named(accepting, plan_of):
     accepting(lambda math: "no reductions" if reductions(math) else None)
     with pytest.raises(ScheduleError, match=r"total \(sum\).*stand_in: no reductions"):
