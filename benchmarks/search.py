@@ -33,9 +33,10 @@ from tuning.binaries import Binary, Kernel
 from tuning.checking import Judge
 from tuning.cli import reading
 from tuning.features import kernel_features, param_features
+from tuning.runner import Runner
 from tuning.spaces import Candidate
 from tuning.tasks import tasks_of
-from tuning.workers import Failure
+from tuning.workers import Failure, describe
 from tuning.workloads import WORKLOADS
 
 VERSION = 1
@@ -43,13 +44,13 @@ CLOSE = 1.03
 PROBLEMS = {
     "cuda": """
         layer_norm:16384x768:bf16 layer_norm:8192x5120:bf16 layer_norm:8192x3001:bf16
-        softmax:16384x1600:bf16 softmax:4096x18432:bf16 softmax:512x4096:f32
+        softmax:16384x1600:bf16 softmax:8192x5120:f32 softmax:512x4096:f32
         add_rms_norm:16384x4096:bf16 softmax_backward:8192x3001:f32 row_sum:1048576x48:bf16
         row_sum:16x4194304:bf16 column_sum:16384x1600:bf16 column_sum:8192x5120:f32
     """.split(),  # noqa: SIM905
     "cpu": """
-        layer_norm:256x768:f32 layer_norm:1024x3001:bf16 softmax:1024x1600:f32
-        row_sum:65536x48:f32 column_sum:1024x3001:bf16 column_sum:256x768:f32
+        softmax:256x768:f32 softmax:512x3001:bf16 softmax:1024x1600:f32
+        row_sum:2x1048576:f32 column_sum:1024x3001:bf16 column_sum:256x768:f32
     """.split(),  # noqa: SIM905
 }
 
@@ -59,6 +60,8 @@ def time_spaces(options):
     saved = json.loads(options.file.read_text()) if options.file.exists() else {"spaces": {}}
     deadline = time.monotonic() + 60 * options.minutes
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(options.jobs):
+            pool.submit(Runner)  # imports TVM while the first problem is being traced
         for label in options.problem or PROBLEMS[options.device]:
             if label not in saved["spaces"] and time.monotonic() < deadline:
                 started = time.monotonic()
@@ -124,11 +127,13 @@ def build(problem, scheduler_name, claims, point):
         params = replace(scheduler.suggest(problem), **point)
         program = lowering.lower(scheduler.apply(problem, params), problem)
         Path(claims, program.digest).mkdir()
-    except ScheduleError:
-        return None, None, None
+        return program.digest, kernel_features(problem, program), Binary.of(program, problem)
     except FileExistsError:
         return program.digest, None, None
-    return program.digest, kernel_features(problem, program), Binary.of(program, problem)
+    except Exception as error:
+        if not isinstance(error, ScheduleError):
+            print(f"  {point} does not compile: {describe(error)}", flush=True)
+        return None, None, None
 
 
 class Bench:

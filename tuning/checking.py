@@ -31,7 +31,7 @@ class Judge:
         for number, output in results.items():
             _poison(output, self._exact[number])
         for buffer in scratch:
-            buffer.untyped_storage().fill_(0xFF)  # NaN, in every float type
+            buffer.view(torch.uint8).fill_(0xFF)  # NaN, in every float type
         kernel.launch(
             [replica(x) if isinstance(x, Tensor) else x for x in self._args], outputs, scratch
         )

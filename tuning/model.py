@@ -74,4 +74,4 @@ class _Forest:
 def _speeds(trials: Sequence[Trial]) -> Vector:
     """Squared, since telling good from best matters more than bad from worse. Failures get 0."""
     speeds = np.array([1 / trial.seconds if trial.seconds else 0 for trial in trials])
-    return np.square(speeds / (speeds.max() or 1), dtype=np.float32)
+    return np.asarray(np.square(speeds / (speeds.max() or 1)), np.float32)

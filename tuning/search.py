@@ -9,6 +9,7 @@ import itertools
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from math import inf, log
 
 import optuna
@@ -56,10 +57,8 @@ class Search:
             self._study.tell(self._ask(position)[1], _objective(trial))
         if trial.features:
             self._trials.append(trial)
-
-    def exclude(self, candidate: Candidate) -> None:
-        """Makes a duplicate of any point that gives the same kernel as `candidate`."""
-        self._digests.add(candidate.digest)
+            with suppress(ScheduleError):
+                self._digests.add(self._space.candidate(trial.params).digest)
 
     def ask(self, patience: float = inf, deadline: float = inf) -> Candidate | None:
         """The most promising candidate, or None if none is left or turns up by `deadline`.

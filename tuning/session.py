@@ -107,7 +107,10 @@ class _KernelSearch:
                 raise
             status = "interrupted"
         winner = replace(self._judge(), finished=status != "interrupted")
-        self._store.save_winner(winner)
+        if winner.finished:
+            self._store.save_winner(winner)
+        else:
+            self._store.merge([winner])  # which keeps the winner of an earlier, finished search
         trials = self._store.trials(task.key, task.space.name)
         skipped = (search.illegal, search.duplicates) if search else ()
         return KernelResult(winner, trials, task.calls, status, self._measured, *skipped)
@@ -122,8 +125,6 @@ class _KernelSearch:
         search = Search(task.space, model, [task.space.first, *starts], seed, self._refused)
         for trial in self._trials:
             search.remember(trial)
-        if self._incumbent:
-            search.exclude(self._incumbent)
         return search
 
     def _explore(self, search: Search, deadline: float, fewest: int) -> str:
@@ -189,7 +190,7 @@ class _KernelSearch:
             )
         if not finalists:
             failure = next((t.failure for t in self._trials if t.failure), None)
-            raise ScheduleError(f"No setting of the knobs works for {self}. The first: {failure}")
+            raise ScheduleError(f"No setting that was tried works for {self}. The first: {failure}")
         try:
             binaries, timeout = [binary for _, binary in finalists], FINALISTS * self._time_timeout
             final: Final = self._crew.ask(self._job, "final", binaries, timeout=timeout)

@@ -56,6 +56,8 @@ class SchedulerSpace:
         self.first: Point = {name: suggested[name] for name in offered}
 
     def candidate(self, point: Point) -> Candidate:
+        if unknown := point.keys() - vars(self._suggested).keys():  # an older version's trial
+            raise ScheduleError(f"{self.name} has no param {min(unknown)!r}.")
         params = replace(self._suggested, **point)
         return Candidate.of(
             self._problem, self._scheduler.apply(self._problem, params), vars(params)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -100,7 +100,7 @@ def known_winners(math: str) -> tuple[list[Winner], list[str]]:
     """Those of the store and of FUSER_DSL_TUNED, and why either could not be read."""
     winners: list[Winner] = []
     faults = []
-    sources = [lambda: Store.current().winners(math)]
+    sources: list[Callable[[], list[Winner]]] = [lambda: Store.current().winners(math)]
     if file := os.environ.get("FUSER_DSL_TUNED"):
         path = Path(file).expanduser()
         sources.append(lambda: [w for w in store_export.read(path) if w.key.math == math])
@@ -140,10 +140,13 @@ def _adopted(winner: Winner, problem: Problem, scheduler: Scheduler) -> Choice:
     if winner.scheduler == scheduler.name:
         params = _typed(winner.params, scheduler.suggest(problem))
     # Steps are what was measured, and outlive a scheduler. Params adapt to other sizes.
-    if params is not None and (problem.dynamic or winner.key != Key.of(problem)):
-        schedule = _legal(scheduler.apply(problem, params), problem)
-    else:
+    if params is None or winner.key == Key.of(problem):
         schedule = replayed(winner, problem)
+    else:
+        try:
+            schedule = _legal(scheduler.apply(problem, params), problem)
+        except (ArithmeticError, LookupError, ValueError) as error:  # they come from a file
+            raise ScheduleError(f"{params} are out of range.") from error
     return Choice(schedule, winner.scheduler, params, "tuned", "")
 
 

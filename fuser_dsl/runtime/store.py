@@ -18,6 +18,7 @@ from fuser_dsl.runtime.store_records import Key, StoreError, Trial, Winner
 
 APPLICATION_ID = 0x46555345  # "FUSE"
 LOCK_SECONDS = 60
+HISTORY = 20_000  # trials; reading more would eat into a search's budget
 
 # Entry n takes a store from version n to version n + 1. Released entries never change.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -66,10 +67,10 @@ class Store:
             return [_trial(*row) for row in self._select(query, _columns(key, space))]
 
     def history(self, hardware: str) -> dict[tuple[Key, str], list[Trial]]:
-        """Every trial that was timed on `hardware`, by key and space."""
+        """The newest trials that were timed on `hardware`, by key and space."""
         query = (
             f"SELECT math, layout, shapes, space, {_TRIAL} FROM trials "
-            "WHERE hardware = ? AND seconds IS NOT NULL ORDER BY id"
+            f"WHERE hardware = ? AND seconds IS NOT NULL ORDER BY id DESC LIMIT {HISTORY}"
         )
         searches: dict[tuple[Key, str], list[Trial]] = {}
         with self._reported():

@@ -53,7 +53,7 @@ class Key(NamedTuple):
 def hardware(target: Target) -> str:
     if target.is_cuda:
         return target.name
-    return f"{target.arch} CPU, {8 * target.vector_bytes}-bit vectors, threads={target.processors}"
+    return f"{target.arch} CPU, threads={target.processors}"
 
 
 def show_shapes(shapes: Shapes) -> str:

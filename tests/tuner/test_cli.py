@@ -93,6 +93,8 @@ def test_dtypes_and_values_are_read_as_typed():
     [
         ("tune layernorm", "Did you mean layer_norm?"),
         ("tune layer_norm --shape 4096", "--shape 4096: layer_norm takes 2 positive sizes"),
+        (f"tune row_sum --shape {10**20}x2", "too large"),
+        (f"explain row_sum --shape {10**12}x{10**12}", "too large"),
         ("tune layer_norm --dtype float17", "'float17' is not a dtype"),
         ("tune layer_norm --dtype int32", "takes a floating-point dtype"),
         ("tune layer_norm --device tpu", "--device 'tpu'"),
@@ -140,7 +142,7 @@ print(json.dumps([kernel.origin, vars(kernel.params), fuser_dsl.stats().compiles
     assert row.split()[-3:] == ["0", "0", "cached"]
 
 
-def test_results_survive_export_clear_and_import(cli):
+def test_results_survive_export_clear_and_import(cli, store):
     def origins():
         return [case["kernels"][0]["origin"] for case in cli(f"explain {RMS_NORM} --json")]
 
@@ -149,7 +151,9 @@ def test_results_survive_export_clear_and_import(cli):
     assert origins() == ["tuned"] * 2
     assert "4x96, 96" in cli("cache show")
     assert cli("cache export tuned.json --json")["exported"] == 2
-    assert cli("cache clear --kernels --json")["results"] == 0
+    (mine := store.path.parent / "kernels" / "mine.so").touch()
+    assert cli("cache clear --kernels --json") == {"results": 0, "kernels": 2}
+    assert mine.exists()
     assert cli("cache clear --json") == {"results": 2, "kernels": 0}
     assert origins() == ["heuristic"] * 2
     assert cli("cache import tuned.json --json") == {"imported": 2, "skipped": 0}
@@ -198,7 +202,7 @@ def test_bench_fails_on_a_slowdown_relative_to_the_limit(cli, tmp_path):
 
 def test_explain_plans_for_a_gpu_without_one(cli):
     with testing.no_compiles():
-        assert "block_x" in cli("explain softmax --shape 4096x4096 --device gpu")
+        assert "block_x" in cli("explain softmax --shape 4096x4096 --device gpu --seconds 5")
 
 
 def test_list_names_the_workloads(cli):

@@ -62,7 +62,8 @@ def test_remembered_trials_are_not_offered_again():
     earlier, search = run(Search(Bowl(2), None), 5), Search(Bowl(2), None)
     for trial in earlier:
         search.remember(trial)
-    assert not [t for t in run(search) if t.params in [e.params for e in earlier]]
+    kernels = [tuple(trial.params.values())[:3] for trial in earlier + run(search)]
+    assert len(kernels) == len(set(kernels)) == 9
 
 
 def test_a_seed_fixes_the_search():

@@ -106,7 +106,7 @@ def test_no_right_answer_looks_like_poison(x):
 
 
 def test_a_schedule_that_never_works_is_an_error(store):
-    with pytest.raises(ScheduleError, match=r"No setting of the knobs works.* illegal: y.split"):
+    with pytest.raises(ScheduleError, match=r"No setting that was tried works.* illegal: y.split"):
         tuning.tune(plus_one(), [torch.randn(8)], schedule=tiled(0, -1))
     assert store.winners() == []
 
@@ -172,6 +172,9 @@ def test_ctrl_c_gives_the_best_so_far_and_the_search_resumes():
     assert fd.explain(args).kernels[0].origin == "tuned"
     resumed = tuning.tune(fd, args, trials=4)
     assert (resumed.measured, resumed.trials[:2], resumed.interrupted) == (2, seen, False)
+    seen.clear()
+    assert tuning.tune(fd, args, trials=4, force=True, on_trial=interrupt).interrupted
+    assert tuning.tune(fd, args).speedup == resumed.speedup
 
 
 SCRIPT = """

@@ -2,16 +2,20 @@
 
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial, wraps
+from inspect import Signature, signature
 from math import inf
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from fuser_dsl import DefinitionError, FuserError, InputError
 from fuser_dsl.runtime.store_records import show_shapes
 from tuning.cli import cache, doctor, inspecting, measuring
-from tuning.cli.cases import Request, default_shape
+from tuning.cli.cases import Budget, Request, default_shape
 from tuning.cli.output import print_json, print_table
 from tuning.cli.reading import UsageError
 from tuning.workloads import WORKLOADS
@@ -27,19 +31,8 @@ cache_app = typer.Typer(help="Tuned results and compiled kernels.", no_args_is_h
 app.add_typer(cache_app, name="cache")
 
 Words = list[str] | None
-Functions = Annotated[
-    list[str], typer.Argument(metavar="FUNCTION...", help="A workload's name, or FILE.py:NAME.")
-]
-Shapes = Annotated[Words, typer.Option("--shape", help="As in 4096x768. May be repeated.")]
-Dtypes = Annotated[Words, typer.Option("--dtype", help="float32 unless given. May be repeated.")]
-Inputs = Annotated[
-    Words, typer.Option("--input", help="The next tensor argument, as in NxH:bf16 or 257x1001.")
-]
-Sizes = Annotated[Words, typer.Option("--size", help="Values of a named size, as in N=512,8192.")]
-Arguments = Annotated[Words, typer.Option("--arg", help="A keyword argument, as in eps=1e-6.")]
-Device = Annotated[str | None, typer.Option(help="cpu or cuda; the GPU if there is one.")]
-Backward = Annotated[bool, typer.Option("--backward", help="Include the backward pass.")]
-Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON on stdout.")]
+Search = partial(Option, rich_help_panel="The search (only tune uses these)")
 
 
 def _positive(value: float | None) -> float | None:
@@ -48,86 +41,80 @@ def _positive(value: float | None) -> float | None:
     return value
 
 
-@app.command()
-def tune(
-    functions: Functions,
-    shape: Shapes = None,
-    dtype: Dtypes = None,
-    inputs: Inputs = None,
-    size: Sizes = None,
-    arg: Arguments = None,
-    device: Device = None,
-    backward: Backward = False,
+def _request(
+    functions: Annotated[list[str], typer.Argument(help="A workload's name, or FILE.py:NAME.")],
+    shape: Annotated[Words, Option(metavar="4096x768", help="May be repeated.")] = None,
+    dtype: Annotated[Words, Option(metavar="bf16", help="float32 unless given.")] = None,
+    inputs: Annotated[Words, Option("--input", metavar="NxH:bf16", help="A tensor.")] = None,
+    size: Annotated[Words, Option(metavar="N=512,8192", help="A named size's values.")] = None,
+    arg: Annotated[Words, Option(metavar="eps=1e-6", help="A keyword argument.")] = None,
+    device: Annotated[str | None, Option(help="cpu or cuda; the GPU if there is one.")] = None,
+    backward: Annotated[bool, Option("--backward", help="Add the backward pass.")] = False,
     seconds: Annotated[
-        float | None, typer.Option(help="For each shape; 30 unless given.", callback=_positive)
+        float | None, Search(help="For each shape (30).", callback=_positive)
     ] = None,
-    trials: Annotated[int | None, typer.Option(help="Candidates for each kernel.", min=1)] = None,
-    seed: Annotated[int, typer.Option(help="Of the search.", min=0, max=2**31 - 1)] = 0,
-    force: Annotated[bool, typer.Option("--force", help="Measure anew.")] = False,
-    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster.")] = None,
-    as_json: Json = False,
-) -> None:
+    trials: Annotated[int | None, Search(help="Candidates for each kernel.", min=1)] = None,
+    seed: Annotated[int, Search(help="For the sampler and the cost model.")] = 0,
+    force: Annotated[bool, Search("--force", help="Measure anew.")] = False,
+    ray: Annotated[str | None, Search(metavar="ADDRESS", help="A Ray cluster to use.")] = None,
+) -> Request:
+    budget = Budget(seconds, trials, seed, force, ray)
+    return Request(functions, shape, dtype, inputs, size, arg, device, backward, budget)
+
+
+def _takes_request(command: Callable[..., int]) -> Callable[..., None]:
+    """Puts the options of `_request` in place of the first parameter, and exits with the result."""
+    shared = signature(_request).parameters
+    parameters = [*shared.values(), *list(signature(command).parameters.values())[1:]]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        request = _request(**{name: given.pop(name) for name in shared})
+        raise typer.Exit(command(request, **given))
+
+    run.__dict__["__signature__"] = Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+@app.command()
+@_takes_request
+def tune(request: Request, as_json: Json = False) -> int:
     """Search for the fastest kernels, and remember them."""
-    request = Request(functions, shape, dtype, inputs, size, arg, device, backward)
-    budget = measuring.Budget(seconds, trials, seed, force, ray)
-    raise typer.Exit(measuring.tune(request, budget, as_json))
+    return measuring.tune(request, as_json)
 
 
 @app.command()
+@_takes_request
 def bench(
-    functions: Functions,
-    shape: Shapes = None,
-    dtype: Dtypes = None,
-    inputs: Inputs = None,
-    size: Sizes = None,
-    arg: Arguments = None,
-    device: Device = None,
-    backward: Backward = False,
-    save: Annotated[Path | None, typer.Option(help="Write the results here.")] = None,
-    compare: Annotated[Path | None, typer.Option(help="Fail if slower than those saved.")] = None,
-    tolerance: Annotated[
-        float, typer.Option(help="The slowdown allowed, in percent.", callback=_positive)
-    ] = 10,
+    request: Request,
+    save: Annotated[Path | None, Option(help="Write the results here.")] = None,
+    compare: Annotated[Path | None, Option(help="Fail if slower than those saved.")] = None,
+    tolerance: Annotated[float, Option(help="Percent of slowdown.", callback=_positive)] = 10,
     as_json: Json = False,
-) -> None:
+) -> int:
     """Check results, then time them beside PyTorch eager and the copy limit."""
-    request = Request(functions, shape, dtype, inputs, size, arg, device, backward)
-    raise typer.Exit(measuring.bench(request, save, compare, tolerance / 100, as_json))
+    return measuring.bench(request, save, compare, tolerance / 100, as_json)
 
 
 @app.command()
+@_takes_request
 def explain(
-    functions: Functions,
-    shape: Shapes = None,
-    dtype: Dtypes = None,
-    inputs: Inputs = None,
-    size: Sizes = None,
-    arg: Arguments = None,
-    device: Device = None,
-    backward: Annotated[bool, typer.Option("--backward", help="The backward pass.")] = False,
-    code: Annotated[bool, typer.Option("--code", help="Also print CUDA or assembly.")] = False,
+    request: Request,
+    code: Annotated[bool, Option("--code", help="Also print CUDA or assembly.")] = False,
     as_json: Json = False,
-) -> None:
+) -> int:
     """Show the kernels that a call would run, and where their params come from."""
-    request = Request(functions, shape, dtype, inputs, size, arg, device, backward)
     inspecting.explain(request, code, as_json)
+    return 0
 
 
 @app.command("compile")
-def compile_(
-    functions: Functions,
-    shape: Shapes = None,
-    dtype: Dtypes = None,
-    inputs: Inputs = None,
-    size: Sizes = None,
-    arg: Arguments = None,
-    device: Device = None,
-    backward: Backward = False,
-    as_json: Json = False,
-) -> None:
+@_takes_request
+def compile_(request: Request, as_json: Json = False) -> int:
     """Fill the kernel cache ahead of time."""
-    request = Request(functions, shape, dtype, inputs, size, arg, device, backward)
     inspecting.precompile(request, as_json)
+    return 0
 
 
 @app.command("list")
@@ -167,7 +154,7 @@ def import_(file: Path, as_json: Json = False) -> None:
 
 @cache_app.command()
 def clear(
-    kernels: Annotated[bool, typer.Option("--kernels", help="Keep the tuned results.")] = False,
+    kernels: Annotated[bool, Option("--kernels", help="Keep the tuned results.")] = False,
     as_json: Json = False,
 ) -> None:
     """Delete the tuned results and the compiled kernels."""

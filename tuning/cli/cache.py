@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
 from fuser_dsl.runtime import settings, store_export
@@ -17,7 +16,7 @@ def show(as_json: bool) -> None:
     store = Store.current()
     store.check()
     winners, trials = store.winners(), store.trial_count()
-    sizes = [file.stat().st_size for file in _kernels().glob("*.so")]
+    sizes = [file.stat().st_size for file in _kernels()]
     if as_json:
         results = [{k: v for k, v in w.to_json().items() if k != "steps"} for w in winners]
         counts = {"trials": trials, "kernels": len(sizes), "kernel_bytes": sum(sizes)}
@@ -67,16 +66,18 @@ def clear(only_kernels: bool, as_json: bool) -> None:
     if not only_kernels:
         results = len(Store.current().winners())
         Store.current().clear()
-    kernels = len(list(_kernels().glob("*.so")))
-    if _kernels().exists():
-        shutil.rmtree(_kernels())
+    files = _kernels()
+    for file in files:
+        file.unlink(missing_ok=True)
+    kernels = len(files)
     settings.invalidate()
     done = f"Deleted {counted(results, 'tuned result')} and {counted(kernels, 'kernel')}."
     _report({"results": results, "kernels": kernels}, done, as_json)
 
 
-def _kernels() -> Path:
-    return settings.cache_dir() / "kernels"
+def _kernels() -> list[Path]:
+    """Only our own files: the directory is the user's choice, and may hold others."""
+    return list((settings.cache_dir() / "kernels").glob("[0-9a-f]" * 40 + ".so"))
 
 
 def _report(data: object, sentence: str, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,14 @@ from tuning.workloads import WORKLOADS
 Shape = tuple[int, ...]
 
 
+class Budget(NamedTuple):
+    seconds: float | None
+    trials: int | None
+    seed: int
+    force: bool
+    ray: str | None
+
+
 @dataclass(frozen=True)
 class Request:
     """The words that the commands share, as typed."""
@@ -40,6 +48,7 @@ class Request:
     arguments: Sequence[str] | None
     device: str | None
     backward: bool
+    budget: Budget
 
 
 @dataclass(frozen=True)
@@ -112,6 +121,10 @@ def cases(request: Request) -> list[Case]:
         fused = function if isinstance(function, Fused) else Fused(function)
         for dtype in dtypes or [torch.float32]:
             for make in makers(name, fused, request, dtype, device):
+                try:
+                    make("meta")
+                except (RuntimeError, TypeError) as error:
+                    raise UsageError(f"The sizes given for {name} are too large.") from error
                 found.append(Case(name, fused, make, keywords, device, request.backward))
     return found
 

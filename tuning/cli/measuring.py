@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.progress import Progress
 from torch import Tensor
@@ -18,7 +18,7 @@ from fuser_dsl import FuserError, testing, timing
 from fuser_dsl.runtime import choice
 from fuser_dsl.runtime.store_records import Trial
 from tuning import api
-from tuning.cli.cases import Case, Request, cases
+from tuning.cli.cases import Budget, Case, Request, cases
 from tuning.cli.output import print_json, print_table, progress_bar, working
 from tuning.cli.reading import UsageError
 from tuning.results import KernelResult, Result, duration
@@ -29,22 +29,14 @@ INTERRUPTED = 130
 Row = dict[str, Any]
 
 
-class Budget(NamedTuple):
-    seconds: float | None
-    trials: int | None
-    seed: int
-    force: bool
-    ray: str | None
-
-
-def tune(request: Request, budget: Budget, as_json: bool) -> int:
+def tune(request: Request, as_json: bool) -> int:
     done: list[tuple[Case, Result, dict[str, timing.Timing]]] = []
     with working():
         found = _checked(request)
         with progress_bar() as bar:
             for case in found:
                 args, automatic = case.arguments(), case.step(case.unscheduled)
-                result = _tuned(case, args, budget, bar)
+                result = _tuned(case, args, request.budget, bar)
                 rivals = {"heuristic": _under("off", automatic), "tuned": _under("on", automatic)}
                 done.append((case, result, _race(case, args, rivals)))
                 if result.interrupted:
@@ -66,7 +58,7 @@ def bench(
 ) -> int:
     if save and not save.expanduser().absolute().parent.is_dir():
         raise UsageError(f"--save {save}: there is no directory {save.parent}.")
-    rows = []
+    rows: list[Row] = []
     with working():
         found = _checked(request)
         saved = _saved_shares(compare, found) if compare else None
