@@ -19,6 +19,7 @@ from schedules.traffic import traffic
 
 MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
 REGISTERS = 64 * 1024  # of a multiprocessor
+BYTES_IN_FLIGHT = 30 * 1024  # that a multiprocessor needs to keep memory busy
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class InnerOuterParams:
     vector: int
     threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
     blocks: int  # for each processor
-    stages: int  # of the circular buffers that the inputs come through; 1 means direct loads
+    stages: int  # rows of each input in shared memory, as a circular buffer; 0: in registers
 
 
 def _row_pattern(problem: Problem) -> Dimensions:
@@ -67,21 +68,21 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         return None
 
     def suggest(self, problem: Problem) -> InnerOuterParams:
-        (_, columns, vector), target, flow = _sizes(problem), problem.target, traffic(problem)
+        (rows, columns, vector), target, flow = _sizes(problem), problem.target, traffic(problem)
         if not target.is_cuda:
             threads = 1 + base.is_worth_threads(problem)
-            return InnerOuterParams(base.cpu_lanes(problem, columns, registers=2), threads, 2, 1)
+            return InnerOuterParams(base.cpu_lanes(problem, columns, registers=2), threads, 2, 0)
         vector = min(vector, floor_power(columns))
-        threads = max(WARP, best_threads(ceil_div(columns, vector), max(1, 12 / vector), most=768))
-        inputs = [stream for stream in flow.major if not stream.is_output]
-        held = len(_column_sums(problem)) + len({stream.tensor for stream in inputs})
-        registers = 32 + held * ceil_div(columns, threads)
-        blocks = max(1, min(REGISTERS // (threads * registers), 2048 // threads, 8))
-        row_bytes = columns * sum({stream.tensor: stream.itemsize for stream in inputs}.values())
-        stages = min(3, target.near_bytes * 7 // 8 // max(1, blocks * row_bytes))
-        return InnerOuterParams(
-            vector, threads, blocks, max(1, stages) if vector * flow.itemsize >= 4 else 1
-        )
+        threads = max(WARP, best_threads(ceil_div(columns, vector), 16 / vector, most=512))
+        wide = vector * flow.itemsize >= 4  # enough for an asynchronous copy
+        registers = 32 + (4 if wide else 6) * vector * ceil_div(columns, vector * threads)
+        # A block's sums are written and read again, so it should have several rows to add up.
+        busy = rows // (8 * target.processors)
+        blocks = max(1, min(REGISTERS // (threads * registers), 1024 // threads, busy, 8))
+        inputs = {stream.tensor: stream.itemsize for stream in flow.major if not stream.is_output}
+        turn = max(1, blocks * columns * sum(inputs.values()))
+        stages = min(1 + ceil_div(BYTES_IN_FLIGHT, turn), 4, target.near_bytes * 7 // 8 // turn)
+        return InnerOuterParams(vector, threads, blocks, stages if wide else 0)
 
     def space(self, problem: Problem) -> Space:
         (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
@@ -96,7 +97,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
             "threads": sorted({n for n in counts if WARP <= n <= 1024} | {suggested.threads}),
             "blocks": sorted({1, 2, 3, 4, 6, 8, 12, suggested.blocks}),
-            "stages": [1, 2, 3, 4],
+            "stages": [0, 1, 2, 3, 4],
         }
 
     def schedule(self, problem: Problem, params: InnerOuterParams) -> FusionDefinition:
@@ -140,8 +141,10 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
         recipes.sweep_together([reference, *partials.values()], 2)
         recipes.inline(reference, 2, by_row + caches)
-        for cache in caches if params.stages > 1 else ():
-            cache.set_memory_type(MemoryType.shared).circular_buffer(params.stages)
+        for cache in caches if params.stages else ():
+            cache.set_memory_type(MemoryType.shared)
+            if params.stages > 1:
+                cache.circular_buffer(params.stages)
         for final in finals:
             _finish(final, final in finals[: len(sums)], params, cuda)
         return fd

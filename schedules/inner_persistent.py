@@ -101,13 +101,16 @@ class InnerPersistent(Scheduler[PersistentParams]):
         vectors, kept = ceil_div(length, vector), _row_bytes(problem)
         online, unroll = _online_pair(structure) is not None, 4 if vector > 2 else 8
         if online and len(structure.passes) == 2:  # then one pass does it all
-            threads = min(256, threads_for(vectors, 2 * unroll))
+            vector = min(vector, 4)  # each lane keeps two running values
+            threads = min(256, threads_for(ceil_div(length, vector), 2 * unroll))
             together = max(1, min(128 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "cache", unroll, False, True)
         if length * max(1, len(kept)) <= REGISTER_ELEMENTS:
             # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
             elements = 32 // max(1, len(kept)) if rows >= 8 * target.processors else 16
-            threads = best_threads(vectors, max(1, min(elements / vector, 16)))
+            threads = best_threads(
+                vectors, max(1, min(elements / vector, 16 if length <= 4096 else 32))
+            )
             together = max(1, min(128 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "registers", 1, True, False)
         if 0 < sum(kept) <= target.near_bytes // 2:

@@ -18,7 +18,6 @@ from schedules.reduction import Reduction, ReductionParams, schedule_reductions,
 from schedules.traffic import traffic
 
 SMALL_BYTES = 1 << 18  # below this a second launch costs more than idle processors do
-SECTOR_BYTES = 32
 CACHE_LINE = 64
 
 
@@ -60,7 +59,7 @@ class OuterPersistent(Reduction):
         if params.rows == 1:
             return params
         shared_out = floor_power(kept // (params.vector * target.processors))
-        threads = min(params.threads, max(shared_out, SECTOR_BYTES // each, 1))
+        threads = min(params.threads, max(shared_out, CACHE_LINE // each, 1))
         rows = max(1, min(floor_power(512 // threads), floor_power(reduced // params.unroll)))
         return replace(params, threads=threads, rows=rows)
 

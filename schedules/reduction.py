@@ -7,6 +7,7 @@ spreads over more blocks, which leave partial results, when there is too little 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import isqrt
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
 from fuser_dsl.ir.problem import Problem
@@ -17,6 +18,7 @@ from schedules.traffic import traffic
 
 CPU_RUN = 1024  # the most values that one accumulator adds up, which bounds the rounding error
 CPU_TILE_BYTES = 16 * 1024  # of accumulators
+CACHE_LINE_GPU = 128
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ def sizes(problem: Problem) -> tuple[int, int, int, bool]:
     flow, (pattern,) = traffic(problem), anatomy(problem.math).patterns
     (kept, reduced), inner = flow.separate(pattern), flow.is_innermost(pattern)
     return flow.size(kept), flow.size(reduced), flow.vector_width(reduced if inner else kept), inner
+
+
+def running_values(problem: Problem) -> int:
+    """How many accumulators each lane has."""
+    structure = anatomy(problem.math)
+    return sum(len(structure.skeleton.stages[number].values) for number in structure.reductions)
 
 
 class Reduction(Scheduler[ReductionParams]):
@@ -114,7 +122,7 @@ def _pieces(problem: Problem, blocks: int, turns: int, per_processor: int) -> in
 
 def _inner_on_gpu(problem: Problem) -> ReductionParams:
     kept, reduced, vector, _ = sizes(problem)
-    vector = min(vector, floor_power(reduced))
+    vector = min(vector, floor_power(reduced), 4 if running_values(problem) > 2 else vector)
     vectors = ceil_div(reduced, vector)
     unroll = min(floor_power(vectors // 2), 4 if vector * traffic(problem).itemsize >= 8 else 8)
     # A warp for each row needs no barrier. Rows get more when there are too few to fill the GPU.
@@ -142,19 +150,21 @@ def _arrange_inner_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, in
 
 
 def _outer_on_gpu(problem: Problem) -> ReductionParams:
-    kept, reduced, vector, _ = sizes(problem)
+    (kept, reduced, vector, _), itemsize = sizes(problem), traffic(problem).itemsize
+    vector = min(vector, 4) if running_values(problem) > 2 else vector  # to spare registers
     vectors = max(1, ceil_div(kept, vector))
     if reduced <= 64 and vectors >= 128 * problem.target.processors:
         return ReductionParams(vector, min(8, floor_power(reduced)), 128, 1, 1)
-    threads = vectors if vectors <= WARP else WARP if vector > 1 else 2 * WARP
-    rows = max(1, min(floor_power(256 // threads), floor_power(reduced // 2)))
-    heavy = anatomy(problem.math).is_transcendental
-    unroll = min(
-        2 if heavy and vector > 2 else 4 if vector > 2 else 8, floor_power(reduced // rows)
-    )
-    pieces = _pieces(
-        problem, ceil_div(vectors, threads), reduced // (rows * unroll), per_processor=4
-    )
+    # One block adds up the pieces of each strip. Narrow strips have few, and more rows to do it.
+    line = max(1, CACHE_LINE_GPU // (vector * itemsize))
+    threads = max(line, min(WARP, floor_power(isqrt(vectors))))
+    threads = vectors if vectors < 2 * threads else threads
+    wide = vector * itemsize >= 8
+    block = 256 if wide and vectors >= 8 * threads else 512
+    rows = max(1, min(floor_power(block // threads), floor_power(reduced // 2)))
+    unroll = min(4 if wide else 8, floor_power(reduced // rows))
+    resident = (1024 if wide else 2048) // block
+    pieces = _pieces(problem, ceil_div(vectors, threads), reduced // (rows * unroll), resident)
     return ReductionParams(vector, unroll, threads, rows, pieces)
 
 
@@ -206,7 +216,7 @@ def _outer_on_cpu(problem: Problem) -> ReductionParams:
     (kept, reduced, _, _), flow, structure = sizes(problem), traffic(problem), anatomy(problem.math)
     run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[0]))
     vector = base.cpu_lanes(problem, run, registers=2)
-    values = sum(len(structure.skeleton.stages[number].values) for number in structure.reductions)
+    values = running_values(problem)
     vectors = max(1, ceil_div(run, vector))
     tile = ceil_div(vectors, ceil_div(vectors * vector * 4 * values, CPU_TILE_BYTES))
     tasks = max(1, kept // max(1, run) * ceil_div(vectors, tile))

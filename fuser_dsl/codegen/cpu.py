@@ -32,6 +32,8 @@ def _in_libm_terms(x: Expr) -> Expr:
     """Spells out the functions that the C library lacks."""
     if x.op in cpu_math.BOTH_WIDTHS:
         return cpu_math.BOTH_WIDTHS[x.op](*x.args)
+    if x.op == "reciprocal":
+        return scalar.apply("div", 1, x.args[0])
     if x.op == "rsqrt":
         return scalar.apply("div", 1, scalar.apply("sqrt", x.args[0]))
     if x.op == "sigmoid" and x.dtype is DataType.Double:

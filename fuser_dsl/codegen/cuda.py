@@ -87,10 +87,9 @@ class CudaExpressions(Expressions):
             return helpers.call(op, *args) if single else self.extremum(op, args)
         if op == "sigmoid":
             decay = self.function("exp", dtype, [tirx.Mul(args[0], number(-1.0, dtype))], lanes)
-            total = tirx.Add(number(1.0, dtype), decay)
-            return (
-                helpers.call("reciprocal", total) if single else tirx.Div(number(1.0, dtype), total)
-            )
+            return self.function("reciprocal", dtype, [tirx.Add(number(1.0, dtype), decay)], lanes)
+        if op == "reciprocal":
+            return helpers.call(op, *args) if single else tirx.Div(number(1.0, dtype), args[0])
         return tirx.call_pure_extern(dtype, _C_NAMES.get(op, op) + "f" * single, *args)
 
     def product(self, a: Tir, b: Tir, dtype: str) -> Tir:

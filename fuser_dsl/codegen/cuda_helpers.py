@@ -27,7 +27,7 @@ _A, _B = '"f"(a)', '"f"(b)'
 _HELPERS: dict[str, tuple[str, str, str, str]] = {
     "maximum": ("float32", "float", "float a, float b", _asm("float", "max.NaN.f32", "f", _A, _B)),
     "minimum": ("float32", "float", "float a, float b", _asm("float", "min.NaN.f32", "f", _A, _B)),
-    "reciprocal": ("float32", "float", "float a", _asm("float", "rcp.approx.f32", "f", _A)),
+    "reciprocal": ("float32", "float", "float a", _asm("float", "rcp.approx.ftz.f32", "f", _A)),
     "from_float16": ("float32", "float", "ushort a", _asm("float", "cvt.f32.f16", "f", '"h"(a)')),
     "from_bfloat16": ("float32", "float", "ushort a", "return __uint_as_float((uint)a << 16);"),
     "to_float16": ("uint16", "ushort", "float a", _asm("ushort", "cvt.rn.f16.f32", "h", _A)),

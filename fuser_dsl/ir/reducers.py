@@ -35,12 +35,19 @@ def _sum(a: Values, b: Values) -> Values:
 
 def _welford(a: Values, b: Values) -> Values:
     """(mean, sum of squared deviations, count), all floats. One element is (x, 0, 1)."""
-    count = apply("add", a[2], b[2])
-    delta = apply("sub", b[0], a[0])
-    step = apply("mul", delta, apply("div", b[2], count))
-    spread = apply("fma", step, apply("mul", delta, a[2]), apply("add", a[1], b[1]))
-    empty = apply("eq", b[2], 0)
-    return where(empty, a[0], apply("add", a[0], step)), where(empty, a[1], spread), count
+    count, delta = apply("add", a[2], b[2]), apply("sub", b[0], a[0])
+    single = b[2] is const(1, count.dtype)
+    share = apply("reciprocal", count)
+    step = apply("mul", delta, share if single else apply("mul", share, b[2]))
+    before = a[1] if single else apply("add", a[1], b[1])
+    spread = apply("fma", step, apply("mul", delta, a[2]), before)
+    merged: Values = apply("add", a[0], step), spread
+    if not single:
+        merged = tuple(
+            where(apply("eq", b[2], 0), mine, where(apply("eq", a[2], 0), theirs, both))
+            for mine, theirs, both in zip(a, b, merged, strict=False)
+        )
+    return (*merged, count)
 
 
 def _finish_welford(values: Values) -> Values:

@@ -30,7 +30,8 @@ TRANSCENDENTAL = _named(
     "exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc erfinv erfcinv lgamma "
     "sin cos tan asin acos atan sinh cosh asinh acosh atanh pow atan2 fmod nextafter"
 )
-FLOAT = TRANSCENDENTAL | _named("div sqrt rsqrt floor ceil trunc round copysign fma")
+# `reciprocal` may be an ulp off, and is for numbers of moderate size only.
+FLOAT = TRANSCENDENTAL | _named("div reciprocal sqrt rsqrt floor ceil trunc round copysign fma")
 # Floats and integers. Integers wrap around; `maximum` and `minimum` keep a NaN.
 ARITHMETIC = _named("add sub mul neg abs maximum minimum")
 # Integers only, and none traps. `truncdiv` and `truncmod` round toward zero; a zero divisor gives

@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from fuser_dsl.analysis.ordering import Nest, Tree, members_of, restricted
 from fuser_dsl.ir import index, scalar
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.problem import dense_strides
 from fuser_dsl.ir.reducers import REDUCERS
 from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, MemoryType, ParallelType
@@ -138,7 +138,9 @@ class Emitter:
         homes, producers = self._storage.homes, self._context.stages[stage].producers
         to_shared = homes[stage].slots > 1 and homes[stage].memory is MemoryType.shared
         from_global = all(homes[producer].memory is MemoryType.global_ for producer in producers)
-        return self._context.target.is_cuda and to_shared and from_global
+        values = self._context.stages[stage].values  # with what is inlined, more than a copy
+        plain = all(value.op == "read" and value.args[0] is TRUE for value in values)
+        return self._context.target.is_cuda and to_shared and from_global and plain
 
     def _lanes(self, values: Iterable[Expr]) -> int:
         return next((int(x.args[0].value) for x in values if x.op == "lane"), 1)
@@ -276,6 +278,7 @@ class Emitter:
         ]
         if any(reduced):
             threads = [self._hardware[kind] for kind in BLOCK]
-            steps += across_threads(partial, threads, reduced, self._storage)
+            wanted = self._owner(self._storage.homes[stage].memory, context.spread(stage))
+            steps += across_threads(partial, threads, reduced, wanted, self._storage)
         result = partial.values() if reduction.partial else reducer.finish(partial.values())
         return [*steps, self._store(stage, Point(context, stage, values), result)]

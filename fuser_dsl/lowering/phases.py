@@ -27,6 +27,8 @@ Kinds = frozenset[ParallelType]
 CUDA_LOCAL_BYTES = 2048
 UNSCHEDULED_ELEMENTS = 64
 
+UNROLLED_TURNS = 8
+
 
 def cut_grid_reductions(schedule: Schedule, target: Target) -> Schedule:
     """Rfactors each reduction across blocks, so that blocks write partial results."""
@@ -43,17 +45,21 @@ def cut_grid_reductions(schedule: Schedule, target: Target) -> Schedule:
         across = [d for d, loop in enumerate(rest) if schedule.math.reduces(stage, loop.axis)]
         for depth in across:
             rest[depth] = replace(rest[depth], kind=ParallelType.serial)
-        # The threads that reduced within a block also share the partial results out.
-        if target.is_cuda and (
-            team := next((loops[d] for d in within if loops[d].kind in BLOCK), None)
-        ):
-            last = rest[across[-1]]
-            turns = index.ceildiv(last.extent, team.extent)
-            outer, inner = axes.split(last.axis, turns, team.extent)
-            rest[across[-1] : across[-1] + 1] = Loop(outer, last.name), replace(team, axis=inner)
+        team = next((loops[d] for d in within if loops[d].kind in BLOCK), None)
+        if target.is_cuda and team:
+            rest[across[-1] : across[-1] + 1] = _shared_out(rest[across[-1]], team)
         schedule = schedule.placed(stage, loops=tuple(rest))
     groups = [tuple(map(partials.__getitem__, g)) for g in schedule.groups if g[0] in partials]
     return replace(schedule, groups=(*schedule.groups, *groups))
+
+
+def _shared_out(loop: Loop, team: Loop) -> tuple[Loop, Loop]:
+    """The threads that reduced within a block also take turns at the blocks' partial results."""
+    turns = index.ceildiv(loop.extent, team.extent)
+    outer, inner = axes.split(loop.axis, turns, team.extent)
+    few = index.constant(turns) in range(UNROLLED_TURNS + 1)
+    kind = ParallelType.unroll if few else ParallelType.serial
+    return Loop(outer, loop.name, kind), replace(team, axis=inner)
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,13 @@ def across_lanes(partial: Partial) -> tuple[Body, Partial]:
 
 
 def across_threads(
-    partial: Partial, threads: Sequence[Expr], reduced: Sequence[bool], storage: Allocator
+    partial: Partial,
+    threads: Sequence[Expr],
+    reduced: Sequence[bool],
+    wanted: Expr,
+    storage: Allocator,
 ) -> list[Body]:
-    """Leaves the whole result in every thread. Barriers will fall between the steps.
+    """Leaves the whole result in the threads where it is `wanted`. Barriers fall between steps.
 
     Threads that are neighbours in a warp combine by shuffles. One of each such team then publishes
     its result in shared memory, and each team reads them all back.
@@ -98,7 +102,7 @@ def across_threads(
         teams -= half
     if teams <= SERIAL_PARTS:
         first, *others = (posted(index.lift(number)).values() for number in range(teams))
-        return [*steps, (partial.set(first), *map(partial.absorb, others))]
+        return [*steps, (partial.set(first, wanted), *(partial.absorb(x, wanted) for x in others))]
     turns = [index.add(rank, start) for start in range(0, teams, team)]
     reads = (partial.absorb(posted(turn).values(), index.less(turn, teams)) for turn in turns)
     return [*steps, (partial.set(partial.reducer.identity(tuple(dtypes))), *reads, *butterfly)]
