@@ -139,7 +139,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         recipes.spread(reference, loops, [*by_row, *caches, *partials.values()])
         for members in structure.passes:
             recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
-        recipes.sweep_together([reference, *partials.values()], 2)
+        recipes.sweep_together([*by_row, *partials.values()], 2)
         recipes.inline(reference, 2, by_row + caches)
         for cache in caches if params.stages else ():
             cache.set_memory_type(MemoryType.shared)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tvm import tirx
 
@@ -80,12 +81,29 @@ def _always_inside(buffer: Buffer, offset: Expr) -> bool:
 class CpuExpressions(Expressions):
     def __init__(self, function: CpuFunction) -> None:
         super().__init__(function.index_dtype, function.variables, function.lines)
-        self._buffers = function.buffers
+        self._buffers, self._slots = function.buffers, function.slots
 
     def bound(self, x: Tir) -> Tir:
-        # TVM analyses each bound value with all earlier ones written out, which takes exponential
-        # time and fails on vectors. It does not look inside this call, which generates no code.
-        return super().bound(tirx.call_intrin(x.ty, "tirx.reinterpret", x))
+        """TVM analyses each bound value with all earlier ones written out, in exponential time.
+
+        So values are bound by way of a slot in memory, which it cannot see through and LLVM can.
+        """
+        dtype = str(x.ty.dtype)
+        if dtype.startswith("bool"):
+            small = self.bound(tirx.Cast(dtype.replace("bool", "int8"), x))
+            return tirx.NE(small, number(0, "int8", x.ty.dtype.lanes))
+        if dtype not in self._slots:
+            self._slots[dtype] = tirx.decl_buffer((1,), dtype, "slot", scope="local", layout=None)
+        self.lines.append(tirx.BufferStore(self._slots[dtype], x, [0]))
+        return super().bound(tirx.BufferLoad(self._slots[dtype], [0]))
+
+    def truncated(self, x: Tir, source: str, dtype: str, lanes: int) -> Tir:
+        """Out of range, LLVM's result is poison. PyTorch's is the least integer."""
+        x, least = self.named(x), int(DataType(dtype).limits[0])
+        fits = tirx.LT(self.function("abs", source, [x], lanes), number(-least, source, lanes))
+        return tirx.Select(
+            fits, super().truncated(x, source, dtype, lanes), number(least, dtype, lanes)
+        )
 
     def special(self, node: Expr, args: Sequence[Value], lanes: int) -> Tir:
         if node.op == "lane":
@@ -107,18 +125,20 @@ class CpuExpressions(Expressions):
         if buffer.size is index.ZERO:
             return number(0, dtype, lanes)
         place = self.ramp(node.args[1], lanes) if width > 1 else self.spread(offset, lanes)
-        if node.args[0] is TRUE or _always_inside(buffer, node.args[1]):
+        if node.args[0] is TRUE:
             return tirx.BufferLoad(source, [place])
-        mask = self.spread(condition, lanes)
-        if width == 1:  # masked lanes read the first element
-            return tirx.BufferLoad(
-                source, [tirx.Select(mask, place, number(0, self.index_dtype, lanes))]
-            )
-        if condition.lanes == 1:
-            return tirx.if_then_else(
-                condition.tir, tirx.BufferLoad(source, [place]), number(0, dtype, lanes)
-            )
-        return tirx.op.masked_load(vector(dtype, lanes), source, place, mask)
+        # Masked lanes give zero. Left undefined, they could slip past the check of a divisor.
+        mask, zero = self.named(self.spread(condition, lanes)), number(0, dtype, lanes)
+        if _always_inside(buffer, node.args[1]):
+            loaded = tirx.BufferLoad(source, [place])
+        elif width == 1:
+            first = number(0, self.index_dtype, lanes)
+            loaded = tirx.BufferLoad(source, [tirx.Select(mask, place, first)])
+        elif condition.lanes == 1:
+            return tirx.if_then_else(condition.tir, tirx.BufferLoad(source, [place]), zero)
+        else:
+            loaded = tirx.op.masked_load(vector(dtype, lanes), source, place, mask)
+        return tirx.Select(mask, loaded, zero)
 
     def function(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         if op in ("maximum", "minimum"):
@@ -158,6 +178,7 @@ class CpuFunction(Function):
             Rewriter(rule=rule) for rule in (_in_libm_terms, _in_vector_terms, _deferred)
         ]
         self._on_heap: list[Buffer] = []
+        self.slots: dict[str, Tir] = {}
 
     def expressions(self) -> CpuExpressions:
         return CpuExpressions(self)
@@ -165,13 +186,22 @@ class CpuFunction(Function):
     def launch(self, launch: Launch) -> None:
         count = launch.block_count
         flat, task = index.var("block", count), tirx.Var("block", self.index_dtype)
-        with self.block() as lines:
+        with self.block() as lines, self._own_slots():
             self.variables[flat] = task
             self.spread_over(launch.blocks, flat)
             self.body(launch.body)
         kind = tirx.ForKind.SERIAL if count is index.ONE else tirx.ForKind.PARALLEL
         start = number(0, self.index_dtype)
-        self.lines.append(tirx.For(task, start, self.scalar(count), kind, sequence(lines)))
+        with self._own_slots():
+            self.lines.append(tirx.For(task, start, self.scalar(count), kind, sequence(lines)))
+
+    @contextmanager
+    def _own_slots(self) -> Iterator[None]:
+        """Allocates the slots that are used meanwhile, ahead of their use."""
+        self.slots, start = {}, len(self.lines)
+        yield
+        allocations = (tirx.AllocBuffer(x, annotations=_ON_THE_STACK) for x in self.slots.values())
+        self.lines[start:start] = allocations
 
     def body(self, body: Body) -> None:
         held = len(self._on_heap)

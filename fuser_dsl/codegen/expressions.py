@@ -47,7 +47,7 @@ def splat(x: Tir, lanes: int) -> Tir:
 
 def number(value: float, dtype: str, lanes: int = 1) -> Tir:
     if dtype.startswith("float"):
-        return splat(tirx.FloatImm(dtype, value), lanes)
+        return splat(tirx.FloatImm(dtype, float(value)), lanes)
     if value >= 2**63:
         return tirx.Cast(vector(dtype, lanes), number(value - 2**64, "int64", lanes))
     if value == -(2**63):  # no C literal has this value
@@ -162,9 +162,15 @@ class Expressions:
     def _cast(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
         if source.is_half or dtype.is_half:
             return self.convert_half(x, source, dtype, lanes)
-        if source.is_float and dtype.is_integer and (dtype.itemsize < 4 or dtype.is_unsigned):
-            x = tirx.Cast(vector("int64", lanes), x)  # then wrap around, as PyTorch does
+        if source.is_float and dtype.is_integer:  # other widths then wrap around, as in PyTorch
+            x = self.truncated(
+                x, source.value, "int32" if dtype is DataType.Int32 else "int64", lanes
+            )
         return tirx.Cast(vector(self.type(dtype), lanes), x)
+
+    def truncated(self, x: Tir, source: str, dtype: str, lanes: int) -> Tir:
+        """A float as an int32 or an int64."""
+        return tirx.Cast(vector(dtype, lanes), x)
 
     def _index(self, node: Expr, args: list[Tir], lanes: int) -> Tir:
         def constant(value: int, dtype: str = self.index_dtype) -> Tir:
