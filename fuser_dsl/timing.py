@@ -97,7 +97,7 @@ class Stopwatch:
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
         with torch.cuda.device(self._device):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
             graph.replay()  # keeps the GPU busy while the timed replays are queued
             start.record()
             for _ in range(self._repeats):

@@ -14,6 +14,7 @@ from fuser_dsl.runtime import layouts, views
 from fuser_dsl.runtime.segments import operands, wanted
 from fuser_dsl.runtime.views import Window
 
+BOUNDARY = "segment_set"  # the op by which a user asks for a cut
 _TRIVIAL_NODES = 24  # the largest expression of no tensor that counts as cheap: an iota, a mask
 
 
@@ -109,7 +110,7 @@ class Dataflow:
 
 
 def _is_trivial(stage: Stage) -> bool:
-    if stage.reduction or len(stage.values) != 1 or len(stage.reads) > 1:
+    if stage.reduction or len(stage.values) != 1 or len(stage.reads) > 1 or stage.op == BOUNDARY:
         return False
     if not stage.reads:
         return len(postorder(stage.values)) <= _TRIVIAL_NODES

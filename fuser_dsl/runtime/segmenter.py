@@ -25,7 +25,7 @@ from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.runtime import registry
-from fuser_dsl.runtime.dataflow import Dataflow
+from fuser_dsl.runtime.dataflow import BOUNDARY, Dataflow
 from fuser_dsl.runtime.groups import Group, Partition
 from fuser_dsl.runtime.host import Cut
 from fuser_dsl.runtime.registry import Scheduler
@@ -93,6 +93,9 @@ class Segmenter:
         if len(group.outputs) + len(group.reads) > MAX_OPERANDS:
             return Verdict(f"one kernel takes at most {MAX_OPERANDS} tensors")
         segment = self.extractor.segment(group.outputs, group.reads, self.flow.orders)
+        for number, stage in segment.math.stages.items():
+            if stage.op == BOUNDARY and segment.math.consumers[number]:
+                return Verdict(f"{BOUNDARY} asks for a cut at {stage.name}", segment)
         problem = segment.problem(self.flow.layout, self.flow.problem.target)
         reasons = []
         for scheduler in registry.schedulers().values():
@@ -150,7 +153,8 @@ class Segmenter:
                 continue
             made = [Ref(number, k) for k in range(len(stage.dtypes))]
             apart = number in required or number in anchors or made[0] in self._stretched
-            if apart or stage.reduction or stage.library or len(readers[made[0]]) != 1:
+            final = stage.reduction or stage.library or stage.op == BOUNDARY
+            if apart or final or len(readers[made[0]]) != 1:
                 head = number
                 outputs[head] = [ref for ref in made if readers[ref] or ref in self._required]
             else:
@@ -180,7 +184,7 @@ class Segmenter:
         if len(hull) - len(groups) > _MAX_BETWEEN:
             return f"{len(hull) - len(groups)} other kernels must run between them"
         refusal = self.verdict(self._partition.union(hull)).refusal
-        return refusal and f"no scheduler takes both sides ({refusal})"
+        return refusal and f"no kernel can hold both sides ({refusal})"
 
     def _try(self, groups: Collection[Group]) -> bool:
         if len(groups) < 2 or self._objection(groups, hull := self._partition.hull(groups)):

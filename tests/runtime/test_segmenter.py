@@ -191,6 +191,13 @@ def test_views_share_the_one_tensor_behind_them(accepting, plan_of):
     assert [len(launch.outputs) for launch in plan.host_program.launches] == [1]
 
 
+def test_segment_set_forces_a_cut(accepting, plan_of):
+    accepting(lambda math: None)
+    plan = plan_of(lambda x: x + ops.segment_set(ops.exp(x)).named("here"), torch.ones(8))
+    assert len(plan.kernels) == 2
+    assert [(cut.tensor, "segment_set" in cut.reason) for cut in plan.cuts] == [("here", True)]
+
+
 def test_a_stage_that_nobody_accepts_is_named(accepting, plan_of):
     accepting(lambda math: "no reductions" if reductions(math) else None)
     with pytest.raises(ScheduleError, match=r"total \(sum\).*stand_in: no reductions"):
