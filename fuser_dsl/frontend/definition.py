@@ -32,6 +32,8 @@ from fuser_dsl.runtime import arguments, registry
 from fuser_dsl.runtime.arguments import Arguments, DeviceLike, TargetLike
 from fuser_dsl.runtime.executor import Executor
 
+_LISTS = (list, tuple)
+
 
 class UnknownTensorError(DefinitionError, KeyError):
     """`fd[name]` found nothing."""
@@ -49,7 +51,7 @@ class _Ready(NamedTuple):
     math: Math
     steps: tuple[Step, ...]
     executor: Executor
-    plain: bool  # it takes tensors only, so the user's arguments are its own
+    tensors_only: bool  # and no seed, so the user's list needs no preparing
 
 
 class FusionDefinition(DefinitionExtras):
@@ -236,7 +238,9 @@ class FusionDefinition(DefinitionExtras):
             or ready.steps is not self._history.steps
         ):
             ready = self._prepared()
-        return ready.executor(inputs if ready.plain else self._arguments(inputs, device), device)
+        if ready.tensors_only and type(inputs) in _LISTS and len(inputs) == len(ready.math.inputs):
+            return ready.executor(inputs, device)
+        return ready.executor(self._arguments(inputs, device), device)
 
     def manual_execute(
         self,

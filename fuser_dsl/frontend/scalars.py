@@ -114,15 +114,22 @@ class Scalar(ScalarInspection, Operators):
         return int(self)
 
     def __eq__(self, other: object) -> Any:
-        return self._compared("eq", other)
+        return self._is(other) or self._compared("eq", other)
 
     def __ne__(self, other: object) -> Any:
-        return self._compared("ne", other)
+        return not self._is(other) and self._compared("ne", other)
+
+    def _is(self, other: object) -> bool:
+        """Whether both are handles to one value. An element may be NaN, so it is compared."""
+        if not isinstance(other, Scalar) or self._varies:
+            return False
+        return other._definition is self._definition and other._value is self._value
 
     def _compared(self, op: str, other: object) -> Any:
         related = isinstance(other, Scalar) and other._definition is self._definition
-        if other is self or not (related or isinstance(other, Real)):
+        if not (related or isinstance(other, Real)):
             return NotImplemented
         return call_op(op, self, other)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return hash(self._value)

@@ -102,7 +102,7 @@ def _aten(
 
 def results(call: LibraryCall, operands: Sequence[Tensor | float | None]) -> tuple[Tensor, ...]:
     """All that `call` gives, in the types that the math declares, even under autocast."""
-    function = _CALLS.get(call.name) or partial(_aten, call.name)
+    function: Callable[..., Any] = _CALLS.get(call.name) or partial(_aten, call.name)
     with torch.no_grad(), torch._C._DisableAutocast():
         given = function(*operands, **dict(call.options))
     return (given,) if isinstance(given, Tensor) else tuple(given)

@@ -182,6 +182,7 @@ def _foreign():
         (lambda fd, x: ops.reshape(x, [-1, -1]), "only one size"),
         (lambda fd, x: ops.reshape(x, [-1, 4]), "hold 6 elements"),
         (lambda fd, x: ops.squeeze(x, [0]), "axis 0 has size 2, not 1"),
+        (lambda fd, x: ops.squeeze(ops.flip(x, 0), [0], True), "axis 0 has size 2, not 1"),
         (lambda fd, x: ops.permute(x, [0]), "each of"),
         (lambda fd, x: ops.expand(x, [4, 3]), "only size 1 stretches"),
         (lambda fd, x: ops.broadcast(x, [True, False]), "false once for each"),
@@ -231,10 +232,30 @@ def test_a_refused_op_changes_nothing():
         x, weight = fd.define_tensor([-1, 3]), fd.define_tensor([5, 4])
         fd.add_output(x + 1)
         digest, source = fd._math().digest, repr(fd)
-        with pytest.raises(DefinitionError, match="ops.layer_norm"):
+        with pytest.raises(DefinitionError, match=r"ops\.layer_norm"):
             ops.layer_norm(x, [5, 3], weight)
     assert (fd._math().digest, repr(fd)) == (digest, source)
     assert ops.layer_norm(x).name == "layer_norm"
+
+
+def test_an_expanded_axis_can_be_squeezed():
+    x = ar(3)
+    same(
+        run(lambda x: ops.squeeze(ops.expand(x, [4, -1]) + 1, [0], squeeze_expanded=True), x), x + 1
+    )
+
+
+def test_auto_schedule_ignores_what_no_output_needs_and_refuses_library_calls():
+    x = ar(5, 8)
+    fd = declared(lambda x: [ops.sum(x, [0]), x @ x[0], ops.welford(x, [1])[0]][-1], x)
+    fd.auto_schedule([x])
+    same(fd.execute([x]), [x.mean(1)])
+    with pytest.raises(ScheduleError, match="library call"):
+        declared(lambda x: x @ x[0] + 1, x).auto_schedule([x])
+
+
+def test_arguments_may_be_nested():
+    same(declared(ops.sub, ar(3), ar(3)).execute([[ar(3), -ar(3)]]), [ar(3) * 2])
 
 
 def test_an_axis_of_any_size_does_not_broadcast():

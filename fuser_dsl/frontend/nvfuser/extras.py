@@ -15,7 +15,7 @@ from fuser_dsl.frontend.nvfuser.executors import FusionExecutorCache, KernelExec
 from fuser_dsl.frontend.nvfuser.fusion import Fusion
 from fuser_dsl.frontend.nvfuser.options import check_options
 from fuser_dsl.runtime import reference
-from fuser_dsl.runtime.arguments import Arguments, DeviceLike
+from fuser_dsl.runtime.arguments import Arguments, DeviceLike, check, problem_for, running_device
 from fuser_dsl.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -108,7 +108,9 @@ class DefinitionExtras:
 
         self._note_options(inputs, **options)
         math, args, native = executor.math, self._self._arguments(inputs, device), None
-        executor.program(args)  # bad arguments are refused before the reference meets them
+        check(math, args)
+        device = running_device(math, args, device)
+        problem_for(math, args, device)  # bad sizes are refused before the reference meets them
         overwritten = [args[math.inputs.index(number)] for number in math.updates]
         if expected is None:
             shown = replace(math, outputs=(*math.outputs, *math.updates.values()), updates={})

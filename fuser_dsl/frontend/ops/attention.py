@@ -40,9 +40,8 @@ def _scale(query: TensorView, scale: Number | None) -> Number:
 def _causal(query: TensorView, key: TensorView, is_causal: Number) -> TensorView:
     """Whether each query may see each key."""
     rows = unsqueeze(factories.iota(query.size(-2)), 1)
-    return elementwise.logical_or(
-        factories.iota(key.size(-2)) <= rows, elementwise.logical_not(is_causal)
-    )
+    earlier = elementwise.le(factories.iota(key.size(-2)), rows)
+    return elementwise.logical_or(earlier, elementwise.logical_not(is_causal))
 
 
 def _scores(query: TensorView, key: TensorView, scale: Number | None) -> TensorView:

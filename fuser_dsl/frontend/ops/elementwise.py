@@ -205,7 +205,7 @@ def where(condition: Operand, a: Operand, b: Operand, /) -> Any:
     branches = (yes, test._facts.when_true), (no, test._facts.when_false)
     value = element(test._value, *(models.guarded(x._value, known) for x, known in branches))
     model = Datum(value, tuple((x._model, known) for x, known in branches)).term
-    chosen = mapping.derived(value, choices, model=model if dtype.is_integer else None)
+    chosen = mapping.derived(value, [yes, no], model=model if dtype.is_integer else None)
     chosen._varies |= test._varies
     return chosen
 
@@ -213,20 +213,24 @@ def where(condition: Operand, a: Operand, b: Operand, /) -> Any:
 @op
 def clamp(arg: Value, low: Operand | None = None, high: Operand | None = None, /) -> Value:
     """`arg` limited to [low, high]. Either bound may be None."""
-    limits = [(name, x) for name, x in (("maximum", low), ("minimum", high)) if x is not None]
-    result: Any = arg
+    result: Value = _clamped(arg, {"maximum": low, "minimum": high})
+    return result
+
+
+def _clamped(arg: Operand, given: dict[str, Operand | None]) -> Any:
+    """A tensor takes one stage. A scalar takes a step for each bound, which keeps it an index."""
+    limits = {name: x for name, x in given.items() if x is not None}
     if not isinstance(arg, TensorView):
-        for name, limit in limits:
-            result = mapped(name, (result, limit), primitive(name), KEPT)
-        return result  # type: ignore[no-any-return]
+        for name, limit in limits.items():
+            arg = mapped(name, (arg, limit), primitive(name), KEPT)
+        return arg
 
     def element(value: Expr, *bounds: Expr) -> Expr:
-        for (name, _), bound in zip(limits, bounds, strict=True):
+        for name, bound in zip(limits, bounds, strict=True):
             value = scalar.apply(name, value, bound)
         return value
 
-    typing = replace(NUMERIC, keeps_halves=True)
-    return mapped("clamp", (arg, *(x for _, x in limits)), element, typing)  # type: ignore[no-any-return]
+    return mapped("clamp", (arg, *limits.values()), element, replace(NUMERIC, keeps_halves=True))
 
 
 @op

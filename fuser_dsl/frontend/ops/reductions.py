@@ -197,10 +197,7 @@ def var_mean(
     """The variance and the mean, in one pass. It divides by max(count - correction, 0)."""
     found = chosen_dims(arg, dims, dim)
     average, spread = _moments(arg, found, keepdim)
-    number = count(arg, found)
-    if (some := elementwise.gt(number, 0))._constant is not True:
-        average = core.part(elementwise.where(some, average, float("nan")), "mean")
-    return _variance(spread, number, correction), average
+    return _variance(spread, count(arg, found), correction), average
 
 
 @op

@@ -64,7 +64,7 @@ def slice(
     """
     sizes = core.as_tensor(arg)._shape
     starts, ends = core.as_list(start_indices, "starts"), core.as_list(end_indices, "ends")
-    steps = [1] * arg.ndim if strides is None else core.as_list(strides, "strides")
+    steps = core.as_list(strides or [1] * arg.ndim, "strides")
     if not len(starts) == len(ends) == len(steps) == arg.ndim:
         raise DefinitionError(f"give a start, an end and a stride for each of {arg.ndim} axes.")
     windows = {}

@@ -12,7 +12,7 @@ from fuser_dsl.frontend.ops.core import Dims, Size, op
 from fuser_dsl.frontend.scalars import Scalar
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import Expr, postorder
 from fuser_dsl.ir.math import Stage
 
 _INFERRED = index.lift(-1)
@@ -101,12 +101,27 @@ def squeeze(arg: TensorView, dims: Dims, squeeze_expanded: bool = False) -> Tens
     """Drops axes of size 1. With `squeeze_expanded`, also axes that only repeat one element."""
     dropped, sizes = core.as_dims(dims, core.as_tensor(arg).ndim), arg._shape
     for axis in dropped if arg.ndim else ():
-        if squeeze_expanded:
+        if squeeze_expanded and sizes[axis] is not index.ONE and _may_repeat(arg, axis):
             core.require(index.less(0, sizes[axis]), f"axis {axis} is empty.")
         else:
             core.same_size(sizes[axis], index.ONE, f"axis {axis} has size {{}}, not {{}}.")
     kept = [axis for axis in range(arg.ndim) if axis not in dropped]
     return _rearranged("squeeze", arg, kept)
+
+
+def _may_repeat(arg: TensorView, axis: int) -> bool:
+    """Whether nothing changes along `axis`, if the inputs that it comes from are expanded."""
+    pending, seen = [(arg._ref.stage, axis)], set()
+    while pending:
+        seen.add(place := pending.pop())
+        stage = core.draft().stages[place[0]]
+        root = stage.axes[place[1]]
+        computed = postorder(stage.values, stop=lambda node: node.op == "read")
+        indices = [(read, n, x) for read in stage.reads for n, x in enumerate(read.args[1:])]
+        if stage.library or root in computed + postorder(x for *_, x in indices if x is not root):
+            return False
+        pending += {(read.value.stage, n) for read, n, x in indices if x is root} - seen
+    return True
 
 
 def _rearranged(name: str, arg: TensorView, order: Sequence[int]) -> TensorView:
