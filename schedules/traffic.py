@@ -66,7 +66,8 @@ class Traffic:
 
     @property
     def bytes(self) -> int:
-        return sum({s.tensor: s.elements * s.itemsize for s in self.streams}.values())
+        smallest_first = sorted(self.streams, key=lambda stream: stream.elements)
+        return sum({s.tensor: s.elements * s.itemsize for s in smallest_first}.values())
 
     @property
     def itemsize(self) -> int:

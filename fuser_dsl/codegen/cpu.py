@@ -119,12 +119,26 @@ class CpuExpressions(Expressions):
         first = self.scalar(substitute(offset, {nest.lane(lanes): index.ZERO}))
         return tirx.Ramp(self.named(first), number(1, self.index_dtype), lanes)
 
+    def places(self, offset: Expr, value: Value, lanes: int) -> list[Tir]:
+        """The offset in each lane. At a steady stride, they need no vector arithmetic."""
+        base, step = nest.steady(offset, nest.lane(lanes))
+        if base is None:
+            offsets = self.named(self.spread(value, lanes))
+            return [_lane(offsets, place, lanes) for place in range(lanes)]
+        if lanes == 1:
+            return [value.tir]
+        first = self.named(self.scalar(base))
+        return [tirx.Add(first, number(step * place, self.index_dtype)) for place in range(lanes)]
+
     def _load(self, node: Expr, condition: Value, offset: Value, lanes: int) -> Tir:
         (buffer, width), dtype = node.value, stored_type(node.dtype)
         source = self._buffers[buffer]
         if buffer.size is index.ZERO:
             return number(0, dtype, lanes)
         place = self.ramp(node.args[1], lanes) if width > 1 else self.spread(offset, lanes)
+        if node.args[0] is TRUE and width == 1 and lanes > 1:
+            each = [tirx.BufferLoad(source, [x]) for x in self.places(node.args[1], offset, lanes)]
+            return tirx.Shuffle(each, list(range(lanes)))
         if node.args[0] is TRUE:
             return tirx.BufferLoad(source, [place])
         # Masked lanes give zero. Left undefined, they could slip past the check of a divisor.
@@ -250,24 +264,24 @@ class CpuFunction(Function):
     def _write(self, store: Store, values: Sequence[Expr], guard: Expr | None) -> None:
         expressions, lanes = self.expressions(), store.lanes
         *results, offset, mask = expressions.evaluate([*values, store.offset, guard or TRUE])
-        wide = store.width > 1
-        place = expressions.ramp(store.offset, lanes) if wide else expressions.spread(offset, lanes)
         for buffer, result in zip(store.buffers, results, strict=True):
             target, value = self.buffers[buffer], expressions.spread(result, lanes)
             if buffer.dtype is DataType.Bool:
                 value = tirx.Cast(vector("uint8", lanes), value)
+            if store.width == 1:
+                value = expressions.named(value) if lanes > 1 else value
+                for lane, where in enumerate(expressions.places(store.offset, offset, lanes)):
+                    write = tirx.BufferStore(target, _lane(value, lane, lanes), [where])
+                    if guard is not None:
+                        write = tirx.IfThenElse(_lane(mask.tir, lane, lanes), write, None)
+                    self.lines.append(write)
+                continue
+            place = expressions.ramp(store.offset, lanes)
             if guard is None:
                 self.lines.append(tirx.BufferStore(target, value, [place]))
-            elif wide and _always_inside(buffer, store.offset):  # so that registers can hold it
+            elif _always_inside(buffer, store.offset):  # so that registers can hold it
                 blend = tirx.Select(mask.tir, value, tirx.BufferLoad(target, [place]))
                 self.lines.append(tirx.BufferStore(target, blend, [place]))
-            elif wide:
-                self.lines.append(
-                    tirx.Evaluate(tirx.op.masked_store(target, value, place, mask.tir))
-                )
             else:
-                parts = [expressions.named(x) for x in (mask.tir, value, place)]
-                for lane in range(lanes):
-                    real, element, where = (_lane(part, lane, lanes) for part in parts)
-                    write = tirx.BufferStore(target, element, [where])
-                    self.lines.append(tirx.IfThenElse(real, write, None))
+                masked = tirx.op.masked_store(target, value, place, mask.tir)
+                self.lines.append(tirx.Evaluate(masked))

@@ -33,9 +33,11 @@ def footprint(context: Context, stage: int, memory: MemoryType) -> tuple[Expr, .
     if memory is MemoryType.local and not placement.allocation:
         return (*covered, *lanes)  # laid out as it is written, so that registers can hold it
     reduction = context.stages[stage].reduction
-    order = placement.allocation or (placement.axes if reduction and reduction.partial else ())
     tile = untransformed(covered + lanes, placement.allocation)
-    return tuple(sorted(tile, key=lambda axis: _rank(axis, order)))
+    if reduction and reduction.partial and not placement.allocation:
+        # What the innermost loop runs over goes last.
+        return tuple(sorted(tile, key=lambda axis: -_rank(axis, placement.axes[::-1])[0]))
+    return tuple(sorted(tile, key=lambda axis: _rank(axis, placement.allocation)))
 
 
 def elements(context: Context, covered: Sequence[Expr]) -> Expr:

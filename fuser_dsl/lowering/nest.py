@@ -62,6 +62,13 @@ def varies_by_lane(x: Expr) -> bool:
     return bool(find("lane", x))
 
 
+def steady(x: Expr, lane: Expr) -> tuple[Expr | None, int]:
+    """(b, k) such that `x` is b + k * lane, where b is None if it too varies with the lane."""
+    step = index.terms(x).get(lane, 0)
+    base = index.sub(x, index.mul(lane, step))
+    return None if varies_by_lane(base) else base, step
+
+
 def shuffle(value: Expr, distance: int) -> Expr:
     """Every thread of the warp must reach it together."""
     return Expr("shuffle", value.dtype, (value,), distance)

@@ -39,8 +39,13 @@ def _away_from_edges(store: Store) -> tuple[Expr, Store] | None:
         if x.op not in ("least", "greatest"):
             return x
         for moving, edge in (x.args, x.args[::-1]):
-            base, step = _base(moving, lane)
-            if base is not None and step == 1 and not find("load", x) and _base(edge, lane)[1] < 1:
+            base, step = nest.steady(moving, lane)
+            if (
+                base is not None
+                and step == 1
+                and not find("load", x)
+                and nest.steady(edge, lane)[1] < 1
+            ):
                 small, large = (moving, edge) if x.op == "least" else (edge, moving)
                 conditions.extend(_in_every_lane(index.less(small, index.add(large, 1)), lane))
                 return moving
@@ -65,24 +70,17 @@ def _whole_or_ragged(store: Store, target: Target) -> Statement:
 def _in_every_lane(condition: Expr, lane: Expr) -> list[Expr]:
     """Conditions that say that `condition` holds in all lanes. If it is linear, the ends decide."""
     count = lane.args[0].value
-    linear = condition.op == "negative" and _base(condition.args[0], lane)[0] is not None
+    linear = condition.op == "negative" and nest.steady(condition.args[0], lane)[0] is not None
     rising = linear and index.terms(condition.args[0]).get(lane, 0) > 0
     numbers = [count - 1 if rising else 0] if linear else range(count)
     return [substitute(condition, {lane: index.lift(number)}) for number in numbers]
-
-
-def _base(x: Expr, lane: Expr) -> tuple[Expr | None, int]:
-    """(b, k) such that `x` is b + k * lane, where b is None if it too varies with the lane."""
-    step = index.terms(x).get(lane, 0)
-    base = index.sub(x, index.mul(lane, step))
-    return None if nest.varies_by_lane(base) else base, step
 
 
 def _widened(store: Store, target: Target) -> Store:
     lane = nest.lane(store.lanes)
 
     def width(buffer: Buffer, offset: Expr) -> int:
-        base, step = _base(offset, lane)
+        base, step = nest.steady(offset, lane)
         if base is None or step != 1:
             return 1
         if not target.is_cuda:
