@@ -7,3 +7,7 @@ with the ops that are left to PyTorch.
 
 Nothing that `import fuser_dsl` reaches here imports PyTorch's compiler.
 """
+
+from fuser_dsl.pytorch.reports import Report, report
+
+__all__ = ["Report", "report"]

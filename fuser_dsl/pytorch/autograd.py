@@ -11,7 +11,7 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from fuser_dsl.pytorch import rewrites
+from fuser_dsl.pytorch import nodes, rewrites, sizes
 from fuser_dsl.pytorch.decompositions import decompositions
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -41,11 +41,29 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     rewrites.simplify(joint)
     joint.recompile()
-    return min_cut_rematerialization_partition(joint, inputs, **given)
+    forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
+    _save_symbols(forward, backward)
+    return forward, backward
+
+
+def _save_symbols(forward: GraphModule, backward: GraphModule) -> None:
+    """The partitioner may save n - 1 and not n, though backward makes a tensor of n elements."""
+    had, known = rewrites.symbols(backward.graph), rewrites.symbols(forward.graph)
+    output = forward.graph.output_node()
+    for symbol in sizes.unbound(backward.graph.nodes, ()):
+        if symbol in known and symbol not in had:
+            # Forward returns numbers last, and backward takes them first.
+            inputs = nodes.placeholders(backward.graph)
+            with backward.graph.inserting_before(next(filter(nodes.tensors, inputs))):
+                backward.graph.placeholder(str(symbol)).meta["val"] = nodes.value(known[symbol])
+            output.args = ((*nodes.results(forward.graph), known[symbol]),)
+    for module in (forward, backward):
+        module.graph.eliminate_dead_code()
+        module.recompile()
 
 
 def inputs_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
-    """Leaves forward as it is without gradients. Backward computes it again, if it is not random."""
+    """Leaves forward as it is without gradients. Backward repeats it, unless it is random."""
     tags = (tag for node in joint.graph.nodes for tag in getattr(node.target, "tags", ()))
     is_random = torch.Tag.nondeterministic_seeded in tags
     with config.patch(activation_memory_budget=1.0 if is_random else 0.0):

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.frontend.definition import FusionDefinition
@@ -49,9 +50,6 @@ class Compiled:
         else:
             self._run = self._forward(trace.graph, inputs)
 
-    def serves(self, tensors: list[Tensor]) -> bool:
-        return self.trace.serves(tensors + self.trace.captured)
-
     def __call__(self, tensors: list[Tensor]) -> Any:
         tensors += self.trace.captured
         if self._written:
@@ -65,7 +63,7 @@ class Compiled:
 
     def definition(self, backward: bool) -> FusionDefinition:
         graph = (self.backward() if backward else self.forward).graph
-        return translate(regions.whole(graph), self.trace.guards, self.trace.example)
+        return translate(regions.whole(graph), self.trace.guards, self.trace.sizes)
 
     def _part(self, joint: GraphModule, inputs: Any, **given: Any) -> autograd.Parts:
         _specialise_numbers(joint)
@@ -122,13 +120,10 @@ def _specialise_numbers(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         number = nodes.value(node)
         if node.op == "call_function" and nodes.is_size(node) and not sizes.is_index(number, known):
-            if any(nodes.tensors(user) for user in node.users):
-                constant = number.node.evaluate()
-                for user in list(node.users):
-                    swap = partial(_swapped, node, constant)
-                    user.args = torch.fx.node.map_arg(user.args, swap)
-                    user.kwargs = torch.fx.node.map_arg(user.kwargs, swap)
+            for user in list(filter(nodes.tensors, node.users)):
+                swap = partial(_swapped, node, number.node.evaluate())
+                user.args, user.kwargs = map_arg(user.args, swap), map_arg(user.kwargs, swap)
 
 
-def _swapped(old: torch.fx.Node, new: Any, x: torch.fx.Node) -> Any:
+def _swapped(old: Node, new: Any, x: Node) -> Any:
     return new if x is old else x

@@ -171,6 +171,15 @@ def std_mean(x: Tensor, *arguments: Any, **options: Any) -> Any:
     return variance.sqrt().to(x.dtype), mean.to(x.dtype)
 
 
+@_spells(aten.amax.default, aten.amin.default)
+def extreme(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
+    """Left as it is. Tracing would raise another type of error than eager does."""
+    for axis in dim if x.ndim else ():
+        if statically_known_true(x.size(axis) == 0):
+            raise IndexError(f"axis {axis} is empty, so it has no greatest or least element.")
+    return NotImplemented
+
+
 # Pieces of tensors
 
 

@@ -54,7 +54,7 @@ class Fused:
             kind += map(_autocast, ("cpu", "cuda"))
         key = (*kind, *sizes)
         compiled = self._seen.get(key)
-        if compiled is None or not compiled.trace.ambient.unchanged():
+        if compiled is None or not compiled.trace.is_current():
             with _tracing:
                 compiled = self._find(kind, tensors) or self._add(kind, args, kwargs)
                 if len(self._seen) >= _MOST_SHAPES:
@@ -101,7 +101,7 @@ class Fused:
 
     def _find(self, kind: object, tensors: list[Tensor]) -> Compiled | None:
         for traced, compiled in reversed(self._traces):
-            if traced == kind and compiled.trace.ambient.unchanged() and compiled.serves(tensors):
+            if traced == kind and compiled.trace.is_current() and compiled.trace.serves(tensors):
                 return compiled
         return None
 

@@ -58,8 +58,6 @@ class Program:
     `runner` makes what runs the math of a region. With `undivided`, all of the graph is one region.
     """
 
-    _boxed_call = True  # tells AOTAutograd about the list
-
     def __init__(
         self,
         module: GraphModule,
@@ -67,6 +65,7 @@ class Program:
         undivided: bool = False,
     ) -> None:
         rewrites.prepare(module)
+        self._boxed_call = True  # tells AOTAutograd about the list
         self.graph = module.graph
         self.fusions: list[tuple[Region, Math]] = []
         self.library_calls: list[str] = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -104,7 +104,7 @@ class Sizes:
     def __call__(self, size: Any) -> Any:
         return self._of(expression(size)) if isinstance(size, torch.SymInt) else size
 
-    def require(self, guard: sympy.Expr, traced: Callable[[sympy.Symbol], int]) -> None:
+    def require(self, guard: sympy.Expr, traced: Mapping[sympy.Symbol, int]) -> None:
         """Makes the fusion refuse sizes for which the traced function would do something else."""
         require = self._fd._builder.sizes.require
         advice = "Take the definition again with arguments of these sizes."
@@ -113,10 +113,10 @@ class Sizes:
             message = f"the function was traced on the condition {{}} {guard.rel_op} {{}}. {advice}"
             require(_RELATIONS[type(guard)](*sides), message, *sides)
             return
-        for symbol in sorted(guard.free_symbols & self._known.keys(), key=str):
+        for symbol in sorted(guard.free_symbols & self._known.keys() & traced.keys(), key=str):
             size = self._index(self._of(symbol))
-            message = f"the function was traced for a size of {traced(symbol)}, not {{}}. {advice}"
-            require(index.equal(size, traced(symbol)), message, size)
+            message = f"the function was traced for a size of {traced[symbol]}, not {{}}. {advice}"
+            require(index.equal(size, traced[symbol]), message, size)
 
     def _knows(self, x: sympy.Expr) -> bool:
         return x in self._known or (_is_arithmetic(x) and x.free_symbols <= self._known.keys())

@@ -6,6 +6,7 @@ every shape that meets its guards.
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ from torch.fx.experimental import symbolic_shapes as shapes
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from fuser_dsl.errors import DefinitionError
+from fuser_dsl.errors import DefinitionError, InputError
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.ambient import Ambient
 from fuser_dsl.pytorch.calls import Call, is_real
@@ -57,11 +58,18 @@ class Trace:
         self.captured: list[Tensor] = []
         self.names = list(call.names)
         self._inputs = [self._symbolic(x, number) for number, x in enumerate(call.tensors)]
+        self.sizes: dict[Any, int] = {  # the traced value of each symbol
+            size.node.expr: size.node.hint
+            for x in self._inputs
+            for size in x.shape
+            if isinstance(size, torch.SymInt)
+        }
         self.assemble: Callable[[Sequence[Any]], Any] = tuple
         self.graph = self._record()
         if self.captured:  # found on the way, and inputs from now on
             self.graph = self._record()
-        self.ambient = Ambient(self._call.objects)
+        self._ambient = Ambient(self._call.objects)
+        self._forms = list(map(_form, self.captured))
 
     @property
     def written(self) -> list[int]:
@@ -74,15 +82,16 @@ class Trace:
     def guards(self) -> list[Any]:
         return [self._shapes.replace(guard.expr) for guard in self._shapes.guards]
 
-    def example(self, symbol: Any) -> int:
-        """The traced value of a size."""
-        sizes = (size for x in self._inputs for size in x.shape if isinstance(size, torch.SymInt))
-        return int(next(size.node.hint for size in sizes if size.node.expr == symbol))
+    def is_current(self) -> bool:
+        """Whether all that the function found outside its arguments is as it was."""
+        if self.captured and self._forms != list(map(_form, self.captured)):
+            return False
+        return self._ambient.unchanged()
 
-    def serves(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether tensors of the traced ranks and types have sizes and strides that fit."""
+    def serves(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether arguments of the traced ranks and types have sizes and strides that fit."""
         code = self._guard_code
-        return code is None or bool(self._shapes.evaluate_guards_expression(code, inputs))
+        return code is None or bool(self._shapes.evaluate_guards_expression(code, tensors))
 
     def stand_ins(self) -> list[Tensor]:
         """New tensors without data, to run `flat` on."""
@@ -108,7 +117,8 @@ class Trace:
 
     @cached_property
     def _guard_code(self) -> str | None:
-        return self._shapes.produce_guards_expression(self._inputs, ignore_static=False)
+        arguments = self._inputs[: len(self._call.names)]
+        return self._shapes.produce_guards_expression(arguments, ignore_static=False)
 
     def _record(self) -> GraphModule:
         inputs = self.stand_ins()
@@ -144,7 +154,7 @@ class Trace:
 
     def _capture(self, tensor: Tensor) -> Tensor:
         with torch.utils._python_dispatch._disable_current_modes():
-            self._inputs.append(self._symbolic(tensor, len(self._inputs)))
+            self._inputs.append(self._fresh(tensor))
             self.names.append(f"captured{len(self.captured)}")
             self.captured.append(tensor)
             return self._fresh(self._inputs[-1])
@@ -179,15 +189,44 @@ class Trace:
         try:
             yield
         except _NEEDS_DATA as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            users = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _FRAMEWORK))]
-            line = (users or frames)[-1]
             raise DefinitionError(
-                f"{self._call.name} branches on the values in a tensor, at "
-                f"{line.filename}, line {line.lineno}:\n    {line.line}\n"
+                f"{self._call.name} branches on the values in a tensor, at {_line_of(error)}\n"
                 "One trace must serve any values. Use torch.where, or torch.compile(..., "
                 'backend="fuser_dsl"), which splits the function there.'
             ) from None
+        except RuntimeError as error:
+            if type(error) is not RuntimeError or not _is_framework(_frames(error)[-1]):
+                raise
+            message = re.sub(r"\bs\d+\b", lambda found: self._traced(found[0]), str(error))
+            given = ", ".join(
+                f"{name} {tuple(map(nodes.example, x.shape))} {x.dtype} on {x.device}"
+                for name, x in zip(self._call.names, self._inputs, strict=False)
+            )
+            raise InputError(
+                f"{self._call.name}: {message}, at {_line_of(error)}\nThe tensors are: {given}."
+            ) from error
+
+    def _traced(self, symbol: str) -> str:
+        return next((str(n) for s, n in self.sizes.items() if s.name == symbol), symbol)
+
+
+def _frames(error: Exception) -> traceback.StackSummary:
+    return traceback.extract_tb(error.__traceback__)
+
+
+def _is_framework(frame: traceback.FrameSummary) -> bool:
+    return any(map(Path(frame.filename).is_relative_to, _FRAMEWORK))
+
+
+def _line_of(error: Exception) -> str:
+    """The last line of the user's own that ran."""
+    frames = _frames(error)
+    frame = next((f for f in reversed(frames) if not _is_framework(f)), frames[-1])
+    return f"{frame.filename}, line {frame.lineno}:\n    {frame.line}"
+
+
+def _form(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
 
 
 class _Lifting(TorchFunctionMode):

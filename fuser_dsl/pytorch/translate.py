@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from operator import getitem
 from typing import Any
 
@@ -28,13 +28,13 @@ from fuser_dsl.runtime import views
 def translate(
     region: Region,
     guards: Iterable[sympy.Expr] = (),
-    traced: Callable[[sympy.Symbol], int] = int,
+    traced: Mapping[sympy.Symbol, int] | None = None,
 ) -> FusionDefinition:
     """The fusion refuses sizes that break `guards`, or else pins them to their `traced` values."""
     with FusionDefinition() as fd:
         translator = _Translator(fd, region)
         for guard in guards:
-            translator.sizes.require(guard, traced)
+            translator.sizes.require(guard, traced or {})
     return fd
 
 
