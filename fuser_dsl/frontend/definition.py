@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from fuser_dsl import primitives
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.frontend import inputs as declare
@@ -325,10 +326,18 @@ class FusionDefinition(DefinitionExtras):
         seed = torch.empty((), dtype=torch.int64, device=next((x.device for x in tensors), device))
         return [*flat, seed.random_() if fresh_seed else seed]
 
+    def _needed(self) -> Math:
+        """The math without the tensors that no output needs, which should not sway a scheduler."""
+        math = self._math()
+        kept = math.upstream(math.output_stages) | {n for n in math.inputs if isinstance(n, int)}
+        stages = {number: stage for number, stage in math.stages.items() if number in kept}
+        return math if len(stages) == len(math.stages) else replace(math, stages=stages)
+
     def _problem(self, inputs: Arguments, target: TargetLike | None = None) -> Problem:
         given = self._arguments(inputs, fresh_seed=False)
-        return arguments.problem_for(self._math(), given, target)
+        return arguments.problem_for(self._needed(), given, target)
 
     def _adopt(self, scheduler: registry.Scheduler, problem: Problem, params: object) -> None:
-        self._history.adopt(scheduler.apply(problem, params))
+        made, math = scheduler.apply(problem, params), self._builder.math()
+        self._history.adopt(made if made.original is math else primitives.replay(math, made.steps))
         last_scheduled.set(self._history)

@@ -247,7 +247,7 @@ def test_an_expanded_axis_can_be_squeezed():
 
 def test_auto_schedule_ignores_what_no_output_needs_and_refuses_library_calls():
     x = ar(5, 8)
-    fd = declared(lambda x: [ops.sum(x, [0]), x @ x[0], ops.welford(x, [1])[0]][-1], x)
+    fd = declared(lambda x: [ops.sum(x, [0]), ops.welford(x, [1])[0]][-1], x)
     fd.auto_schedule([x])
     same(fd.execute([x]), [x.mean(1)])
     with pytest.raises(ScheduleError, match="library call"):

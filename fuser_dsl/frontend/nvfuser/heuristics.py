@@ -81,8 +81,6 @@ def _definition(fusion: Fusion | FusionDefinition) -> FusionDefinition:
 def _refusal(name: str, problem: Problem) -> str | None:
     if (scheduler := registry.schedulers().get(name)) is None:
         return f"it is not installed. The schedulers are {', '.join(registry.schedulers())}"
-    if calls := [stage.name for stage in problem.math.stages.values() if stage.library]:
-        return f"{calls[0]} is a library call, which no kernel holds"
     return registry.refusal(scheduler, problem)
 
 
@@ -128,7 +126,7 @@ def schedule(
     """Replaces the fusion's schedule by that scheduler's, for these inputs or with these params."""
     definition = _definition(fusion)
     if isinstance(inputs, HeuristicParams):
-        params, math = inputs, definition._math()
+        params, math = inputs, definition._needed()
         if params.scheduler_type != scheduler_type or params._problem.math.digest != math.digest:
             raise ScheduleError(
                 f"These params were computed by the {params.scheduler_type} scheduler, and for "
@@ -136,6 +134,6 @@ def schedule(
             )
     else:
         params = compute_heuristics(fusion, scheduler_type, inputs, target)
-    problem = replace(params._problem, math=definition._math())
+    problem = replace(params._problem, math=definition._needed())
     definition._adopt(registry.schedulers()[scheduler_type], problem, params._params)
     return params
