@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format
+.PHONY: notebook notebooks demo test lint format
 
 # Tunes a layer norm, on the GPU if there is one. A second run answers from the cache.
 demo: .venv/.installed
@@ -21,12 +21,25 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+notebook: .venv/.installed-notebook
+	$(BIN)/jupyter lab notebooks
+
+# Refreshes the saved outputs. With an empty cache, the searches really run.
+notebooks: .venv/.installed-notebook
+	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
+	FUSER_DSL_CACHE=$$cache $(BIN)/jupyter nbconvert --execute --inplace notebooks/*.ipynb \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda]'
 	touch $@
+
+.venv/.installed-notebook: setup.cfg constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,notebook]'
+	touch .venv/.installed $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,notebook,ray,dev]'

@@ -21,7 +21,7 @@ from multiprocessing.connection import wait
 
 from support.fuzzing.trials import BACK_ENDS, MODES, Outcome, trial
 
-PATIENCE = 300  # seconds for one seed, shrinking included
+PATIENCE = 180  # seconds for one seed, shrinking included
 
 
 def serve(connection, kind):
