@@ -9,12 +9,18 @@ import torch
 
 from fuser_dsl import _checking, timing
 from fuser_dsl._checking import Function, Subject
+from fuser_dsl.display.timings import race
 from fuser_dsl.errors import FuserError, InputError
 from fuser_dsl.timing import Timing
 
 
 class Timings(dict[str, Timing]):
     """Each rival's timing by its name. It prints as a table."""
+
+    def _repr_html_(self) -> str:
+        first = next(iter(self.values()))
+        rivals = {name: (taken.seconds, f"±{taken.spread:.1%}") for name, taken in self.items()}
+        return race(rivals, first.seconds * (first.share_of_limit or 0))
 
     def __repr__(self) -> str:
         width = max(len(str(name)) for name in self)

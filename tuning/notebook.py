@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from html import escape
 from typing import Any
 
 from fuser_dsl import FuserError, InputError, ScheduleError, primitives, timing
+from fuser_dsl.display.listings import LoopNest
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.runtime import choice, kernels
@@ -52,7 +52,7 @@ def _panel(widgets: Any, task: Task) -> Any:
             text, button.disabled = loop_nest(current(), task.problem), False
         except ScheduleError as error:
             text, button.disabled = f"Refused: {error}", True
-        loops.value, times.value = f'<pre style="line-height: 1.3">{escape(text)}</pre>', ""
+        loops.value, times.value = LoopNest(text)._repr_html_(), ""
 
     def measure(_: object) -> None:
         times.value = "Timing..."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from fuser_dsl import FuserError
+from fuser_dsl.display import markup, timings
 from fuser_dsl.runtime.store_records import Point, Trial, Winner, show_shapes
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class Result:
             raise FuserError("Plots need Matplotlib: pip install 'fuser-dsl[notebook]'.") from error
         return progress(self.kernels)
 
+    def _repr_html_(self) -> str:
+        return "".join(map(_html, self.kernels))
+
     def __repr__(self) -> str:
         return _table(self.kernels)
 
@@ -115,6 +119,14 @@ def duration(seconds: float) -> str:
 
 def show_params(params: Point) -> str:
     return " ".join(f"{name}={value}" for name, value in params.items())
+
+
+def _html(k: KernelResult) -> str:
+    counts = [f"{k.measured} measured", *(f"{n} failed ({why})" for why, n in k.failures.items())]
+    title = f"{k.scheduler} on {show_shapes(k.shapes)}: {k.status}, {', '.join(counts)}"
+    rivals = {"heuristic": (k.heuristic_seconds, ""), "tuned": (k.seconds, show_params(k.params))}
+    race = timings.race(rivals, k.limit_seconds)
+    return markup.paragraph(title) + race + timings.params(k.trials)
 
 
 def _table(kernels: Iterable[KernelResult]) -> str:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from fuser_dsl import primitives
+from fuser_dsl.display import drawing, graph
+from fuser_dsl.display.listings import LoopNest
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.frontend import inputs as declare
@@ -191,9 +193,9 @@ class FusionDefinition(DefinitionExtras):
         """Takes back every step. Handles to the math stay valid."""
         self._history.reset()
 
-    def loop_nest(self) -> str:
+    def loop_nest(self) -> LoopNest:
         """The loops as they are scheduled now."""
-        return loop_nest(self._history.schedule)
+        return LoopNest(loop_nest(self._history.schedule))
 
     def auto_schedule(
         self, inputs: Arguments, target: TargetLike | None = None, **params: object
@@ -259,6 +261,9 @@ class FusionDefinition(DefinitionExtras):
     def explain(self, inputs: Arguments, target: TargetLike | None = None) -> Plan:
         """What `execute` would run, and why. It compiles nothing, and meta tensors will do."""
         return explain(self._executor(), self._arguments(inputs, fresh_seed=False), target)
+
+    def _repr_mimebundle_(self, **_: object) -> Mapping[str, str]:
+        return drawing.picture(graph.of_math(self._history.schedule.math))
 
     def _stages(self) -> Mapping[int, Stage]:
         return self._history.schedule.math.stages if self._history.steps else self._builder.stages

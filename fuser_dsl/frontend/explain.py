@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fuser_dsl.codegen import compiler
+from fuser_dsl.display import drawing, graph, markup
+from fuser_dsl.display.listings import LoopNest, code
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.display.source import schedule_source
 from fuser_dsl.ir.problem import Problem
@@ -42,6 +44,13 @@ class Plan:
         for kernel in self.kernels:
             binaries.library(kernel._launch.variant.program)
 
+    @property
+    def _programs(self) -> list[host.HostProgram]:
+        return [self.host_program]
+
+    def _repr_mimebundle_(self, **_: object) -> Mapping[str, str]:
+        return drawing.picture(graph.of_programs(self._programs))
+
     def __repr__(self) -> str:
         counts = (
             f"{_counted(self.kernels, 'kernel')}, {_counted(self.library_calls, 'library call')}"
@@ -74,8 +83,8 @@ class Kernel:
         return self._launch.problem
 
     @cached_property
-    def loop_nest(self) -> str:
-        return loop_nest(self._launch.choice.schedule, self._problem)
+    def loop_nest(self) -> LoopNest:
+        return LoopNest(loop_nest(self._launch.choice.schedule, self._problem))
 
     @cached_property
     def tir(self) -> Any:
@@ -85,7 +94,8 @@ class Kernel:
     @cached_property
     def code(self) -> str:
         """CUDA, or assembly for the CPU."""
-        return compiler.source(self._launch.variant.program)
+        language = "cuda" if self._problem.target.is_cuda else "gas"
+        return code(compiler.source(self._launch.variant.program), language)
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorReport]:
@@ -101,13 +111,17 @@ class Kernel:
     @cached_property
     def schedule_source(self) -> str:
         """A `def by_hand(fd, knobs)` that gives this loop nest when applied to `definition()`."""
-        return schedule_source(self._launch.choice.schedule)
+        return code(schedule_source(self._launch.choice.schedule), "python")
 
     def definition(self) -> FusionDefinition:
         """This kernel's math, unscheduled, as a new definition."""
         from fuser_dsl.frontend.definition import FusionDefinition
 
         return FusionDefinition._of(self._problem.math)
+
+    def _repr_html_(self) -> str:
+        tir = markup.folded("TIR", code(str(self.tir), "python")._repr_html_())
+        return markup.paragraph(repr(self)) + self.loop_nest._repr_html_() + tir
 
     def __repr__(self) -> str:
         reason = f": {self.origin_reason}" if self.origin_reason else ""

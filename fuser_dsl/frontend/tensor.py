@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from fuser_dsl.errors import DefinitionError
+from fuser_dsl.display.axis_tree import axis_tree
+from fuser_dsl.display.elements import element_map
+from fuser_dsl.display.markup import View
+from fuser_dsl.errors import DefinitionError, ScheduleError
 from fuser_dsl.frontend.history import History
 from fuser_dsl.frontend.nvfuser.values import TensorInspection
 from fuser_dsl.frontend.operators import Operators, call_op
 from fuser_dsl.frontend.scalars import Scalar
+from fuser_dsl.frontend.scheduling import Axis
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Stage
@@ -18,6 +23,7 @@ from fuser_dsl.ir.schedule import Step
 
 if TYPE_CHECKING:
     from fuser_dsl.frontend.definition import FusionDefinition
+    from fuser_dsl.runtime.arguments import Arguments
 
 
 class TensorView(TensorInspection, Operators):
@@ -79,6 +85,25 @@ class TensorView(TensorInspection, Operators):
 
     def size(self, dim: int) -> Scalar:
         return call_op("size", self, dim)  # type: ignore[no-any-return]
+
+    def axis_tree(self) -> View:
+        """The splits and merges that lead from this tensor's axes to its loops."""
+        return axis_tree(self._history.schedule, self._number)
+
+    def element_map(self, inputs: Arguments, axes: Axis | Sequence[Axis] | None = None) -> View:
+        """Which iteration of the loops `axes` computes each element, for small `inputs`.
+
+        They default to the loops bound to the grid and the block, or if there are none, to all.
+        """
+        with self._call("element_map"):
+            depths = self._axes(range(len(self._loops)) if axes is None else axes)
+            schedule, problem = self._history.schedule, self._definition._problem(inputs)
+            return element_map(schedule, self._number, problem, None if axes is None else depths)
+
+    def _repr_html_(self) -> str | None:
+        with suppress(ScheduleError):  # it has left the schedule, and `repr` still describes it
+            return self.axis_tree()._repr_html_()
+        return None
 
     def __repr__(self) -> str:
         sizes = ", ".join(map(self._definition._builder.sizes.spelled, self._shape))

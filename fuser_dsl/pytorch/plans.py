@@ -14,6 +14,7 @@ from fuser_dsl.pytorch.regions import meta
 from fuser_dsl.pytorch.runners import ByHand, scheduled
 from fuser_dsl.runtime.arguments import TargetLike, resolve_target
 from fuser_dsl.runtime.executor import Executor
+from fuser_dsl.runtime.host import HostProgram
 
 
 class ProgramPlan(Plan):
@@ -24,6 +25,10 @@ class ProgramPlan(Plan):
         self.kernels = [kernel for part in parts for kernel in part.kernels]
         self.library_calls = list(library_calls)
         self.cuts = [cut for part in parts for cut in part.cuts]
+
+    @property
+    def _programs(self) -> list[HostProgram]:
+        return [part.host_program for part in self.parts]
 
     def __repr__(self) -> str:
         counts = f"kernels: {len(self.kernels)}, library calls: {len(self.library_calls)}"

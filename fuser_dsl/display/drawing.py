@@ -1,0 +1,120 @@
+"""Draws a graph as SVG, in layers that grandalf arranges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from html import escape
+from importlib.util import find_spec
+from itertools import pairwise
+
+from fuser_dsl.display.graph import Graph, Node
+from fuser_dsl.display.markup import GREY, INK, Bundle
+
+MOST_NODES = 200
+_HEIGHT, _GAP, _MARGIN, _LETTER, _LEGEND_ROW = 34, 18, 4, 7.3, 22
+
+Point = tuple[float, float]
+
+
+@dataclass
+class _Box:
+    """What grandalf asks of a vertex. It sets `xy` to the centre."""
+
+    w: float
+    h: float = _HEIGHT
+    xy: Point = (0, 0)
+
+
+class _Route:
+    """What grandalf asks of an edge."""
+
+    points: Sequence[Point] = ()
+
+    def setpath(self, points: Sequence[Point]) -> None:
+        self.points = points
+
+
+def picture(graph: Graph) -> Bundle:
+    """Nothing, so that a notebook shows the text, if it is too large or grandalf is missing."""
+    if not 0 < len(graph.nodes) <= MOST_NODES or find_spec("grandalf") is None:
+        return {}
+    centres, routes = _layout(graph)
+    right = max(x + _width(node) / 2 for node, (x, _) in centres.items())
+    width = max([right, *(x for route in routes for x, _ in route)]) + _MARGIN
+    height = max(y for _, y in centres.values()) + _HEIGHT / 2 + _MARGIN
+    parts = [*map(_arrow, routes), *(_node(node, *at) for node, at in centres.items())]
+    if graph.legend:
+        parts += _legend(graph, width + _GAP)
+        width += _GAP + _legend_width(graph) + _MARGIN
+        height = max(height, len(graph.legend) * _LEGEND_ROW + 2 * _MARGIN)
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
+        f'viewBox="0 0 {width:.0f} {height:.0f}" font-family="monospace" font-size="12" '
+        f'text-anchor="middle" fill="{INK}"><marker id="head" markerWidth="6" markerHeight="6" '
+        f'refX="6" refY="3" orient="auto"><path d="M0 0L6 3L0 6z" fill="{GREY}"/></marker>'
+        f"{''.join(parts)}</svg>"
+    )
+    return {"image/svg+xml": svg}
+
+
+def _layout(graph: Graph) -> tuple[dict[Node, Point], list[list[Point]]]:
+    """Connected parts stand side by side."""
+    from grandalf import graphs, layouts
+
+    vertices = {node: graphs.Vertex(node) for node in graph.nodes}
+    edges = [graphs.Edge(vertices[x], vertices[node]) for node in vertices for x in node.operands]
+    for node, vertex in vertices.items():
+        vertex.view = _Box(_width(node))
+    for edge in edges:
+        edge.view = _Route()
+    centres, routes, start = {}, [], float(_MARGIN)
+    for part in graphs.Graph(list(vertices.values()), edges).C:
+        layout = layouts.SugiyamaLayout(part)
+        layout.xspace = layout.yspace = _GAP
+        layout.init_all(inverted_edges=[])
+        layout.draw()
+        boxes = {vertex.data: vertex.view for vertex in part.sV}
+        xs = [box.xy[0] + side * box.w / 2 for box in boxes.values() for side in (-1, 1)]
+        xs += [x for edge in part.sE for x, _ in edge.view.points]
+        dx = start - min(xs)
+        dy = _MARGIN + _HEIGHT / 2 - min(box.xy[1] for box in boxes.values())
+        centres |= {node: (box.xy[0] + dx, box.xy[1] + dy) for node, box in boxes.items()}
+        routes += [[(x + dx, y + dy) for x, y in edge.view.points] for edge in part.sE]
+        start = max(xs) + dx + _GAP
+    return centres, routes
+
+
+def _width(node: Node) -> float:
+    return _LETTER * max(len(node.name), len(node.detail) * 10 / 12) + 16
+
+
+def _arrow(route: Sequence[Point]) -> str:
+    """It slants only in the gaps between layers, so it passes through no box."""
+    half = _HEIGHT / 2
+    legs = (f"{x:.0f} {y + half:.0f}L{u:.0f} {v - half:.0f}" for (x, y), (u, v) in pairwise(route))
+    return f'<path d="M{"L".join(legs)}" fill="none" stroke="{GREY}" marker-end="url(#head)"/>'
+
+
+def _node(node: Node, x: float, y: float) -> str:
+    width, border = _width(node), ' stroke-width="3"' * node.is_output
+    return (
+        f'<g transform="translate({x:.0f} {y:.0f})"><rect x="{-width / 2:.0f}" '
+        f'y="{-_HEIGHT // 2}" width="{width:.0f}" height="{_HEIGHT}" rx="6" fill="{node.fill}" '
+        f'stroke="{GREY}"{border}/><text y="-2" font-weight="bold">{escape(node.name)}</text>'
+        f'<text y="11" font-size="10">{escape(node.detail)}</text></g>'
+    )
+
+
+def _legend_width(graph: Graph) -> float:
+    return _LETTER * max(len(text) for _, text in graph.legend) + 16
+
+
+def _legend(graph: Graph, x: float) -> Iterator[str]:
+    width = _legend_width(graph)
+    for row, (colour, text) in enumerate(graph.legend):
+        y = _MARGIN + row * _LEGEND_ROW
+        yield (
+            f'<rect x="{x:.0f}" y="{y}" width="{width:.0f}" height="19" fill="{colour}"/>'
+            f'<text x="{x + 8:.0f}" y="{y + 14}" text-anchor="start">{escape(text)}</text>'
+        )
