@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import lru_cache
 
-from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import Math, Stage
 from fuser_dsl.ir.rewrite import Rewriter
@@ -34,12 +34,18 @@ def fold(math: Math, inlined: frozenset[int]) -> Math:
         if condition is TRUE and tuple(indices) == stage.axes:
             return value
 
+        # Splits and merges describe an axis of one extent. Of another, they are just arithmetic.
+        given = dict(zip(stage.axes, indices, strict=True))
+        resized = any(
+            axes.is_axis(x) and axes.extent(x) is not axes.extent(r) for r, x in given.items()
+        )
+
         def only_where_read(x: Expr) -> Expr:
             if x.op != "read":
-                return x
+                return axes.arithmetic(x) if resized else x
             return scalar.read(x.value, x.dtype, x.args[1:], index.all_of(x.args[0], condition))
 
-        return Rewriter(dict(zip(stage.axes, indices, strict=True)), only_where_read)(value)
+        return Rewriter(given, only_where_read)(value)
 
     rewrite = Rewriter(rule=expand)
     for number, stage in math.stages.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from collections.abc import Callable
 from functools import cache
 from importlib import metadata
@@ -14,6 +15,10 @@ from fuser_dsl.ir.problem import Target
 from fuser_dsl.lowering.nest import Program
 
 _PIPELINE = "fuser_dsl"
+# Schedules say what is vectorized. LLVM's own attempts can be wrong: it has taken `i % 8` for a
+# consecutive index.
+_NO_LOOP_VECTORIZER = ["-vectorize-loops=false", "-interleave-loops=false"]
+_llvm = threading.Lock()  # TVM sets those options for the whole process while it compiles
 
 
 def to_tir(program: Program) -> Any:
@@ -28,10 +33,11 @@ def source(program: Program) -> str:
     """CUDA, or the CPU's assembly."""
     from fuser_dsl.codegen import nvrtc
 
-    module = _module(program)
-    if program.target.is_cuda:
-        return nvrtc.trimmed(module.imports[0].inspect_source()) if module.imports else ""
-    return str(module.inspect_source("asm"))
+    with _llvm:
+        module = _module(program)
+        if program.target.is_cuda:
+            return nvrtc.trimmed(module.imports[0].inspect_source()) if module.imports else ""
+        return str(module.inspect_source("asm"))
 
 
 def build(program: Program, path: Path | str) -> None:
@@ -40,11 +46,14 @@ def build(program: Program, path: Path | str) -> None:
 
     from fuser_dsl.codegen import nvrtc
 
-    module = _module(program)
+    with _llvm:
+        module = _module(program)
+        module.export_library(
+            str(path), fcompile=lambda out, files: threads.link(out, files, "-lm")
+        )
     if module.imports and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
         # With no driver TVM keeps only the source. Compile it anyway, to see that it does.
         nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch)
-    module.export_library(str(path), fcompile=lambda out, files: threads.link(out, files, "-lm"))
 
 
 def load(path: Path | str, target: Target) -> Callable[..., None]:
@@ -80,9 +89,9 @@ def _module(program: Program) -> Any:
     tirx.register_tir_pipeline(_PIPELINE, _passes)
     if target.is_cuda:
         nvrtc.intercept()
-        description = {"kind": "cuda", "arch": target.arch}
+        description: dict[str, object] = {"kind": "cuda", "arch": target.arch}
     else:
-        description = {"kind": "llvm", "mcpu": target.arch}
+        description = {"kind": "llvm", "mcpu": target.arch, "cl-opt": _NO_LOOP_VECTORIZER}
     return tirx.build(to_tir(program), description, pipeline=_PIPELINE)
 
 

@@ -13,7 +13,7 @@ from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, n
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import MemoryType
@@ -161,6 +161,15 @@ def _in_lane(lane: Expr, place: int) -> Rewriter:
     return Rewriter({lane: index.lift(place)}, from_words)
 
 
+def _read_back(launch: Launch) -> list[Buffer]:
+    """The global buffers that the launch both writes and reads."""
+    stores = [statement for statement in nest.walk(launch.body) if isinstance(statement, Store)]
+    read = {load.value.buffer for load in find("load", *(x for s in stores for x in s.values))}
+    written = {buffer for store in stores for buffer in store.buffers}
+    both = (buffer for buffer in read & written if buffer.memory is MemoryType.global_)
+    return sorted(both, key=lambda buffer: buffer.number)
+
+
 class CudaFunction(Function):
     warp_mask = 0
 
@@ -178,7 +187,15 @@ class CudaFunction(Function):
         )
         bound = {x: tirx.Var(tag, "int32") for x, tag in tags.items()}
         extents = {x: tirx.Cast("int32", self.scalar(x.args[0])) for x in tags}
+        # A pointer argument is `__restrict__`, which would let the compiler move accesses across
+        # barriers. So where threads exchange data, the kernel gets a plain integer instead.
+        restricted, numbers = dict(self.buffers), {}
+        for buffer in _read_back(launch):
+            address = tirx.reinterpret("uint64", tirx.buffer_data(self.buffers[buffer]))
+            numbers[buffer] = self.expressions().bound(address)
         with self.block() as lines:
+            for buffer, address in numbers.items():
+                self.view(buffer, tirx.reinterpret("handle", address), "global")
             for x, variable in bound.items():
                 self.variables[x] = (
                     variable if self.index_dtype == "int32" else tirx.Cast("int64", variable)
@@ -187,7 +204,7 @@ class CudaFunction(Function):
                 self.spread_over(launch.blocks, blocks[0])
             shared_bytes = self._declare_shared(launch)
             self.body(launch.body)
-        kernel = sequence(lines)
+        self.buffers, kernel = restricted, sequence(lines)
         if shared_bytes:
             kernel = tirx.AttrStmt(0, "tirx.dyn_smem_bytes", number(shared_bytes, "int64"), kernel)
         for x, tag in reversed(tags.items()):
