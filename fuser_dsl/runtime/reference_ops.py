@@ -106,7 +106,8 @@ class Arithmetic:
     def apply(self, node: Expr, args: Sequence[Tensor]) -> Tensor:
         op, dtype, given = node.op, node.dtype, node.args[-1].dtype
         if op == "linear":
-            return reduce(torch.add, (x * k for x, k in zip(args, node.value, strict=True)))
+            terms: list[Tensor] = [x * k for x, k in zip(args, node.value, strict=True)]
+            return sum(terms[1:], terms[0])
         if op == "cast":
             return self.cast(args[0], given, dtype)
         if op == "bitcast":
