@@ -2,7 +2,7 @@
 
 Searches of different sizes share one scale, a trial's speed over the best of its own search. One
 forest learns that from past searches. A second, refitted after every measurement, learns how the
-current search departs from the first.
+current search departs from the first, which counts only as far as it has been right.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ Vector = NDArray[np.float32]
 _TREES = {"nthread": 1, "verbosity": 0, "max_bin": 64, "min_child_weight": 0}
 PRIOR = {**_TREES, "max_depth": 6, "eta": 0.15, "colsample_bynode": 0.5}, 80
 CORRECTION = {**_TREES, "max_depth": 3, "eta": 0.25, "colsample_bynode": 0.3}, 24
+DOUBT = 0.05  # a ridge term: about what two or three trials weigh
 
 
 class CostModel:
@@ -35,14 +36,15 @@ class CostModel:
 
     def scores(self, candidates: Sequence[Features], trials: Sequence[Trial]) -> Vector:
         """How fast each candidate may be, given the `trials` of this search. More is better."""
-        scores = self._expected(candidates)
-        if len(trials) > 1:
-            rows, speeds = [trial.features for trial in trials], _speeds(trials)
-            # Each forest splits on a different draw of features, which is how the search explores.
-            seed = int(self._random.integers(2**31))
-            surprise = speeds - self._expected(rows)
-            scores += _Forest(rows, surprise, 0.1 + speeds, *CORRECTION, seed)(candidates)
-        return scores
+        if len(trials) < 2:
+            return self._expected(candidates)
+        rows, speeds = [trial.features for trial in trials], _speeds(trials)
+        expected = self._expected(rows)
+        trust = _trust(expected, speeds)
+        # Each forest splits on a different draw of features, which is how the search explores.
+        seed = int(self._random.integers(2**31))
+        correction = _Forest(rows, speeds - trust * expected, 0.1 + speeds, *CORRECTION, seed)
+        return trust * self._expected(candidates) + correction(candidates)
 
     def _expected(self, rows: Sequence[Features]) -> Vector:
         return self._prior(rows) if self._prior else np.zeros(len(rows), np.float32)
@@ -69,6 +71,12 @@ class _Forest:
 
     def _matrix(self, rows: Sequence[Features]) -> Vector:
         return np.array([[row.get(name, np.nan) for name in self._names] for row in rows], "f")
+
+
+def _trust(expected: Vector, speeds: Vector) -> float:
+    """How far the past has foretold this search: a slope in [0, 1], a half until it shows."""
+    x, y = expected - expected.mean(), speeds - speeds.mean()
+    return float(np.clip((x @ y + DOUBT / 2) / (x @ x + DOUBT), 0, 1))
 
 
 def _speeds(trials: Sequence[Trial]) -> Vector:
