@@ -19,8 +19,8 @@ from fuser_dsl.lowering.windows import narrowed
 
 def lower(schedule: Schedule, problem: Problem) -> Program:
     """The kernel that runs `schedule`, or `ScheduleError` for what only sizes and target reveal."""
-    for stage in schedule.math.stages.values():
-        if stage.library:
+    for number in sorted(schedule.math.upstream(schedule.math.output_stages)):
+        if (stage := schedule.math.stages[number]).library:
             raise ScheduleError(
                 f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
                 f"be one kernel. Leave it unscheduled, and it is segmented for you."
