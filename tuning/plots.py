@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from fuser_dsl.runtime.store_records import show_shapes
 from tuning.results import KernelResult
@@ -45,5 +45,6 @@ def _draw(axes: Axes, kernel: KernelResult) -> None:
     axes.set(xlabel="trial", ylabel="µs", yscale="log")
     axes.set_title(f"{kernel.scheduler}: {show_shapes(kernel.shapes)}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.yaxis.set_major_formatter(ScalarFormatter())
+    axes.yaxis.set_major_formatter(LogFormatter())
+    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
