@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from fuser_dsl.pytorch import nodes, rewrites, sizes
@@ -18,17 +18,17 @@ Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Parts = tuple[GraphModule, GraphModule]
 
 
-def settings() -> AbstractContextManager[Any]:
-    """No saved tensor is ever overwritten, so `retain_graph=True` always works."""
-    patched: AbstractContextManager[Any] = config.patch(donated_buffer=False)
-    return patched
-
-
 def options(
     forward: Compiler, backward: Compiler, part: Callable[..., Parts] | None = None
 ) -> dict[str, Any]:
+    def keeping_saved(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # No saved tensor is ever overwritten, so `retain_graph=True` must always be allowed.
+        if metadata := TracingContext.get().fw_metadata:
+            metadata.bw_donated_idxs = []
+        return forward(module, inputs)
+
     return {
-        "fw_compiler": forward,
+        "fw_compiler": keeping_saved,
         "inference_compiler": forward,
         "bw_compiler": backward,
         "partition_fn": part or least_saved,

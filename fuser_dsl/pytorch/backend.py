@@ -40,6 +40,4 @@ def backend(
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Program:
         return Program(graph, partial(Tuned, seconds) if seconds else Executor)
 
-    with autograd.settings():
-        compiler = aot_autograd(**autograd.options(compile_graph, compile_graph))
-        return compiler(module, example_inputs)
+    return aot_autograd(**autograd.options(compile_graph, compile_graph))(module, example_inputs)

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.fx import Node
 
 from fuser_dsl.errors import InputError
-
 from fuser_dsl.pytorch.nodes import operand, value
 
 aten = torch.ops.aten

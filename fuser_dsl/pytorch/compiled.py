@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -43,10 +44,7 @@ class Compiled:
             or torch._C._is_any_autocast_enabled()
             or any(map(nodes.is_mutation, trace.graph.graph.nodes))
         ):
-            options = autograd.options(self._forward, lambda graph, _: Program(graph), self._part)
-            with autograd.settings(), trace.tracing():
-                run = aot_module_simplified(_Module(trace.flat), inputs, **options)  # type: ignore[arg-type]
-            self._run = lambda tensors: run(*tensors)
+            self._run = self._through_autograd(inputs)
         else:
             self._run = self._forward(trace.graph, inputs)
 
@@ -64,6 +62,25 @@ class Compiled:
     def definition(self, backward: bool) -> FusionDefinition:
         graph = (self.backward() if backward else self.forward).graph
         return translate(regions.whole(graph), self.trace.guards, self.trace.sizes)
+
+    def _through_autograd(self, inputs: list[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
+        """AOTAutograd expects each symbolic size to be an input as well, as Dynamo makes it."""
+        places = {
+            size.node.expr: (number, axis)
+            for number, x in enumerate(inputs)
+            for axis, size in enumerate(x.shape)
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+        }.values()
+
+        def with_sizes(tensors: list[Tensor]) -> list[Any]:
+            return [*tensors, *(tensors[number].shape[axis] for number, axis in places)]
+
+        module: Any = torch.nn.Module()
+        module.forward = lambda *given: self.trace.flat(*given[: len(inputs)])
+        options = autograd.options(self._forward, lambda graph, _: Program(graph), self._part)
+        with self.trace.tracing(), tracing(TracingContext(detect_fake_mode(inputs))):
+            run = aot_module_simplified(module, with_sizes(inputs), **options)
+        return lambda tensors: run(*with_sizes(tensors))
 
     def _part(self, joint: GraphModule, inputs: Any, **given: Any) -> autograd.Parts:
         _specialise_numbers(joint)
@@ -98,12 +115,6 @@ class Compiled:
                         f"{self._name} updates {names[a]} in place, which shares memory with "
                         f"{names[b]}. Pass a clone of {names[b]}."
                     )
-
-
-class _Module(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

@@ -9,10 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
 from torch.fx import Graph, Node
 
 from fuser_dsl.pytorch import nodes, table
+
+_COSTLY = ("cos", "erf", "exp", "log", "sigmoid", "sin", "tan", "tanh")
+_REUSE = 8
+
+
+def _elements(node: Node) -> int:
+    return max((prod(map(nodes.example, x.shape)) for x in nodes.tensors(node)), default=0)
 
 
 @dataclass(eq=False)
@@ -33,6 +41,8 @@ class Partition:
         self._ours = {node for node in graph.nodes if table.covers(node)}
         self._needs: dict[Node, list[Node]] = {}
         self._readers: dict[Node, list[Node]] = {}  # of each piece of memory
+        self._reduced: set[Node] = set()  # comes from a reduction in its region
+        self._costly: set[Node] = set()  # comes from a transcendental function, and no reduction
         self._groups: dict[Group, None] = {}
         self.group_of: dict[Node, Group] = {}
         for node in graph.nodes:
@@ -84,8 +94,22 @@ class Partition:
         self._groups[group] = None
         for need in needs:
             group.ancestors |= self.group_of[need].ancestors | self.group_of[need].members
-        for producer in sorted(producers, key=self.position.__getitem__, reverse=True):
-            self._join(self.group_of[producer], self.group_of[node])
+        if group.ours:
+            joined = [p for p in producers if p in self._ours and not self._is_table_for(p, node)]
+            self._classify(node, joined)
+            for producer in sorted(joined, key=self.position.__getitem__, reverse=True):
+                self._join(self.group_of[producer], self.group_of[node])
+
+    def _classify(self, node: Node, producers: list[Node]) -> None:
+        shrinks = any(_elements(x) > _elements(node) for x in node.all_input_nodes)
+        if shrinks or not self._reduced.isdisjoint(producers):
+            self._reduced.add(node)
+        elif nodes.op_name(node) in _COSTLY or not self._costly.isdisjoint(producers):
+            self._costly.add(node)
+
+    def _is_table_for(self, producer: Node, consumer: Node) -> bool:
+        """Whether storing it beats computing it again at each use, as for rotary embeddings."""
+        return producer in self._costly and _elements(consumer) >= _REUSE * _elements(producer)
 
     def _join_siblings(self) -> None:
         """Regions that read one tensor, and wait for the same library calls, read it together."""

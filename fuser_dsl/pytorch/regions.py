@@ -84,12 +84,21 @@ def meta(traced: Any) -> Any:
 
 def whole(graph: Graph, passing_inputs: bool = True) -> Region:
     """All of a graph, library calls included. An input that it returns may be left out."""
-    inputs = nodes.placeholders(graph)
+    given = nodes.placeholders(graph)
+    shown = {sizes.expression(size) for x in given for t in nodes.tensors(x) for size in t.shape}
+    inputs = [x for x in given if not _is_among(value(x), shown)]
     outputs = [x for x in nodes.results(graph) if nodes.tensors(x)]
     if not passing_inputs:
         outputs = [x for x in outputs if nodes.storage(x) not in inputs]
     inside = [n for n in graph.nodes if n.op not in ("placeholder", "output") and nodes.tensors(n)]
     return Region(inside, inputs, outputs)
+
+
+def _is_among(number: Any, known: set[sympy.Expr]) -> bool:
+    if not isinstance(number, int | torch.SymInt):
+        return False
+    size = sizes.expression(number)
+    return size in known or size.is_Integer
 
 
 def of_group(

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
 
 from fuser_dsl import timing
+from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.runtime import evaluator, executor, kernels
 from fuser_dsl.runtime.choice import choose
 
@@ -76,13 +79,14 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def _measured(run: evaluator.Run, launches: int) -> KernelReport:
     problem, math = run.problem, run.problem.math
     names = dict.fromkeys(stage.op for stage in math.stages.values() if stage.op not in _MOVES)
-    ops, shape = tuple(names) or ("copy",), problem.shape(max(math.stages, key=problem.elements))
+    ops = tuple(names) or ("copy",)
+    shape = problem.shape(max(math.stages, key=partial(_elements_moved, problem)))
     if run.scheduler is None:
         return KernelReport("manual", "manual", ops, shape, launches, None, None)
     choice = choose(problem, run.scheduler)
     rivals = {"kernel": partial(_call, kernels.compiled(choice.schedule, problem))}
     args = [x.detach() if isinstance(x, torch.Tensor) else x for x in run.arguments]
-    traffic = timing.traffic(args, ()) + _bytes_written(problem)
+    traffic = _traffic(problem)
     taken = timing.race(rivals, args, traffic=traffic, rounds=5, round_seconds=0.002)["kernel"]
     return KernelReport(
         choice.scheduler, choice.origin, ops, shape, launches, taken.seconds, taken.share_of_limit
@@ -97,9 +101,22 @@ def _call(launch: Callable[[Any], object], *args: Any) -> object:
     return launch(args)
 
 
-def _bytes_written(problem: Problem) -> int:
+def _elements_moved(problem: Problem, number: int) -> int:
+    """Of a table that is only looked up, the entries that are asked for."""
+    math = problem.math
+    readers = math.consumers[number]
+    reads = [r for n in readers for r in math.stages[n].reads if r.value.stage == number]
+    if number in problem.layouts and all(find("clamped", read) for read in reads):
+        return min(problem.elements(number), sum(map(problem.elements, readers)))
+    if number in problem.layouts:
+        axes = zip(problem.shape(number), problem.strides(number), strict=True)
+        return prod(size for size, stride in axes if stride)
+    return problem.elements(number)
+
+
+def _traffic(problem: Problem) -> int:
     math = problem.math
     return sum(
-        problem.elements(ref.stage) * math.stages[ref.stage].dtypes[ref.component].itemsize
-        for ref in {*math.outputs, *math.updates.values()}
+        _elements_moved(problem, ref.stage) * math.stages[ref.stage].dtypes[ref.component].itemsize
+        for ref in (*map(Ref, problem.layouts), *math.outputs, *math.updates.values())
     )

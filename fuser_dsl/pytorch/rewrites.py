@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -43,7 +44,7 @@ _QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 def simplify(module: GraphModule) -> None:
     """What is worth doing before forward and backward are parted, since it saves less."""
     graph = module.graph
-    for rewrite in (_fill_directly, _drop_no_op, _cast_after_reshape, _gather_first):
+    for rewrite in (_fill_directly, _drop_no_op, _cast_after_reshape, _gather_first, _sum_of_one):
         for node in list(graph.nodes):
             if node.op == "call_function" and not nodes.depends_on_data(node):
                 with graph.inserting_before(node):
@@ -220,6 +221,39 @@ def _gather_first(node: Node) -> Node | None:
         return picked[x]
 
     return pick(whole)
+
+
+def _sum_of_one(node: Node) -> Node | None:
+    """sum(where(arange(n) == label, x, 0), -1) = x, for a label in range and x of one column.
+
+    Without that sum, the gradient of cross entropy is elementwise.
+    """
+    if node.target is not aten.sum.dim_IntList or node.args[2:] != (True,) or node.kwargs:
+        return None
+    summed = operand(node)
+    chosen = operand(summed) if summed.target in _CASTS else summed
+    shape, dims = value(summed).shape, node.args[1]
+    if chosen.target is not aten.where.self or dims not in ([-1], [len(shape) - 1]):
+        return None
+    test, x, zero = (operand(chosen, position) for position in range(3))
+    if test.target is not aten.eq.Tensor or zero.target is not aten.scalar_tensor.default:
+        return None
+    classes, label = operand(test), operand(test, 1)
+    if not (
+        zero.args[0] == 0
+        and classes.target is aten.arange.default
+        and _same(value(classes).shape, shape[-1:])
+        and value(classes).dtype is value(label).dtype is torch.int64
+        and value(x).dtype is value(chosen).dtype
+        and all(_same(value(each).shape, value(node).shape) for each in (label, x))
+    ):
+        return None
+    call = partial(_call, node.graph)
+    bounds = call(aten.ge.Scalar, label, 0), call(aten.lt.Scalar, label, classes.args[0])
+    term = call(aten.where.self, call(aten.bitwise_and.Tensor, *bounds), x, zero)
+    for dtype in (value(summed).dtype, value(node).dtype):
+        term = call(prims.convert_element_type.default, term, dtype)
+    return term
 
 
 def _is_elementwise(node: Node) -> bool:

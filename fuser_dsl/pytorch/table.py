@@ -133,7 +133,7 @@ def _arithmetic(name: str) -> Callable[..., Any]:
 def _comparison(name: str) -> Callable[..., Any]:
     def compare(site: Site, a: Any, b: Any) -> Any:
         common = torch.result_type(*(nodes.example(value(x)) for x in site.node.args))
-        return getattr(ops, name)(*site.promoted(a, b, dtype=common))
+        return getattr(ops, name)(ops.cast(a, common), ops.cast(b, common))
 
     return compare
 

@@ -113,7 +113,13 @@ class Trace:
                 f"{self._call.name} assigns a tensor to a variable outside itself, which later "
                 "calls would not do. Return it, or update the old tensor in place with copy_."
             )
-        return self._flatten(result)
+        flat = self._flatten(result)
+        if _reaches_real_leaf(flat):
+            raise DefinitionError(
+                f"{self._call.name} gives a torch.autograd.Function a tensor that is not among its "
+                "own arguments, which would get no gradient. Pass that tensor as an argument."
+            )
+        return flat
 
     @cached_property
     def _guard_code(self) -> str | None:
@@ -223,6 +229,19 @@ def _line_of(error: Exception) -> str:
     frames = _frames(error)
     frame = next((f for f in reversed(frames) if not _is_framework(f)), frames[-1])
     return f"{frame.filename}, line {frame.lineno}:\n    {frame.line}"
+
+
+def _reaches_real_leaf(results: Sequence[Any]) -> bool:
+    """`Function.apply` takes its operands without a word to `_Lifting`."""
+    steps = list({x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn})
+    seen = set(steps)
+    for step in steps:
+        if is_real(getattr(step, "variable", None)):
+            return True
+        earlier = {found for found, _ in step.next_functions if found} - seen
+        seen |= earlier
+        steps += earlier
+    return False
 
 
 def _form(x: Tensor) -> tuple[object, ...]:

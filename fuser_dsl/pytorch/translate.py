@@ -17,6 +17,7 @@ from fuser_dsl.frontend.ops import core
 from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.math import LibraryCall, Stage
 from fuser_dsl.pytorch import nodes, table
 from fuser_dsl.pytorch.nodes import operand, value
@@ -104,7 +105,8 @@ class _Translator:
 
     def _computed(self, tensor: TensorView) -> TensorView:
         """A tensor with memory of its own, which an input, an output or a view has not."""
-        if tensor in self._stored or views.moved(tensor._stage) is not None:
+        read = views.moved(tensor._stage)
+        if tensor in self._stored or (read is not None and not find("clamped", read)):
             tensor = ops.set(tensor)
         self._stored.add(tensor)
         return tensor

@@ -127,6 +127,7 @@ LAYERS = {
     "rms_norm": lambda x, w, _: F.rms_norm(x.transpose(1, 2), (6,), w),
     "group_norm": lambda x, w, _: F.group_norm(x, 2, w, w),
     "batch_norm": lambda x, w, _: F.batch_norm(x, None, None, w, w, training=True),
+    "variance": lambda x, w, _: x.std((0, 2)) * w,
     "softmax": lambda x, w, _: (x * w[:, None]).softmax(-1)[1:, 2],
     "cross_entropy": lambda x, w, labels: F.cross_entropy(x[..., 0] * w, labels),
     "weighted": lambda x, w, labels: F.cross_entropy(x[..., 0], labels, w.detach().abs()) + w.sum(),

@@ -80,6 +80,13 @@ def test_autocast_and_dropout(device):
     assert all(map(is_product_or_attention, calls_of(programs)))
 
 
+def test_a_retained_graph_with_dynamic_shapes():
+    x = torch.randn(4, 6, requires_grad=True)
+    y = compiled(lambda x: (x @ x.t()).sin().sum(), dynamic=True)(x)
+    first, second = (torch.autograd.grad(y, x, retain_graph=True) for _ in range(2))
+    assert torch.equal(*first, *second)
+
+
 def test_an_optimizer_step(device):
     ours, theirs = (nn.Parameter(torch.ones(33, device=device)) for _ in range(2))
     steps = [torch.optim.AdamW([p], lr=0.1, foreach=False).step for p in (ours, theirs)]

@@ -45,6 +45,18 @@ def test_workloads_are_ours_and_right(name, device):
     testing.assert_plan(fused, args, kernels=None if "nhwc" in name else 1, library_calls=[])
 
 
+def test_the_gradient_of_cross_entropy_is_elementwise():
+    fused = fuse(lambda x, labels: F.cross_entropy(x, labels))
+    args = [torch.randn(64, 999, dtype=torch.bfloat16), torch.randint(999, (64,))]
+    assert [k.scheduler for k in fused.explain(*args, backward=True).kernels] == ["pointwise"]
+
+
+def test_a_small_costly_table_is_computed_once():
+    fused = fuse(lambda x, angles: (x @ x) * angles.cos())
+    small, large = fused.explain(torch.ones(64, 64), torch.ones(64)).kernels
+    assert small.definition().tensors("cos") and not large.definition().tensors("cos")
+
+
 def test_one_trace_serves_many_shapes():
     traces = []
 
@@ -264,6 +276,8 @@ def test_custom_gradients_and_nested_fusions():
     y = fuse(lambda x: doubled(Straight.apply(x)))(x).sum()
     y.backward(retain_graph=True), y.backward()
     assert x.grad.tolist() == [12] * 5
+    with pytest.raises(DefinitionError, match="would get no gradient"):
+        fuse(lambda other: Straight.apply(x) * other)(torch.ones(5))
 
 
 def test_a_number_read_from_a_tensor():

@@ -56,7 +56,6 @@ def test_outputs_gradients_and_statistics_match_eager(name, device, monkeypatch)
         results = step(ours, torch.compile(ours, backend="fuser_dsl"))
     torch.testing.assert_close(results, step(theirs, theirs), rtol=1e-3, atol=1e-5)
     assert sum(len(program.fusions) for program in programs) >= 6
-    print(sorted(set(calls_of(programs))))
     assert not {"add", "mul", "sum", "mean", "rsqrt", "gather"} & set(calls_of(programs))
 
 
