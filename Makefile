@@ -28,7 +28,7 @@ notebook: .venv/.installed-notebook
 notebooks: .venv/.installed-notebook
 	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
 	FUSER_DSL_CACHE=$$cache $(BIN)/jupyter nbconvert --execute --inplace notebooks/*.ipynb \
-		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False
+		--ExecutePreprocessor.record_timing=False
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

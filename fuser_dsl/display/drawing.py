@@ -68,7 +68,8 @@ def _layout(graph: Graph) -> tuple[dict[Node, Point], list[list[Point]]]:
         vertex.view = _Box(_width(node))
     for edge in edges:
         edge.view = _Route()
-    centres, routes, start = {}, [], float(_MARGIN)
+    centres: dict[Node, Point] = {}
+    routes, start = [], float(_MARGIN)
     for part in graphs.Graph(list(vertices.values()), edges).C:
         layout = layouts.SugiyamaLayout(part)
         layout.xspace = layout.yspace = _GAP

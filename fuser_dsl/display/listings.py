@@ -6,6 +6,7 @@ import difflib
 import re
 from html import escape
 from itertools import groupby
+from typing import Any
 
 from fuser_dsl.display.markup import BLUE, GREEN, GREY, ORANGE, PURPLE, View, pre, span
 
@@ -73,9 +74,12 @@ class Code(View):
         from pygments.token import Comment, Keyword, Name, Number, String
 
         colours = {Keyword: BLUE, Name.Function: BLUE, Number: GREEN, String: ORANGE, Comment: GREY}
+
+        def colour(token: tuple[Any, str]) -> str | None:
+            return next((found for kind, found in colours.items() if token[0] in kind), None)
+
         tokens = get_lexer_by_name(self._language).get_tokens(str(self))
-        runs = groupby(tokens, lambda x: next((c for k, c in colours.items() if x[0] in k), None))
-        texts = ((colour, "".join(text for _, text in run)) for colour, run in runs)
+        texts = ((c, "".join(text for _, text in run)) for c, run in groupby(tokens, colour))
         return pre("".join(span(x, f"color:{c}") if c else escape(x) for c, x in texts))
 
 
