@@ -5,7 +5,7 @@ both the reference (call it on float64 inputs) and what the rivals run (eager, t
 Half-precision inputs are computed in float32 and rounded once, on the way out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -118,8 +118,8 @@ def rope(q: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class Workload:
     function: Callable[..., Tensor | tuple[Tensor, ...]]
     arguments: str  # one word per input: see make_inputs
-    gpu_shapes: list[Shape]
-    cpu_shapes: list[Shape]
+    gpu_shapes: Sequence[Shape]
+    cpu_shapes: Sequence[Shape]
 
     def make_inputs(self, shape: Shape, dtype: torch.dtype, device: str) -> list[Tensor]:
         def normal(*size: int) -> Tensor:

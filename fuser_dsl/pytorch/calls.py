@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from itertools import chain, count
 from typing import Any
@@ -106,7 +106,7 @@ def describe(args: Sequence[Any], tensors: list[Tensor], key: list[Any], sizes: 
         else:
             leaves, structure = pytree.tree_flatten(x)
             if structure.is_leaf():
-                key.append((kind, x if kind.__hash__ else id(x)))
+                key.append((kind, x if isinstance(x, Hashable) else id(x)))
             else:
                 key.append((kind, repr(structure)))
                 describe(leaves, tensors, key, sizes)

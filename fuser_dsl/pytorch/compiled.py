@@ -66,10 +66,10 @@ class Compiled:
     def _through_autograd(self, inputs: list[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
         """AOTAutograd expects each symbolic size to be an input as well, as Dynamo makes it."""
         places = {
-            size.node.expr: (number, axis)
+            sizes.expression(size): (number, axis)
             for number, x in enumerate(inputs)
             for axis, size in enumerate(x.shape)
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
+            if sizes.expression(size).is_Symbol
         }.values()
 
         def with_sizes(tensors: list[Tensor]) -> list[Any]:

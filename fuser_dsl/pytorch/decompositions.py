@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -184,14 +184,17 @@ def extreme(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
 
 
 @_spells(aten.split_with_sizes.default, aten.unsafe_split_with_sizes.default)
-def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> Any:
+    if free_unbacked_symbols([*sizes, x]):
+        return NotImplemented
     ends = list(accumulate(sizes))
-    torch._check(sum(sizes) == x.shape[dim], lambda: f"{sizes} do not add up to {x.shape[dim]}")
+    if sum(sizes) != x.shape[dim]:
+        raise RuntimeError(f"the sizes of the pieces, {sizes}, do not add up to {x.shape[dim]}")
     return [aten.slice(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
 
 
 @_spells(aten.split.Tensor, aten.unsafe_split.Tensor)
-def split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
+def split(x: Tensor, size: int, dim: int = 0) -> Any:
     count = int((x.shape[dim] + size - 1) // size) if x.shape[dim] else 1
     return split_with_sizes(x, [size] * (count - 1) + [x.shape[dim] - size * (count - 1)], dim)
 
@@ -205,10 +208,10 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 def slice_backward(
     grad: Tensor, shape: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Any:
-    if step != 1:
+    if step != 1 or free_unbacked_symbols([*shape, start, grad]):
         return NotImplemented
     size = shape[dim]
-    before = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
+    before = max(start + size, 0) if start < 0 else min(start, size)
     inner = [0, 0] * (grad.ndim - 1 - dim % grad.ndim)
     padded = aten.constant_pad_nd(grad, [*inner, before, size - before - grad.shape[dim]])
     return padded.contiguous()

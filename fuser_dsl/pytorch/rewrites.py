@@ -26,7 +26,7 @@ RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _CASTS = (aten._to_copy.default, prims.convert_element_type.default)
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default, *_CASTS)
 _ALIASES = (aten.alias.default, aten.detach.default, aten.expand.default, aten.slice.Tensor)
-_LIKE = {
+_LIKE: dict[Any, Any] = {
     aten.empty_like.default: 0,
     aten.zeros_like.default: 0,
     aten.ones_like.default: 1,
@@ -113,7 +113,7 @@ def _inline_constant(module: GraphModule, node: Node) -> None:
     if isinstance(constant, torch.Tensor) and constant.ndim == 0 and nodes.tensors(node):
         with torch.utils._python_dispatch._disable_current_modes():
             number = constant.item()
-        options = {"dtype": constant.dtype, "device": constant.device}
+        options: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
         node.op, node.target = "call_function", aten.full.default
         node.args, node.kwargs = ([], number), options
 

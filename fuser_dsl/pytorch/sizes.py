@@ -88,7 +88,7 @@ class Sizes:
         """`inputs` pairs each traced tensor or number with ours."""
         self._fd = fd
         self._known: dict[sympy.Expr, Any] = {}
-        pairs = []
+        pairs: list[tuple[sympy.Expr, Any]] = []
         for traced, ours in inputs:
             if isinstance(traced, torch.Tensor):
                 pairs += zip(map(expression, traced.shape), ours.shape(), strict=True)

@@ -34,6 +34,7 @@ from fuser_dsl.pytorch.ambient import Ambient
 from fuser_dsl.pytorch.calls import Call, is_real
 from fuser_dsl.pytorch.decompositions import decompositions
 from fuser_dsl.pytorch.naming import named, namer
+from fuser_dsl.pytorch.sizes import expression
 
 _NEEDS_DATA = (
     shapes.GuardOnDataDependentSymNode,
@@ -59,7 +60,7 @@ class Trace:
         self.names = list(call.names)
         self._inputs = [self._symbolic(x, number) for number, x in enumerate(call.tensors)]
         self.sizes: dict[Any, int] = {  # the traced value of each symbol
-            size.node.expr: size.node.hint
+            expression(size): nodes.example(size)
             for x in self._inputs
             for size in x.shape
             if isinstance(size, torch.SymInt)
@@ -123,7 +124,7 @@ class Trace:
 
     @cached_property
     def _guard_code(self) -> str | None:
-        arguments = self._inputs[: len(self._call.names)]
+        arguments: Any = self._inputs[: len(self._call.names)]
         return self._shapes.produce_guards_expression(arguments, ignore_static=False)
 
     def _record(self) -> GraphModule:
@@ -154,9 +155,9 @@ class Trace:
 
     def _fresh(self, like: Tensor) -> Tensor:
         with self._mode, enable_python_dispatcher():
-            options = {"dtype": like.dtype, "device": like.device}
-            fake = torch.empty_strided(like.shape, like.stride(), **options)  # type: ignore[call-overload]
-            return fake.requires_grad_(like.requires_grad)  # type: ignore[no-any-return]
+            shape, strides = like.shape, like.stride()
+            fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+            return fake.requires_grad_(like.requires_grad)
 
     def _capture(self, tensor: Tensor) -> Tensor:
         with torch.utils._python_dispatch._disable_current_modes():

@@ -1,0 +1,98 @@
+"""What an entry of the table is, and which nodes the entries cover."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuser_dsl.frontend import ops
+from fuser_dsl.frontend.builder import MAX_RANK
+from fuser_dsl.frontend.tensor import TensorView
+from fuser_dsl.pytorch import nodes, sizes
+from fuser_dsl.pytorch.nodes import operand, value
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_TYPES = (torch.bool, *_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of an op."""
+
+    node: Node
+    size: Callable[[Any], Any]  # ours for one of PyTorch's
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return nodes.tensors(self.node)[0].dtype
+
+    @property
+    def shape(self) -> list[Any]:
+        return list(map(self.size, value(self.node).shape))
+
+    def promoted(self, *operands: Any, dtype: torch.dtype | None = None) -> list[Any]:
+        """The tensors among `operands` in the result's type. Numbers follow by themselves."""
+        wanted = dtype or self.dtype
+        return [ops.cast(x, wanted) if isinstance(x, TensorView) else x for x in operands]
+
+
+@dataclass(frozen=True)
+class Entry:
+    translate: Callable[..., Any]
+    applies: Callable[[Node], bool]
+    takes_data: bool  # whether its numbers may be any at all, and not only sizes
+
+
+TABLE: dict[Any, Entry] = {}
+
+
+def covers(node: Node) -> bool:
+    """Whether the node can be part of a fusion."""
+    if node.target is getitem:
+        return isinstance(node.args[0], Node) and covers(operand(node))
+    entry = TABLE.get(node.target) if node.op == "call_function" else None
+    if entry is None or not (results := nodes.tensors(node)):
+        return False
+    device = results[0].device
+    for x in (node, *node.all_input_nodes):
+        if not (tensors := nodes.tensors(x)):
+            if not (entry.takes_data or (nodes.is_size(x) and sizes.is_index(value(x)))):
+                return False
+        elif nodes.depends_on_data(x) or not all(_is_plain(t, device) for t in tensors):
+            return False
+    return device.type in ("cpu", "cuda") and entry.applies(node)
+
+
+def _is_plain(x: torch.Tensor, device: torch.device) -> bool:
+    return (
+        x.layout is torch.strided
+        and x.dtype in _TYPES
+        and (x.device == device or (x.ndim == 0 and x.device.type == "cpu"))
+        and x.ndim <= MAX_RANK
+        and all(map(sizes.is_index, x.shape))
+    )
+
+
+def entry(
+    names: str, applies: Callable[[Node], bool] = lambda _: True, takes_data: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Each of `names` is an overload, or stands for all overloads that return a new tensor."""
+
+    def register(translate: Callable[..., Any]) -> Callable[..., Any]:
+        for name in names.split():
+            library = prims if name.startswith("prims.") else aten
+            packet, _, overload = name.removeprefix("prims.").partition(".")
+            op = getattr(library, packet)
+            for found in (getattr(op, x) for x in ([overload] if overload else op.overloads())):
+                if overload or not found._schema.is_mutable:
+                    TABLE[found] = Entry(translate, applies, takes_data)
+        return translate
+
+    return register

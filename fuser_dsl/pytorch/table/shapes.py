@@ -1,0 +1,159 @@
+"""Entries for views, and for other ways to move elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuser_dsl.frontend import ops
+from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch.nodes import operand, value
+from fuser_dsl.pytorch.table.entries import Site, covers, entry
+
+_MOST_PIECES = 8  # of a cat: each element chooses among them all
+
+# Views
+
+
+@entry("view.default _unsafe_view.default reshape.default")
+def _reshape(site: Site, x: Any, shape: Any) -> Any:
+    return ops.reshape(x, site.shape)
+
+
+@entry("expand")
+def _expand(site: Site, x: Any, *shape: Any, **options: Any) -> Any:
+    return ops.expand(x, site.shape)
+
+
+@entry("unsqueeze")
+def _unsqueeze(site: Site, x: Any, dim: int) -> Any:
+    return ops.unsqueeze(x, dim)
+
+
+@entry("squeeze.default squeeze.dim squeeze.dims")
+def _squeeze(site: Site, x: Any, dim: int | Sequence[int] | None = None) -> Any:
+    shape = value(operand(site.node)).shape
+    asked = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    ones = [axis for axis in asked if shape and nodes.example(shape[axis]) == 1]
+    return ops.squeeze(x, ones) if ones else x
+
+
+@entry("permute")
+def _permute(site: Site, x: Any, dims: Sequence[int]) -> Any:
+    return ops.permute(x, dims) if x.ndim > 1 else x
+
+
+@entry("transpose.int t")
+def _transpose(site: Site, x: Any, dim0: int = 0, dim1: int = -1) -> Any:
+    return ops.transpose(x, dim0, dim1) if x.ndim > 1 else x
+
+
+def _start(x: Any, dim: int, start: Any, traced: Any) -> Any:
+    """Where a slice that is not empty begins."""
+    if nodes.example(value(traced) or 0) >= 0:
+        return 0 if start is None else start
+    return ops.maximum(ops.add(x.size(dim), start), 0)
+
+
+def _argument(node: Node, position: int, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else default
+
+
+@entry("slice.Tensor", lambda node: isinstance(_argument(node, 4, 1), int))
+def _slice(
+    site: Site, x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    starts, ends, steps = [0] * x.ndim, x.shape(), [1] * x.ndim
+    starts[dim], steps[dim] = _start(x, dim, start, _argument(site.node, 2)), step
+    ends[dim] = starts[dim] + (site.shape[dim] - 1) * step + 1
+    return ops.slice(x, starts, ends, steps, manual_normalization=True)
+
+
+@entry("select.int")
+def _select(site: Site, x: Any, dim: int, index: Any) -> Any:
+    return ops.select(x, index, dim)
+
+
+# Other ways to move elements
+
+
+@entry("flip")
+def _flip(site: Site, x: Any, dims: Sequence[int]) -> Any:
+    return ops.flip(x, dims) if x.ndim and dims else x
+
+
+@entry("tril triu")
+def _triangle(site: Site, x: Any, diagonal: Any = 0) -> Any:
+    return getattr(ops, nodes.op_name(site.node))(x, diagonal)
+
+
+@entry("cat.default", lambda node: len(node.all_input_nodes) <= _MOST_PIECES)
+def _cat(site: Site, pieces: Sequence[Any], dim: int = 0) -> Any:
+    rank = value(site.node).ndim  # an empty vector may join tensors of any rank
+    return ops.cat(site.promoted(*(x for x in pieces if x.ndim == rank)), dim)
+
+
+@entry("constant_pad_nd")
+def _pad(site: Site, x: Any, widths: Sequence[Any], value: Any = 0) -> Any:
+    return ops.pad(x, widths, ops.cast(value, site.dtype))
+
+
+@entry("slice_scatter", lambda node: _argument(node, 5, 1) == 1)
+def _slice_scatter(
+    site: Site, x: Any, piece: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    before = ops.minimum(_start(x, dim, start, _argument(site.node, 3)), x.size(dim))
+    inner = [0, 0] * (x.ndim - 1 - dim % x.ndim)
+    widths = [*inner, before, x.size(dim) - before - piece.size(dim)]
+    inside = ops.pad(ops.full(piece.shape(), True, torch.bool), widths)
+    return ops.where(inside, ops.pad(ops.cast(piece, site.dtype), widths), x)
+
+
+@entry("select_scatter")
+def _select_scatter(site: Site, x: Any, piece: Any, dim: int, index: Any) -> Any:
+    here = ops.eq(ops.iota(x.size(dim)), _start(x, dim, index, site.node.args[3]))
+    flags = [axis != dim % x.ndim for axis in range(x.ndim)]
+    return ops.where(ops.broadcast(here, flags), *site.promoted(ops.unsqueeze(piece, dim), x))
+
+
+def _has_axes(node: Node) -> bool:
+    return all(value(x).ndim for x in node.all_input_nodes)
+
+
+@entry("gather.default index_select.default", _has_axes)
+def _gather(site: Site, x: Any, dim: int, positions: Any, sparse_grad: bool = False) -> Any:
+    return getattr(ops, nodes.op_name(site.node))(x, positions, dim)
+
+
+@entry("embedding")
+def _embedding(site: Site, table: Any, positions: Any, *gradient_options: Any) -> Any:
+    return ops.embedding(positions, table)
+
+
+def _has_one_integer_index(node: Node) -> bool:
+    given: Any = node.args[1]
+    indices = [value(x) for x in given if x is not None]
+    return len(indices) == 1 and indices[0].dtype in (torch.int32, torch.int64)
+
+
+@entry("index.Tensor", _has_one_integer_index)
+def _index(site: Site, x: Any, indices: Sequence[Any]) -> Any:
+    return x[tuple(slice(None) if positions is None else positions for positions in indices)]
+
+
+def _overwrites_an_input(node: Node) -> bool:
+    """A fusion orders the write after its own reads, and cannot see any through PyTorch's views."""
+    views = [operand(node)]
+    for view in views:
+        views += [user for user in view.users if nodes.is_view(user)]
+    return views[0].op == "placeholder" and all(map(covers, views[1:]))
+
+
+@entry("copy.default")
+@entry("copy_.default", _overwrites_an_input)
+def _copy(site: Site, old: Any, new: Any, non_blocking: bool = False) -> Any:
+    fits = list(map(str, value(operand(site.node, 1)).shape)) == [*map(str, value(site.node).shape)]
+    return new if fits else ops.expand(new, site.shape)
