@@ -14,12 +14,12 @@ from fuser_dsl.ir.problem import Problem
 from schedules import base, recipes
 from schedules.anatomy import Anatomy, Dimensions, anatomy, tensor
 from schedules.base import WARP, Scheduler, Space, ceil_div, floor_power, powers
-from schedules.inner_persistent import best_threads, threads_for
+from schedules.inner_persistent import threads_for
 from schedules.traffic import traffic
 
 MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
 REGISTERS = 64 * 1024  # of a multiprocessor
-BYTES_IN_FLIGHT = 30 * 1024  # that a multiprocessor needs to keep memory busy
+BYTES_IN_FLIGHT = 24 * 1024  # that a multiprocessor needs to keep memory busy
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,20 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             threads = 1 + base.is_worth_threads(problem)
             return InnerOuterParams(base.cpu_lanes(problem, columns, registers=2), threads, 2, 0)
         vector = min(vector, floor_power(columns))
-        threads = max(WARP, best_threads(ceil_div(columns, vector), 16 / vector, most=512))
-        wide = vector * flow.itemsize >= 4  # enough for an asynchronous copy
-        registers = 32 + (4 if wide else 6) * vector * ceil_div(columns, vector * threads)
-        # A block's sums are written and read again, so it should have several rows to add up.
-        busy = rows // (8 * target.processors)
-        blocks = max(1, min(REGISTERS // (threads * registers), 1024 // threads, busy, 8))
+        # Every warp pays for each row's reductions, so each thread takes several vectors.
+        vectors, wide = ceil_div(columns, vector), vector * flow.itemsize >= 4
+        counts = (
+            threads_for(vectors, each) for each in ((3, 4) if vector > 2 else (16 // vector,))
+        )
+        threads = min(counts, key=lambda n: (n * ceil_div(vectors, n), n))
+        threads = max(WARP, min(threads, 384 if vector > 4 else 512))
+        registers = 32 + (4 if wide else 5) * vector * ceil_div(vectors, threads)
         inputs = {stream.tensor: stream.itemsize for stream in flow.major if not stream.is_output}
-        turn = max(1, blocks * columns * sum(inputs.values()))
+        row_bytes = max(1, columns * sum(inputs.values()))
+        # A block's sums are written and read again, so it should have several rows to add up.
+        limits = REGISTERS // (threads * registers), rows // (8 * target.processors), 8
+        blocks = max(1, min(*limits, 2 * BYTES_IN_FLIGHT // row_bytes if wide else 8))
+        turn = blocks * row_bytes
         stages = min(1 + ceil_div(BYTES_IN_FLIGHT, turn), 4, target.near_bytes * 7 // 8 // turn)
         return InnerOuterParams(vector, threads, blocks, stages if wide else 0)
 

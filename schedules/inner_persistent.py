@@ -51,7 +51,7 @@ def threads_for(vectors: int, each: int) -> int:
     return round_up(threads, WARP) if threads > WARP else ceil_power(threads)
 
 
-def best_threads(vectors: int, ideal_each: float, most: int = 1024) -> int:
+def best_threads(vectors: int, ideal_each: float) -> int:
     """Threads for a row of `vectors`: few of them idle, and each holding near the ideal number."""
 
     def cost(threads: int) -> float:
@@ -59,7 +59,7 @@ def best_threads(vectors: int, ideal_each: float, most: int = 1024) -> int:
         idle = threads * each / max(1, vectors) - 1
         return idle + 0.1 * max(each / ideal_each, ideal_each / max(1, each))
 
-    return min(sorted({min(most, threads_for(vectors, each)) for each in range(1, 65)}), key=cost)
+    return min(sorted({min(1024, threads_for(vectors, each)) for each in range(1, 65)}), key=cost)
 
 
 def _online_pair(structure: Anatomy) -> tuple[int, int] | None:

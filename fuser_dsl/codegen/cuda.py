@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from functools import reduce
 
@@ -32,6 +33,13 @@ class CudaExpressions(Expressions):
     def __init__(self, function: CudaFunction) -> None:
         super().__init__(function.index_dtype, function.variables, function.lines)
         self._buffers, self._warp_mask = function.buffers, function.warp_mask
+
+    def constant(self, value: float, dtype: DataType) -> Tir:
+        if dtype is not DataType.Double:
+            return super().constant(value, dtype)
+        # TVM would print it to 15 decimal places, which makes 1e-16 zero.
+        (bits,) = struct.unpack("q", struct.pack("d", value))
+        return tirx.call_pure_extern("float64", "__longlong_as_double", number(bits, "int64"))
 
     def address(self, buffer: Buffer, offset: Tir) -> Tir:
         return tirx.address_of(tirx.BufferLoad(self._buffers[buffer], [offset]))
@@ -192,10 +200,12 @@ class CudaFunction(Function):
         restricted, numbers = dict(self.buffers), {}
         for buffer in _read_back(launch):
             address = tirx.reinterpret("uint64", tirx.buffer_data(self.buffers[buffer]))
-            numbers[buffer] = self.expressions().bound(address)
+            numbers[buffer] = self.expressions().bound(tirx.Cast("int64", address))
         with self.block() as lines:
             for buffer, address in numbers.items():
-                self.view(buffer, tirx.reinterpret("handle", address), "global")
+                self.view(
+                    buffer, tirx.reinterpret("handle", tirx.Cast("uint64", address)), "global"
+                )
             for x, variable in bound.items():
                 self.variables[x] = (
                     variable if self.index_dtype == "int32" else tirx.Cast("int64", variable)

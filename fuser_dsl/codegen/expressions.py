@@ -89,6 +89,11 @@ class Expressions:
             return self.index_dtype
         return "uint16" if dtype.is_half else dtype.value
 
+    def constant(self, value: float, dtype: DataType) -> Tir:
+        if dtype.is_half:
+            value = torch.tensor(value, dtype=dtype.torch_dtype).view(torch.uint16).item()
+        return number(value, self.type(dtype))
+
     def named(self, x: Tir) -> Tir:
         if isinstance(x, tirx.Var | tirx.IntImm | tirx.FloatImm):
             return x
@@ -133,10 +138,7 @@ class Expressions:
     def _node(self, node: Expr, values: Sequence[Value], lanes: int) -> Tir:
         op, dtype = node.op, node.dtype
         if op == "const":
-            if dtype.is_half:
-                bits = torch.tensor(node.value, dtype=dtype.torch_dtype).view(torch.uint16)
-                return number(bits.item(), "uint16")
-            return number(node.value, self.type(dtype))
+            return self.constant(node.value, dtype)
         if op in ("load", "lane", "shuffle", "words", "element", "rare"):
             return self.special(node, values, lanes)
         args = [self.spread(value, lanes) for value in values]

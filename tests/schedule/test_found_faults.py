@@ -54,3 +54,12 @@ def test_a_long_chain_of_functions_compiles():
     for _ in range(6):
         expected = expected.exp().tanh()
     torch.testing.assert_close(fd.execute([x])[0], expected)
+
+
+def test_float64_constants_keep_all_their_bits(device):
+    with FusionDefinition() as fd:
+        fd.add_output(fd.define_tensor([-1], dtype=torch.float64) * 2.0**-60)
+    x = torch.ones(3, dtype=torch.float64, device=device)
+    assert torch.equal(fd.execute([x])[0], x * 2.0**-60)
+    bits = torch.tensor(2.0**-60, dtype=torch.float64).view(torch.int64).item()
+    assert str(bits) in fd.explain([x], target="cuda").kernels[0].code
