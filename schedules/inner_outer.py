@@ -80,7 +80,8 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         )
         threads = min(counts, key=lambda n: (n * ceil_div(vectors, n), n))
         threads = max(WARP, min(threads, 384 if vector > 4 else 512))
-        registers = 32 + (4 if wide else 5) * vector * ceil_div(vectors, threads)
+        each = len(_column_sums(problem)) + (2 if wide else 4)
+        registers = 32 + each * vector * ceil_div(vectors, threads)
         inputs = {stream.tensor: stream.itemsize for stream in flow.major if not stream.is_output}
         row_bytes = max(1, columns * sum(inputs.values()))
         # A block's sums are written and read again, so it should have several rows to add up.

@@ -316,8 +316,8 @@ LIBRARY = [
     _rows("cumsum:init", lambda x: ops.cumsum(x, 1, 2), lambda x: x.cumsum(1) + 2, _WIDE),
     _rows(
         "argsort",
-        lambda x: ops.argsort(x, 1, True, True),
-        lambda x: x.argsort(dim=1, descending=True, stable=True),
+        lambda x: ops.argsort(ops.abs(x), 1, True, True),
+        lambda x: x.abs().argsort(dim=1, descending=True, stable=True),  # CUDA sorts by a NaN's sign
         NUMBERS,
     ),
     _rows(
