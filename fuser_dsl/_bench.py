@@ -11,6 +11,7 @@ from fuser_dsl import _checking, timing
 from fuser_dsl._checking import Function, Subject
 from fuser_dsl.display.timings import race
 from fuser_dsl.errors import FuserError, InputError
+from fuser_dsl.runtime.comparison import mismatch
 from fuser_dsl.timing import Timing
 
 
@@ -43,7 +44,7 @@ def bench(
     for name, function in functions.items():
         actual = _checking.results(function, args)
         expected = expected or _checking.expectations(rivals[name], args, reference)
-        if fault := _checking.mismatch(actual, *expected, _checking.labels(len(actual), args)):
+        if fault := mismatch(actual, *expected, _checking.labels(len(actual), args)):
             source = "the reference" if reference else f"the math of {next(iter(rivals))!r}"
             raise FuserError(f"{name!r} does not match {source}, so nothing was timed: {fault}.")
     with torch.no_grad():

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from fuser_dsl import _checking
-from fuser_dsl._checking import Function, Subject, mismatch
+from fuser_dsl._checking import Function, Subject
 from fuser_dsl.errors import InputError
 from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.frontend.explain import Plan
 from fuser_dsl.runtime.arguments import TargetLike
+from fuser_dsl.runtime.comparison import mismatch
 from fuser_dsl.runtime.stats import stats
 
 __all__ = ["assert_matches", "assert_plan", "isolated_cache", "mismatch", "no_compiles"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Generic, TypeVar
+from dataclasses import fields
+from typing import Any, Generic, TypeVar
 
-from fuser_dsl import FusionDefinition
+from fuser_dsl import FusionDefinition, ScheduleError
 from fuser_dsl.frontend.history import last_scheduled
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Problem
@@ -16,6 +17,7 @@ from schedules.traffic import traffic
 P = TypeVar("P")
 Space = Mapping[str, Sequence[int | bool | str]]
 
+MAY_BE_ZERO = {"least": 0}  # metadata for a field of params
 WARP = 32
 SERIAL_BYTES = 96 * 1024  # on the CPU, less traffic than this is not worth waking other threads
 
@@ -53,11 +55,26 @@ class Scheduler(Generic[P]):
         raise NotImplementedError
 
     def apply(self, problem: Problem, params: P) -> Schedule:
+        _check(params)
         users = last_scheduled.get()
         try:
             return self.schedule(problem, params)._history.schedule
         finally:
             last_scheduled.set(users)
+
+
+def _check(params: Any) -> None:
+    """Params may come from a user or a file."""
+    for field in fields(params):
+        value, least = getattr(params, field.name), field.metadata.get("least", 1)
+        expected = getattr(field.type, "__name__", field.type)
+        if type(value).__name__ != expected or (expected == "int" and value < least):
+            wanted = f"an int of {least} or more" if expected == "int" else f"a {expected}"
+            raise ScheduleError(f"the param {field.name} must be {wanted}, not {value!r}.")
+        if value not in field.metadata.get("choices", [value]):
+            raise ScheduleError(
+                f"the param {field.name} must be one of {field.metadata['choices']}."
+            )
 
 
 def ceil_div(a: int, b: int) -> int:

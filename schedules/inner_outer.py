@@ -7,7 +7,7 @@ are read once.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
 from fuser_dsl.ir.problem import Problem
@@ -27,7 +27,8 @@ class InnerOuterParams:
     vector: int
     threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
     blocks: int  # for each processor
-    stages: int  # rows of each input in shared memory, as a circular buffer; 0: in registers
+    # Rows of each input in shared memory, as a circular buffer. With 0 a row is in registers.
+    stages: int = field(metadata=base.MAY_BE_ZERO)
 
 
 def _row_pattern(problem: Problem) -> Dimensions:

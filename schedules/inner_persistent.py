@@ -6,7 +6,7 @@ the row stays in registers, in shared memory or in cache.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
@@ -18,6 +18,7 @@ from schedules.base import WARP, Scheduler, Space, ceil_div, ceil_power, powers,
 from schedules.reduction import sizes
 from schedules.traffic import traffic
 
+PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
 LONG_ROW = 1 << 17  # rows this long must also be many enough to occupy every processor
 
@@ -27,7 +28,7 @@ class PersistentParams:
     vector: int
     threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
     rows: int  # in one block
-    keep: str  # where a row waits between passes: "registers", "shared" or "cache"
+    keep: str = field(metadata={"choices": PLACES})  # where a row waits between passes
     unroll: int  # of the passes, where the row is not in registers
     reuse: bool  # store transcendentals for later passes, rather than compute them again
     online: bool  # take a maximum and its sum of exponentials in one pass
@@ -145,7 +146,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
             "threads": threads,
             "rows": sorted({*powers(1, max(4, 256 // threads[0])), suggested.rows}),
-            "keep": ["registers", "shared", "cache"],
+            "keep": PLACES,
             "unroll": [1, 2, 4, 8],
             **choices,
         }

@@ -5,7 +5,7 @@ Slices, pads, concatenations and gathers are reads at other indices, so they are
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
 from fuser_dsl.ir.problem import Problem
@@ -22,7 +22,8 @@ class PointwiseParams:
     vector: int
     unroll: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
-    inner_axes: int  # how many of the innermost axes are swept as one; the rest choose the block
+    # How many of the innermost axes are swept as one. The rest choose the block.
+    inner_axes: int = field(metadata=base.MAY_BE_ZERO)
 
 
 class Pointwise(Scheduler[PointwiseParams]):

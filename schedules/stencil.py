@@ -76,12 +76,12 @@ def reused_stages(math: Math) -> list[Reused]:
 
 
 def _is_shift(x: Expr) -> bool:
-    """Whether an index follows at most one axis steadily, clamps aside."""
+    """Whether an index follows at most one axis steadily, edges aside."""
     if x.op in ("least", "greatest"):
         moving = [arg for arg in x.args if find("root", arg)]
-        return len(moving) == 1 and _is_shift(moving[0])
+        return all(map(_is_shift, moving))
     moving = [atom for atom in index.terms(x) if find("root", atom)]
-    return len(moving) <= 1 and all(atom.op == "root" for atom in moving)
+    return len(moving) <= 1 and all(a.op in ("root", "least", "greatest") for a in moving)
 
 
 class Stencil(Scheduler[StencilParams]):
@@ -131,6 +131,10 @@ class Stencil(Scheduler[StencilParams]):
     def schedule(self, problem: Problem, params: StencilParams) -> FusionDefinition:
         math, cuda = problem.math, problem.target.is_cuda
         fd, (output,) = FusionDefinition._of(math), math.output_stages
+        if len(params.stages) != len(reused_stages(math)) or params.stages.strip("itw"):
+            raise ScheduleError(
+                f"stages must be {len(reused_stages(math))} of the letters i, t, w."
+            )
         choices = dict(
             zip((reused.stage for reused in reused_stages(math)), params.stages, strict=True)
         )

@@ -6,7 +6,7 @@ memory, or of the CPU's cache, and read back across it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
 from fuser_dsl.ir.expr import Expr
@@ -26,7 +26,7 @@ class TransposeParams:
     tile_columns: int  # along the output's
     vector: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
-    padding: int
+    padding: int = field(metadata=base.MAY_BE_ZERO)
 
 
 def _crosswise(problem: Problem) -> tuple[Expr | None, list[Stream]]:

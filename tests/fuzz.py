@@ -110,6 +110,6 @@ def main():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["FUSER_DSL_CACHE"] = cache
         sys.exit(main())

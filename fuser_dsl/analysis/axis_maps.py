@@ -151,13 +151,13 @@ def _carry(stage: Stage, terms: Terms, known: Mapping[Expr, Expr], phantoms: _Ph
         carried = list(map(carry, sources))
         if not any(carried):
             return None
-        return refit(term, [c or phantoms(s) for c, s in zip(carried, sources, strict=True)])
+        return _refit(term, [c or phantoms(s) for c, s in zip(carried, sources, strict=True)])
 
     results = (term and carry(term) for term in terms)
     return tuple(term if term and admits(stage, term) else None for term in results)
 
 
-def refit(term: Expr, sources: Sequence[Expr]) -> Expr:
+def _refit(term: Expr, sources: Sequence[Expr]) -> Expr:
     """The same split or merge of other axes, whose extents may differ."""
     unchanged = list(map(axes.extent, sources)) == list(map(axes.extent, axes.children(term)))
     if term.op == "join":
@@ -169,6 +169,13 @@ def refit(term: Expr, sources: Sequence[Expr]) -> Expr:
         else:
             inner = index.ceildiv(axes.extent(sources[0]), outer)
     return axes.split(sources[0], outer, inner)[term.op == "inner"]
+
+
+def refitted(term: Expr, old: Expr, new: Expr) -> Expr:
+    """The same splits and merges, with `new` where `old` was."""
+    if term is old or not axes.children(term):
+        return new if term is old else term
+    return _refit(term, [refitted(source, old, new) for source in axes.children(term)])
 
 
 def counterparts(math: Math, reference: int, terms: Iterable[Expr]) -> dict[int, Terms]:

@@ -10,6 +10,7 @@ from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import ParallelType, Schedule
+from fuser_dsl.lowering.windows import narrowed
 
 _SIGNS = {"sum": "+=", "prod": "*="}
 
@@ -18,6 +19,7 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
     """Extents are numbers given a problem, and otherwise in terms of the inputs' shapes."""
     math = computed(schedule)
     names = _size_names(schedule)
+    narrow, _ = narrowed(schedule, problem.compiled_sizes if problem else {})
 
     def extent(x: Expr) -> str:
         return str(problem.value(x)) if problem else size_text(x, names)
@@ -51,7 +53,7 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
                 if schedule.placements[member].position == depth:
                     yield from (indent + line for line in storage(member))
             if isinstance(item, Nest):
-                loop = schedule.placements[item.members[-1]].loops[depth]
+                loop = narrow.placements[item.members[-1]].loops[depth]
                 binding = "" if loop.kind is ParallelType.serial else f"  # {loop.kind.name}"
                 yield f"{indent}for {loop.name} in {extent(loop.extent)}:{binding}"
                 yield from lines(item.body, depth + 1)

@@ -92,6 +92,7 @@ class FusionDefinition(DefinitionExtras):
 
     def __exit__(self, *exception: object) -> None:
         defining.reset(self._entered.pop())
+        last_scheduled.set(self._history)
 
     def define_tensor(
         self,

@@ -54,12 +54,14 @@ def parallelize_like(
     reference_tv: Schedulable,
     pos: Axis = -1,
     selected_tensors: Tensors = (),
-    selected_parallel_types: Iterable[ParallelType] = (),
+    selected_parallel_types: Iterable[ParallelType] | ParallelType | str = (),
     propagate_padding: bool = True,
 ) -> None:
     """Binds loops as the reference binds the matching ones, among its first `pos`."""
     with naming("schedule.parallelize_like", reference_tv):
-        kinds = sorted(member(ParallelType, kind).value for kind in selected_parallel_types)
+        given = selected_parallel_types
+        listed = [given] if isinstance(given, ParallelType | str) else given
+        kinds = sorted(member(ParallelType, kind).value for kind in listed)
         stages = _selected(reference_tv, selected_tensors)
         _spread("parallelize_like", reference_tv, pos, stages=stages, kinds=kinds or None)
 
@@ -82,10 +84,10 @@ def inline_at(
 def inline_most(selected_tensors: Tensors = ()) -> None:
     """Computes tensors as deep inside their consumers as their loops agree.
 
-    With no selection it acts on the fusion being defined, or else on the one last scheduled.
+    With no selection it acts on the fusion being defined, or else the one last defined or scheduled.
     """
     with naming("schedule.inline_most"):
-        if selected_tensors:
+        if _any(selected_tensors):
             first = _first(selected_tensors)
             first._history.apply("inline_most", stages=first._numbers(selected_tensors))
         else:
@@ -95,7 +97,7 @@ def inline_most(selected_tensors: Tensors = ()) -> None:
 def compute_inline(tensors: Tensors) -> None:
     """`compute_inline` on each of `tensors`, as one step."""
     with naming("schedule.compute_inline", tensors):
-        if tensors:
+        if _any(tensors):
             first = _first(tensors)
             first._history.apply("compute_inline", stages=first._numbers(tensors))
 
@@ -163,6 +165,10 @@ def online(maximum: Schedulable, total: Schedulable) -> None:
     with naming("schedule.online", maximum, total):
         top, sum_ = _first([maximum])._numbers([maximum, total])
         maximum._history.apply("online", maximum=top, total=sum_)
+
+
+def _any(tensors: Tensors | Schedulable) -> bool:
+    return isinstance(tensors, Schedulable) or bool(tensors)
 
 
 def _first(tensors: Tensors | Schedulable) -> Schedulable:

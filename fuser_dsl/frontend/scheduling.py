@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Self, TypeVar
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
 from fuser_dsl.analysis.inlining import computed
-from fuser_dsl.errors import ScheduleError
+from fuser_dsl.errors import DefinitionError, ScheduleError
 from fuser_dsl.frontend.history import History, naming
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.scalar import Ref
@@ -19,6 +20,7 @@ from fuser_dsl.primitives.editing import loops_of
 from fuser_dsl.primitives.positions import DEEPEST, try_compute_at
 
 Choice = TypeVar("Choice", bound=Enum)
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,19 @@ class IterDomain:
 
 
 Axis = int | str | IterDomain
+
+
+def _also(**aliases: str) -> Callable[[Method], Method]:
+    """Lets a method take nvFuser's names for its arguments too."""
+
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        def renamed(*args: object, **keywords: object) -> object:
+            return method(*args, **{aliases.get(name, name): x for name, x in keywords.items()})
+
+        return cast(Method, renamed)
+
+    return decorate
 
 
 class Schedulable:
@@ -98,6 +113,7 @@ class Schedulable:
     def outer_split(self, axis: Axis, factor: int) -> Self:
         return self.split(axis, factor, inner_split=False)
 
+    @_also(axis_o="outer", axis_i="inner")
     def merge(self, outer: Axis, inner: Axis | None = None) -> Self:
         """Replaces two loops by one, in which `inner` moves fastest. It defaults to the next."""
         with self._call("merge", outer, *([] if inner is None else [inner])):
@@ -106,6 +122,7 @@ class Schedulable:
                 "merge", outer=first, inner=self._axis(first + 1 if inner is None else inner)
             )
 
+    @_also(old2new="order")
     def reorder(self, order: Mapping[Axis, int] | Sequence[Axis]) -> Self:
         """Permutes the loops, given as {old: new position} or as a list in the new order.
 
@@ -169,7 +186,7 @@ class Schedulable:
         return f" These would be legal:{''.join(calls)}" if calls else ""
 
     def compute_root(self) -> Self:
-        """Stores the whole tensor before any consumer starts, as if it had not been scheduled."""
+        """Stores the whole tensor before any consumer starts. It keeps its splits and bindings."""
         with self._call("compute_root"):
             return self._step("compute_root")
 
@@ -182,9 +199,11 @@ class Schedulable:
     def compute_with(self, position: Axis) -> Self:
         """Leaves the tensor stored where it is, but computes it in its first consumer's loops."""
         with self._call("compute_with", position):
+            readers = computed(self._history.schedule).consumers.get(self._number)
+            first = self._handle(Ref(readers[0])) if readers else self
             deepest = type(position) is int and position == -1
             return self._step(
-                "compute_with", position=DEEPEST if deepest else self._position(position)
+                "compute_with", position=DEEPEST if deepest else first._position(position)
             )
 
     def recompute(self, consumers: Schedulable | Sequence[Schedulable]) -> Self:
@@ -209,6 +228,8 @@ class Schedulable:
         The first three arguments are nvFuser's hints. Here lowering picks the instruction.
         """
         with self._call("cache_after"):
+            if isinstance(op_type, Schedulable | list | tuple):
+                raise ScheduleError("give the consumers by keyword, as cached_uses=[...].")
             return self._making("cache_after", consumers=self._numbers(cached_uses) or None)
 
     def cache_before(self, op_type: object = None) -> Self:
@@ -226,12 +247,14 @@ class Schedulable:
         with self._call("set_memory_type", memory_type):
             return self._step("set_memory_type", memory=member(MemoryType, memory_type).value)
 
+    @_also(new_allocation_domain="axes", new_contiguity="contiguity")
     def set_allocation_domain(
         self, axes: Sequence[Axis], contiguity: bool = True, pad: int = 0
     ) -> Self:
         """Lays the storage out in the order of `axes`, with `pad` more elements in the last."""
         with self._call("set_allocation_domain", axes):
-            return self._step("set_allocation_domain", loops=self._axes(axes), pad=whole(pad))
+            stored = [depth for depth in self._axes(axes) if not self.axis(depth).is_reduction()]
+            return self._step("set_allocation_domain", loops=stored, pad=whole(pad))
 
     def circular_buffer(self, stages: int, prefetch: int | None = None) -> Self:
         """Loads this copy `prefetch` iterations ahead of its use, through `stages` slots.
@@ -279,12 +302,12 @@ class Schedulable:
                 if type(axis) is int and -len(loops) <= axis < len(loops)
                 else []
             )
-        if len(found) == 1:
-            return found[0]
+        if found:  # of two with one name, the inner is the tensor's own and the outer is shared
+            return found[-1]
         listed = ", ".join(f"{depth} ({loop.name!r})" for depth, loop in enumerate(loops))
         asked = "such loop any more" if isinstance(axis, IterDomain) else f"axis {axis!r}"
         raise ScheduleError(
-            f"{self.name} has {'more than one' if found else 'no'} {asked}. "
+            f"{self.name} has no {asked}. "
             + (f"Its loops are {listed}." if loops else "It has no loops.")
         )
 
@@ -322,7 +345,7 @@ class Schedulable:
 def whole(value: Any) -> Any:
     """A NumPy or PyTorch integer as a plain one. Anything else is left for a primitive to refuse."""
     if not isinstance(value, bool):
-        with suppress(TypeError):
+        with suppress(TypeError, DefinitionError):
             return operator.index(value)
     return value
 

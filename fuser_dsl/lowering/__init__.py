@@ -25,8 +25,8 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
                 f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
                 f"be one kernel. Leave it unscheduled, and it is segmented for you."
             )
-    schedule = cut_grid_reductions(schedule, problem.target)
-    narrow, windows = narrowed(schedule, problem)
+    cut = cut_grid_reductions(schedule, problem.target)
+    narrow, windows = narrowed(cut, problem.compiled_sizes)
     context = Context(narrow, problem, windows)
     limits.check_loops(context)
     phases = Phases(context)
@@ -38,6 +38,7 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
         body = unguard_full_tiles(body, launch.threads)
         launches.append(Launch(launch.blocks, launch.threads, widen(body, problem.target)))
         limits.check_launch(launches[-1], problem.target)
+    tensors = report.tensors(cut, context, storage)
     return Program(
         problem.target,
         storage.inputs,
@@ -47,5 +48,5 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
         context.scalars,
         tuple(launches),
         limits.index_dtype(launches),
-        report.tensors(schedule, context, storage),
+        {stage: tensors[stage] for stage in schedule.placements if stage in tensors},
     )

@@ -20,6 +20,7 @@ MAX_THREADS = 1024
 MAX_THREADS_Z = 64
 MAX_BLOCKS = 2**31 - 1
 MAX_LOCAL_BYTES = 64 * 1024  # for one CUDA thread
+MAX_CPU_BYTES = 2**28  # for one private buffer
 
 _UNROLLED = (ParallelType.unroll, ParallelType.vectorize)
 
@@ -53,6 +54,12 @@ def check_launch(launch: Launch, target: Target) -> None:
     if index.bounds(launch.block_count)[1] > MAX_BLOCKS:
         raise ScheduleError(f"The grid has more than {MAX_BLOCKS} blocks. Give each more to do.")
     if not target.is_cuda:
+        for buffer in allocated(launch, MemoryType.local) + allocated(launch, MemoryType.shared):
+            if (size := index.bounds(buffer.size)[1] * buffer.dtype.itemsize) > MAX_CPU_BYTES:
+                raise ScheduleError(
+                    f"{buffer.name} would take {size} bytes in each thread, and the limit is "
+                    f"{MAX_CPU_BYTES}. Use smaller tiles, or compute it further in."
+                )
         return
     if launch.thread_count > MAX_THREADS:
         sizes = " x ".join(str(thread.args[0].value) for thread in launch.threads)

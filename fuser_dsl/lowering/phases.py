@@ -25,6 +25,7 @@ Kinds = frozenset[ParallelType]
 
 # Unless told otherwise, storage larger than these goes to global memory.
 CUDA_LOCAL_BYTES = 2048
+CPU_LOCAL_BYTES = 16 * 2**20
 UNSCHEDULED_ELEMENTS = 64
 
 UNROLLED_TURNS = 8
@@ -147,7 +148,8 @@ class Phases:
         alone = not (placement.position or placement.computed_with)
         if stage in context.math.output_stages and (alone or not context.consumers(stage)):
             return MemoryType.global_
-        count = index.constant(elements(context, footprint(context, stage, memory)))
+        size = elements(context, footprint(context, stage, memory))
+        count = index.constant(size)
         if alone and not any(loop.kind in GRID + BLOCK for loop in placement.loops):
             fits = count is not None and count <= UNSCHEDULED_ELEMENTS
         else:
@@ -155,7 +157,9 @@ class Phases:
                 context.target.near_bytes // 2 if memory is MemoryType.shared else CUDA_LOCAL_BYTES
             )
             each = sum(dtype.itemsize for dtype in context.stages[stage].dtypes)
-            fits = not context.target.is_cuda or (count is not None and count * each <= room)
+            fits = count is not None and count * each <= room
+            if not context.target.is_cuda:
+                fits = index.bounds(size)[1] * each <= CPU_LOCAL_BYTES
         return memory if fits else MemoryType.global_
 
     def _require(self, stage: int, memory: MemoryType, reason: str) -> None:

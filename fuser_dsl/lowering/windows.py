@@ -1,26 +1,27 @@
 """Bounds inference: a producer inside its consumers' loops covers only what they read there.
 
-Where a read is shifted, strided or clamped, replay leaves the producer's axis whole, inside phantom
+Where a read is shifted, strided, clamped or mirrored, replay leaves the producer's axis whole, inside phantom
 loops. This pass replaces such an axis by a window, of constant width, whose start depends on those
 loops. Consumers go first, so halos add up through any number of stages.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from fuser_dsl.analysis import domains
-from fuser_dsl.analysis.axis_maps import reads_of, refit
+from fuser_dsl.analysis.axis_maps import reads_of, refitted
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import loop_tree, nests
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import FALSE, TRUE, Expr, find
-from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.lowering.footprint import untransformed
+
+Sizes = Mapping[Expr, Expr]  # what is known of the symbolic ones
 
 _INNER = "inner"  # begins the names of the variables that move while a window stays
 
@@ -30,7 +31,7 @@ class Span(NamedTuple):
     width: int
 
 
-def narrowed(schedule: Schedule, problem: Problem) -> tuple[Schedule, dict[int, Expr]]:
+def narrowed(schedule: Schedule, sizes: Sizes) -> tuple[Schedule, dict[int, Expr]]:
     """The schedule with windows, and for each such stage whether an element is in its tensor."""
     math = computed(schedule)
     candidates = [
@@ -44,7 +45,7 @@ def narrowed(schedule: Schedule, problem: Problem) -> tuple[Schedule, dict[int, 
     ]
     if not candidates:
         return schedule, {}
-    narrower = _Narrower(schedule, problem)
+    narrower = _Narrower(schedule, sizes)
     for number, root in candidates:
         narrower.narrow(number, root)
     placements = {number: narrower.placements[number] for number in math.stages}
@@ -53,8 +54,8 @@ def narrowed(schedule: Schedule, problem: Problem) -> tuple[Schedule, dict[int, 
 
 
 class _Narrower:
-    def __init__(self, schedule: Schedule, problem: Problem) -> None:
-        self.math, self.sizes = computed(schedule), problem.compiled_sizes
+    def __init__(self, schedule: Schedule, sizes: Sizes) -> None:
+        self.math, self.sizes = computed(schedule), sizes
         self.stages, self.placements = dict(self.math.stages), dict(schedule.placements)
         self.inside: dict[int, Expr] = {}
         self.nests = [nest for nest in nests(loop_tree(schedule)) if len(nest.members) > 1]
@@ -72,7 +73,7 @@ class _Narrower:
         if window is None or followers is None or index.less(window.width, extent) is FALSE:
             return
         narrow = axes.root(root.value, window.width)
-        extents = [axes.extent(_refitted(axis, root, narrow)) for axis in placement.axes]
+        extents = [axes.extent(refitted(axis, root, narrow)) for axis in placement.axes]
         for follower, depths in followers.items():
             if not depths:
                 self._replace_axis(follower, root, narrow, window.start, outer)
@@ -97,7 +98,9 @@ class _Narrower:
                     return None
                 free = _unclamped(at(place), extent)
                 clamped |= free is not at(place)
-                spans.append(_span(free))
+                spans.append(
+                    _reflected(substitute(place, self.sizes), at) if _folds(free) else _span(free)
+                )
         window = _union(spans)
         if window is None or not clamped:
             return window
@@ -154,16 +157,10 @@ class _Narrower:
 
     def _replace_terms(self, stage: int, old: Expr, new: Expr) -> None:
         placement = self.placements[stage]
-        loops = tuple(replace(x, axis=_refitted(x.axis, old, new)) for x in placement.loops)
-        allocation = tuple(_refitted(axis, old, new) for axis in placement.allocation)
+        loops = tuple(replace(x, axis=refitted(x.axis, old, new)) for x in placement.loops)
+        allocation = tuple(refitted(axis, old, new) for axis in placement.allocation)
         assert domains.disjoint([loop.axis for loop in loops])
         self.placements[stage] = replace(placement, loops=loops, allocation=allocation)
-
-
-def _refitted(term: Expr, old: Expr, new: Expr) -> Expr:
-    if term is old or not axes.children(term):
-        return new if term is old else term
-    return refit(term, [_refitted(source, old, new) for source in axes.children(term)])
 
 
 def _moves(x: Expr) -> bool:
@@ -176,6 +173,35 @@ def _unclamped(x: Expr, extent: Expr) -> Expr:
         if x.op == op and end in x.args:
             return _unclamped(x.args[x.args[0] is end], extent)
     return x
+
+
+def _folds(x: Expr) -> bool:
+    return x.op in ("least", "greatest") and _moves(x)
+
+
+def _reflected(x: Expr, at: Rewriter) -> Span | None:
+    """The span of a mirrored index: that of the plain one, and as far as the two can differ."""
+
+    def plain(y: Expr) -> Expr:
+        if y.op not in ("least", "greatest"):
+            return y
+        return plain(
+            max(
+                y.args,
+                key=lambda z: sum(k for atom, k in index.terms(z).items() if find("root", atom)),
+            )
+        )
+
+    def distance(y: Expr) -> tuple[float, float]:
+        if y.op not in ("least", "greatest"):
+            return index.bounds(index.sub(y, plain(x)))
+        pick, ends = min if y.op == "least" else max, list(map(distance, y.args))
+        return pick(low for low, _ in ends), pick(high for _, high in ends)
+
+    span, (low, high) = _span(at(plain(x))), distance(x)
+    if span is None or high - low == float("inf"):
+        return None
+    return Span(index.add(span.start, int(low)), span.width + int(high - low))
 
 
 def _span(x: Expr) -> Span | None:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fuser_dsl.analysis import domains
-from fuser_dsl.analysis.axis_maps import Terms, counterparts, to_producer
+from fuser_dsl.analysis.axis_maps import Terms, counterparts, refitted, to_producer
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.legality import checked
 from fuser_dsl.analysis.ordering import shares
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.schedule import Loop, Placement, Schedule
+from fuser_dsl.ir.schedule import Loop, ParallelType, Placement, Schedule
 from fuser_dsl.primitives.editing import completed, loops_of, require_computed, require_position
 
 DEEPEST = -1
@@ -99,7 +99,26 @@ def _with_prefix(schedule: Schedule, stage: int, shared: Sequence[Loop], terms: 
         ):
             term = domains.fresh_phantom(loop.extent, [*taken, *filter(None, terms)])
         prefix.append(replace(loop, axis=term))
-    return schedule.placed(stage, loops=completed(schedule.math.stages[stage], prefix, old))
+    loops = list(completed(schedule.math.stages[stage], prefix, old))
+    if not schedule.placements[stage].position:
+        loops = _with_own_bindings(loops, len(prefix), old)
+    return schedule.placed(stage, loops=tuple(loops))
+
+
+def _with_own_bindings(loops: list[Loop], shared: int, old: Sequence[Loop]) -> list[Loop]:
+    """Where an axis was split and bound before, what is left of it is split and bound the same way."""
+    result = loops[:shared]
+    for loop in loops[shared:]:
+        leaves = axes.leaves(loop.axis)
+        before = [x for x in old if axes.leaves(x.axis) == leaves[:1]]
+        whole = len(leaves) == 1 and leaves[0] in axes.solve({x.axis: x.axis for x in before})
+        kinds = {x.kind for x in before} - {ParallelType.serial}
+        lost = kinds and kinds.isdisjoint(x.kind for x in loops + result)
+        if whole and lost and [axes.leaves(x.axis) for x in loops[shared:]].count(leaves) == 1:
+            result += (replace(x, axis=refitted(x.axis, leaves[0], loop.axis)) for x in before)
+        else:
+            result.append(loop)
+    return result if domains.disjoint([loop.axis for loop in result]) else loops
 
 
 def _dragging_producers(before: Schedule, schedule: Schedule, settled: Sequence[int]) -> Schedule:
@@ -132,7 +151,9 @@ def _same_place(outside: Sequence[Expr], loops: Sequence[Expr], least: int) -> i
 def compute_root(schedule: Schedule, stage: int) -> Schedule:
     require_computed(schedule, stage)
     loops = completed(schedule.math.stages[stage], (), schedule.placements[stage].loops)
-    rooted = schedule.placed(stage, loops=loops, position=0, computed_with=0, inlined=False)
+    rooted = schedule.placed(
+        stage, loops=loops, position=0, computed_with=0, inlined=False, pipeline=None
+    )
     if schedule.placements[stage].inlined:
         return _releasing_producers(rooted, stage)
     return _dragging_producers(schedule, rooted, [stage])

@@ -147,8 +147,9 @@ def online(schedule: Schedule, maximum: int, total: int) -> Schedule:
     value = scalar.cast(scalar.read(Ref(total, 1), element.dtype, indices), top.dtypes[0])
     loops = tuple(pair for pair in top.named_loops if pair[1] in top.axes)
     copy = replace(top, op="set", values=(value,), reduction=None, loops=loops)
+    unscheduled = replace(Placement.initial(copy), memory=schedule.placements[maximum].memory)
     edits: dict[int, dict[int, Stage]] = {maximum: {total: both, maximum: copy}, total: {}}
-    edited = with_stages(schedule, edits, {maximum: Placement.initial(copy)})
+    edited = with_stages(schedule, edits, {maximum: unscheduled})
     # The exponentials go too, unless something else needs them.
     stages = dict(edited.math.stages)
     for number in reversed(list(stages)):

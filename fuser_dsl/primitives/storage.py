@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.schedule import MemoryType, Pipeline, Schedule
 from fuser_dsl.primitives.editing import loop_at, loops_of, require_computed
 
@@ -36,6 +37,8 @@ def set_allocation_domain(
         raise ScheduleError(f"pad must be an integer from 0 to {MAX_PADDING}, not {pad!r}.")
     if stage in schedule.math.output_stages:
         own = schedule.math.stages[stage].axes
+        units = tuple(x for x in own if axes.extent(x) is index.ONE and x not in order)
+        order = units + order
         if pad or set(order) != set(own):
             raise ScheduleError(
                 f"{schedule.name(stage)} is an output, so its storage is its own {len(own)} axes "

@@ -134,7 +134,10 @@ def _lost(winner: Winner) -> bool:
 def _adopted(winner: Winner, problem: Problem, scheduler: Scheduler) -> Choice:
     if _lost(winner):
         return _heuristic(
-            problem, scheduler, "tuned", "the hand schedule did not beat the heuristic"
+            problem,
+            scheduler,
+            "tuned",
+            "the hand schedule did not beat the heuristic by more than the noise",
         )
     params = None
     if winner.scheduler == scheduler.name:

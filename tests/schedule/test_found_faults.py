@@ -1,9 +1,10 @@
 """Faults that random schedules have found, each with its right value."""
 
+import pytest
 import torch
 from support.fuzzing.trials import execute
 
-from fuser_dsl import FusionDefinition, ops, schedule
+from fuser_dsl import FusionDefinition, ScheduleError, ops, schedule
 
 
 def test_a_value_passed_through_global_memory_is_read_after_the_barrier(back_end):
@@ -63,3 +64,55 @@ def test_float64_constants_keep_all_their_bits(device):
     assert torch.equal(fd.execute([x])[0], x * 2.0**-60)
     bits = torch.tensor(2.0**-60, dtype=torch.float64).view(torch.int64).item()
     assert str(bits) in fd.explain([x], target="cuda").kernels[0].code
+
+
+def test_a_reduction_across_blocks_can_be_explained():
+    with FusionDefinition() as fd:
+        fd.add_output(ops.sum(fd.define_tensor([-1, -1]), [1]).named("total"))
+    (kernel,) = fd.explain([torch.empty(2, 2**22, device="meta")], target="cuda").kernels
+    assert kernel.tensors["total"].storage_shape == (2,)
+
+
+def test_a_tile_far_larger_than_its_tensor_takes_only_the_tensors_memory():
+    with FusionDefinition() as fd:
+        doubled = fd.define_tensor([-1, -1]) * 2
+        fd.add_output(y := doubled + 1)
+    doubled.compute_at(y.split(0, 2**31 - 1).parallelize(0, "grid_x"), 1)
+    x = torch.randn(20, 30)
+    assert torch.equal(fd.execute([x])[0], x * 2 + 1)
+    doubled.set_memory_type("local")
+    with pytest.raises(ScheduleError, match="bytes in each thread"):
+        fd.execute([x])
+
+
+def test_a_mirrored_read_gets_a_window(back_end):
+    with FusionDefinition() as fd:
+        e = ops.exp(fd.define_tensor([-1])).named("e")
+        edged = ops.mirror_edge(e)
+        fd.add_output(y := ops.compute(e.shape(), lambda i: edged[i - 2] + edged[i + 1]))
+    e.compute_at(y.split(0, 8), 1)
+    x = torch.randn(41)
+    padded = torch.nn.functional.pad(x.exp()[None], (2, 1), mode="reflect")[0]
+    torch.testing.assert_close(execute(fd, [x], back_end)[0], padded[:-3] + padded[3:])
+    assert fd.explain([x]).kernels[0].tensors["e"].storage_shape[0] <= 8 + 3 + 2
+
+
+def test_inline_most_means_the_fusion_last_defined_or_scheduled():
+    def chain():
+        with FusionDefinition() as fd:
+            fd.add_output(ops.neg(ops.exp(fd.define_tensor([8])).named("e")))
+        return fd
+
+    first = chain()
+    first["e"].split(0, 2)
+    second = chain()
+    schedule.inline_most()
+    assert ("allocate" in first.loop_nest(), "allocate" in second.loop_nest()) == (True, False)
+
+
+@pytest.mark.parametrize("value", ["a", None, 0, 2.0])
+def test_bad_params_are_refused(value):
+    with FusionDefinition() as fd:
+        fd.add_output(ops.neg(fd.define_tensor([64])))
+    with pytest.raises(ScheduleError, match="vector must be an int of 1 or more"):
+        fd.auto_schedule([torch.empty(64)], vector=value)

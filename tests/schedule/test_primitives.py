@@ -68,6 +68,25 @@ def test_compute_at_replays_the_consumers_loops():
     )
 
 
+def test_compute_at_keeps_the_producers_own_vectors(back_end):
+    fd = chain()
+    fd["e"].split(1, 4).parallelize(-1, "vectorize")
+    fd["e"].compute_at(fd["y"].tile({0: 2, 1: 8}), 2)
+    assert "in 4:  # vectorize" in fd.loop_nest()
+    x = torch.randn(6, 20)
+    torch.testing.assert_close(execute(fd, [x], back_end)[0], -x.exp())
+
+
+def test_nvfusers_keywords_and_single_arguments_work():
+    fd = centred()
+    fd["total"].set_allocation_domain(new_allocation_domain=[0, 1], new_contiguity=True)
+    fd["y"].reorder(old2new={0: 1}).merge(axis_o=0, axis_i=1).parallelize(0, "grid_x")
+    schedule.parallelize_like(fd["y"], selected_parallel_types="grid_x")
+    schedule.compute_inline(fd["e"])
+    assert fd["y"].loop_names == ("i1*i0",)
+    assert "allocate e" not in fd.loop_nest()
+
+
 def test_inline_most_keeps_a_row_that_two_passes_need():
     fd = centred()
     schedule.inline_most(fd.tensors())

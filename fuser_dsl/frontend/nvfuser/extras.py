@@ -16,6 +16,7 @@ from fuser_dsl.frontend.nvfuser.fusion import Fusion
 from fuser_dsl.frontend.nvfuser.options import check_options
 from fuser_dsl.runtime import reference
 from fuser_dsl.runtime.arguments import Arguments, DeviceLike, check, problem_for, running_device
+from fuser_dsl.runtime.comparison import mismatch
 from fuser_dsl.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -104,8 +105,6 @@ class DefinitionExtras:
         device: DeviceLike | None,
         options: dict[str, Any],
     ) -> list[torch.Tensor]:
-        from fuser_dsl._checking import mismatch
-
         self._note_options(inputs, **options)
         math, args, native = executor.math, self._self._arguments(inputs, device), None
         check(math, args)
