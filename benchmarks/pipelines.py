@@ -117,12 +117,14 @@ def diffused(at):
 @pipeline(2)
 def heat(plate):
     """Two steps, with insulated edges."""
-    for name in ("halfway", "after"):
-        edged = ops.repeat_edge(plate)
-        plate = stage(
-            name, plate, (0, 0), lambda y, x: diffused(lambda j, i: edged[y + j - 1, x + i - 1])
-        )  # noqa: B023
-    return plate
+
+    def step(name, before):
+        edged = ops.repeat_edge(before)
+        return stage(
+            name, before, (0, 0), lambda y, x: diffused(lambda j, i: edged[y + j - 1, x + i - 1])
+        )
+
+    return step("after", step("halfway", plate))
 
 
 def heat_torch(plate):

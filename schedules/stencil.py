@@ -1,7 +1,7 @@
 """Pipelines whose stages read each other at shifted indices, as in image processing.
 
 The output goes tile by tile. Each stage that is read at several places is inlined, which repeats
-it; computed for each tile, which repeats only its halo; or stored whole, which costs memory traffic.
+it; computed for each tile, which repeats only its halo; or stored whole, which costs traffic.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from fuser_dsl.ir.expr import Expr, find, postorder
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
-from schedules import base, recipes
+from schedules import recipes
 from schedules.anatomy import tensor
 from schedules.base import Scheduler, Space, powers
 

@@ -84,7 +84,7 @@ def inline_at(
 def inline_most(selected_tensors: Tensors = ()) -> None:
     """Computes tensors as deep inside their consumers as their loops agree.
 
-    With no selection it acts on the fusion being defined, or else the one last defined or scheduled.
+    With no selection it acts on the fusion being defined, or else last defined or scheduled.
     """
     with naming("schedule.inline_most"):
         if _any(selected_tensors):

@@ -343,7 +343,7 @@ class Schedulable:
 
 
 def whole(value: Any) -> Any:
-    """A NumPy or PyTorch integer as a plain one. Anything else is left for a primitive to refuse."""
+    """A NumPy or PyTorch integer as a plain one. The rest is left for a primitive to refuse."""
     if not isinstance(value, bool):
         with suppress(TypeError, DefinitionError):
             return operator.index(value)

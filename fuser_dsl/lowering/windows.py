@@ -1,8 +1,8 @@
 """Bounds inference: a producer inside its consumers' loops covers only what they read there.
 
-Where a read is shifted, strided, clamped or mirrored, replay leaves the producer's axis whole, inside phantom
-loops. This pass replaces such an axis by a window, of constant width, whose start depends on those
-loops. Consumers go first, so halos add up through any number of stages.
+Where a read is shifted, strided, clamped or mirrored, replay leaves the producer's axis whole,
+inside phantom loops. This pass replaces such an axis by a window, of constant width, whose start
+depends on those loops. Consumers go first, so halos add up through any number of stages.
 """
 
 from __future__ import annotations
@@ -98,9 +98,7 @@ class _Narrower:
                     return None
                 free = _unclamped(at(place), extent)
                 clamped |= free is not at(place)
-                spans.append(
-                    _reflected(substitute(place, self.sizes), at) if _folds(free) else _span(free)
-                )
+                spans.append(_reflected(place, at, self.sizes) if _folds(free) else _span(free))
         window = _union(spans)
         if window is None or not clamped:
             return window
@@ -179,7 +177,7 @@ def _folds(x: Expr) -> bool:
     return x.op in ("least", "greatest") and _moves(x)
 
 
-def _reflected(x: Expr, at: Rewriter) -> Span | None:
+def _reflected(x: Expr, at: Rewriter, sizes: Sizes) -> Span | None:
     """The span of a mirrored index: that of the plain one, and as far as the two can differ."""
 
     def plain(y: Expr) -> Expr:
@@ -194,7 +192,7 @@ def _reflected(x: Expr, at: Rewriter) -> Span | None:
 
     def distance(y: Expr) -> tuple[float, float]:
         if y.op not in ("least", "greatest"):
-            return index.bounds(index.sub(y, plain(x)))
+            return index.bounds(substitute(index.sub(y, plain(x)), sizes))
         pick, ends = min if y.op == "least" else max, list(map(distance, y.args))
         return pick(low for low, _ in ends), pick(high for _, high in ends)
 

@@ -106,7 +106,7 @@ def _with_prefix(schedule: Schedule, stage: int, shared: Sequence[Loop], terms: 
 
 
 def _with_own_bindings(loops: list[Loop], shared: int, old: Sequence[Loop]) -> list[Loop]:
-    """Where an axis was split and bound before, what is left of it is split and bound the same way."""
+    """Where an axis was split and bound before, what is left of it is treated the same way."""
     result = loops[:shared]
     for loop in loops[shared:]:
         leaves = axes.leaves(loop.axis)

@@ -13,13 +13,13 @@ from fuser_dsl.ir.schedule import Schedule
 
 ENTRY_POINTS = "fuser_dsl.schedulers"
 
-# A frozen dataclass of ints, bools and strings. It holds no launch size, so equal params can serve
-# many shapes.
+# A frozen dataclass of ints, bools and strings. It holds no launch size, so equal params can
+# serve many shapes.
 Params = Any
 
 
 class Scheduler(Protocol):
-    """Accepts or refuses, chooses params, and applies them. The tuner replaces only the choosing."""
+    """Accepts or refuses, chooses params, and applies them. The tuner replaces the choosing."""
 
     name: str
     priority: int  # of those that accept a problem, the lowest is used
@@ -34,7 +34,7 @@ class Scheduler(Protocol):
         """The heuristic's params."""
 
     def space(self, problem: Problem) -> Mapping[str, Sequence[int | bool | str]]:
-        """The fields of the params that a tuner may vary, with the values worth trying, in order."""
+        """The fields that a tuner may vary, with the values worth trying, in order."""
 
     def apply(self, problem: Problem, params: Params) -> Schedule:
         """The schedule. Params that do not fit raise `ScheduleError`, here or in lowering."""

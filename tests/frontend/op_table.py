@@ -317,7 +317,7 @@ LIBRARY = [
     _rows(
         "argsort",
         lambda x: ops.argsort(ops.abs(x), 1, True, True),
-        lambda x: x.abs().argsort(dim=1, descending=True, stable=True),  # CUDA sorts by a NaN's sign
+        lambda x: x.abs().argsort(dim=1, descending=True, stable=True),  # CUDA heeds a NaN's sign
         NUMBERS,
     ),
     _rows(
