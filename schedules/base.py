@@ -113,6 +113,22 @@ def cpu_lanes(problem: Problem, extent: int, registers: int) -> int:
     return next((n for n in choices if extent % n == 0 or extent >= 32 * n), choices[-1])
 
 
+def outgrows_cache(problem: Problem) -> bool:
+    """Whether a CPU kernel's output will have left the caches by the time anything reads it."""
+    flow, target = traffic(problem), problem.target
+    writes = any(stream.is_output for stream in flow.major)
+    return (
+        not target.is_cuda
+        and writes
+        and flow.bytes >= min(target.outer_cache_bytes * 3 // 4, 2**26)
+    )
+
+
+def stream_choices(problem: Problem) -> list[bool]:
+    writes = any(stream.is_output for stream in traffic(problem).major)
+    return [False, True] if writes and not problem.target.is_cuda else [False]
+
+
 def is_worth_threads(problem: Problem) -> bool:
     weight = 4 if anatomy(problem.math).is_transcendental else 1
     return problem.target.processors > 1 and traffic(problem).bytes * weight >= SERIAL_BYTES

@@ -29,6 +29,7 @@ class InnerOuterParams:
     blocks: int  # for each processor
     # Rows of each input in shared memory, as a circular buffer. With 0 a row is in registers.
     stages: int = field(metadata=base.MAY_BE_ZERO)
+    stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 def _row_pattern(problem: Problem) -> Dimensions:
@@ -72,7 +73,13 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         (rows, columns, vector), target, flow = _sizes(problem), problem.target, traffic(problem)
         if not target.is_cuda:
             threads = 1 + base.is_worth_threads(problem)
-            return InnerOuterParams(base.cpu_lanes(problem, columns, registers=2), threads, 2, 0)
+            return InnerOuterParams(
+                base.cpu_lanes(problem, columns, registers=2),
+                threads,
+                2,
+                0,
+                base.outgrows_cache(problem),
+            )
         vector = min(vector, floor_power(columns))
         # Every warp pays for each row's reductions, so each thread takes several vectors.
         vectors, wide = ceil_div(columns, vector), vector * flow.itemsize >= 4
@@ -96,7 +103,12 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
         if not problem.target.is_cuda:
             vectors = sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector})
-            return {"vector": vectors, "threads": [1, 2], "blocks": [1, 2, 4, 8, 16]}
+            return {
+                "vector": vectors,
+                "threads": [1, 2],
+                "blocks": [1, 2, 4, 8, 16],
+                "stream": base.stream_choices(problem),
+            }
         counts = {
             threads_for(ceil_div(columns, suggested.vector), each)
             for each in (1, 2, 3, 4, 5, 6, 8, 12, 16, 24)
@@ -155,6 +167,8 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
                 cache.circular_buffer(params.stages)
         for final in finals:
             _finish(final, final in finals[: len(sums)], params, cuda)
+        if params.stream:
+            recipes.stream_outputs(fd, structure)
         return fd
 
 

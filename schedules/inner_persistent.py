@@ -32,6 +32,7 @@ class PersistentParams:
     unroll: int  # of the passes, where the row is not in registers
     reuse: bool  # store transcendentals for later passes, rather than compute them again
     online: bool  # take a maximum and its sum of exponentials in one pass
+    stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 def why_not_persistent(structure: Anatomy) -> str | None:
@@ -96,7 +97,14 @@ class InnerPersistent(Scheduler[PersistentParams]):
             run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[1]))
             vector = base.cpu_lanes(problem, run, registers=4)
             return PersistentParams(
-                vector, 1 + base.is_worth_threads(problem), 1, "cache", 1, True, False
+                vector,
+                1 + base.is_worth_threads(problem),
+                1,
+                "cache",
+                1,
+                True,
+                False,
+                base.outgrows_cache(problem),
             )
         vector = min(vector, base.floor_power(length))
         vectors, kept = ceil_div(length, vector), _row_bytes(problem)
@@ -129,6 +137,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             vectors = sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector})
             return {
                 "vector": vectors,
+                "stream": base.stream_choices(problem),
                 "threads": [1, 2],
                 "rows": [1, 2, 4, 8],
                 "unroll": [1, 2, 3, 4],
@@ -194,6 +203,8 @@ class InnerPersistent(Scheduler[PersistentParams]):
                 recipes.tensors_of(fd, members) + (staged if not place else []), loops
             )
         recipes.inline(reference, recipes.count(reference, "rows", "row"), stages)
+        if params.stream:
+            recipes.stream_outputs(fd, structure)
         return fd
 
 

@@ -24,6 +24,7 @@ class PointwiseParams:
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
     # How many of the innermost axes are swept as one. The rest choose the block.
     inner_axes: int = field(metadata=base.MAY_BE_ZERO)
+    stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 class Pointwise(Scheduler[PointwiseParams]):
@@ -39,7 +40,8 @@ class Pointwise(Scheduler[PointwiseParams]):
             if flow.size(inner) < 4:  # too short for a vector: gather instead
                 inner = flow.order
             vector = base.cpu_lanes(problem, flow.size(inner), registers=2)
-            return PointwiseParams(vector, 1, 1 + base.is_worth_threads(problem), len(inner))
+            threads, stream = 1 + base.is_worth_threads(problem), base.outgrows_cache(problem)
+            return PointwiseParams(vector, 1, threads, len(inner), stream)
         elements = flow.size(flow.order)
         vector = min(
             flow.vector_width(flow.order), base.floor_power(elements // (128 * target.processors))
@@ -63,7 +65,13 @@ class Pointwise(Scheduler[PointwiseParams]):
         else:
             vectors, threads = powers(1, 8 * base.register_lanes(problem)), [1, 2]
         unroll = [1, 2, 3, 4, 6, 8]
-        return {"vector": vectors, "unroll": unroll, "threads": threads, "inner_axes": inner_axes}
+        return {
+            "vector": vectors,
+            "unroll": unroll,
+            "threads": threads,
+            "inner_axes": inner_axes,
+            "stream": base.stream_choices(problem),
+        }
 
     def schedule(self, problem: Problem, params: PointwiseParams) -> FusionDefinition:
         structure, flow = anatomy(problem.math), traffic(problem)
@@ -73,6 +81,8 @@ class Pointwise(Scheduler[PointwiseParams]):
         loops = arrange(reference, flow, params)
         recipes.spread(reference, loops, recipes.tensors_of(fd, structure.stages))
         recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
+        if params.stream:
+            recipes.stream_outputs(fd, structure)
         return fd
 
 

@@ -90,6 +90,13 @@ def tensors_of(fd: FusionDefinition, numbers: Iterable[int]) -> list[TensorView]
     return [tensor(fd, number) for number in numbers]
 
 
+def stream_outputs(fd: FusionDefinition, structure: Anatomy) -> None:
+    """Writes the outputs that run over all dimensions past the caches."""
+    for number in sorted(structure.skeleton.output_stages.intersection(structure.stages)):
+        if structure.is_full(number) and number not in structure.reductions:
+            tensor(fd, number).bypass_cache()
+
+
 def cache_inputs(
     fd: FusionDefinition, structure: Anatomy, full_only: bool = True
 ) -> list[TensorView]:

@@ -28,6 +28,7 @@ class ReductionParams:
     threads: int  # along the contiguous axis; on the CPU, vectors in a tile of an outer reduction
     rows: int  # threads along the other axis; on the CPU, 1 keeps the work on the calling thread
     pieces: int  # how many blocks share each reduction
+    stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 def sizes(problem: Problem) -> tuple[int, int, int, bool]:
@@ -81,6 +82,7 @@ class Reduction(Scheduler[ReductionParams]):
             "unroll": [1, 2, 3, 4, 6, 8],
             "threads": tiles,
             "rows": [1, 2],
+            "stream": base.stream_choices(problem),
             "pieces": sorted(scaled),
         }
 
@@ -111,6 +113,8 @@ def schedule_reductions(
     for members in structure.passes:
         recipes.sweep_together(recipes.tensors_of(fd, members), loops)
     recipes.inline(reference, outside, stages)
+    if params.stream:
+        recipes.stream_outputs(fd, structure)
     return fd
 
 
@@ -193,7 +197,7 @@ def _inner_on_cpu(problem: Problem) -> ReductionParams:
     threaded = base.is_worth_threads(problem)
     sharing = ceil_div(4 * problem.target.processors, max(1, kept)) if threaded else 1
     pieces = max(ceil_power(reduced // (vector * CPU_RUN * 4)), ceil_power(sharing))
-    return ReductionParams(vector, 1, 1, 1 + threaded, pieces)
+    return ReductionParams(vector, 1, 1, 1 + threaded, pieces, base.outgrows_cache(problem))
 
 
 def _arrange_inner_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
@@ -224,7 +228,14 @@ def _outer_on_cpu(problem: Problem) -> ReductionParams:
     sharing = processors if threaded and tasks < 4 * processors else 1
     pieces = sharing * ceil_power(reduced // (sharing * CPU_RUN))
     unroll = 1 if structure.is_transcendental else min(4, floor_power(reduced // pieces))
-    return ReductionParams(vector, unroll, tile, 1 + threaded, max(1, min(pieces, reduced)))
+    return ReductionParams(
+        vector,
+        unroll,
+        tile,
+        1 + threaded,
+        max(1, min(pieces, reduced)),
+        base.outgrows_cache(problem),
+    )
 
 
 def _arrange_outer_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:

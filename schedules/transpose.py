@@ -27,6 +27,7 @@ class TransposeParams:
     vector: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
     padding: int = field(metadata=base.MAY_BE_ZERO)
+    stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 def _crosswise(problem: Problem) -> tuple[Expr | None, list[Stream]]:
@@ -65,8 +66,8 @@ class Transpose(Scheduler[TransposeParams]):
     def suggest(self, problem: Problem) -> TransposeParams:
         flow = traffic(problem)
         if not problem.target.is_cuda:
-            lanes = base.register_lanes(problem)
-            return TransposeParams(64, 128, lanes, 1 + base.is_worth_threads(problem), 0)
+            lanes, threads = 16, 1 + base.is_worth_threads(problem)
+            return TransposeParams(64, 128, lanes, threads, lanes, base.outgrows_cache(problem))
         side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
         return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
 
@@ -78,6 +79,7 @@ class Transpose(Scheduler[TransposeParams]):
             "vector": powers(2, 16 // traffic(problem).itemsize) if cuda else powers(4, 32),
             "threads": powers(64, 512) if cuda else [1, 2],
             "padding": [0, 1, 2, 8] if cuda else [0, 8, 16],
+            "stream": base.stream_choices(problem),
         }
 
     def schedule(self, problem: Problem, params: TransposeParams) -> FusionDefinition:
@@ -116,6 +118,8 @@ class Transpose(Scheduler[TransposeParams]):
         recipes.spread(reference, loops, stages)
         recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
         recipes.inline(reference, outside, tiles)
+        if params.stream:
+            recipes.stream_outputs(fd, structure)
         return fd
 
 

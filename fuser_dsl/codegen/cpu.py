@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tvm import tirx
+from tvm.ir import StringImm
 
 from fuser_dsl.codegen import cpu_math
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
@@ -22,6 +23,14 @@ STACK_BYTES = 128 * 1024  # for one buffer; a larger one goes on the heap
 CACHE_LINE = 64
 
 _ON_THE_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
+# TIR cannot mark a store as non-temporal. The launcher fences once each thread is done.
+_STREAM = """
+define void @stream#(ptr %p, <# x i32> %v) alwaysinline {
+  store <# x i32> %v, ptr %p, align 16, !nontemporal !0
+  ret void
+}
+"""
+
 _INTRINSICS = {
     "abs": "fabs",
     "round": "roundeven",
@@ -192,7 +201,18 @@ class CpuFunction(Function):
             Rewriter(rule=rule) for rule in (_in_libm_terms, _in_vector_terms, _deferred)
         ]
         self._on_heap: list[Buffer] = []
+        self._streamed: set[int] = set()
         self.slots: dict[str, Tir] = {}
+
+    def build(self) -> Tir:
+        function = super().build()
+        if not self._streamed:
+            return function
+        helpers = "".join(_STREAM.replace("#", str(words)) for words in sorted(self._streamed))
+        body = tirx.AttrStmt(
+            0, "pragma_import_llvm", StringImm(f"{helpers}!0 = !{{i32 1}}\n"), function.body
+        )
+        return function.with_body(body)
 
     def expressions(self) -> CpuExpressions:
         return CpuExpressions(self)
@@ -261,6 +281,11 @@ class CpuFunction(Function):
             self._write(store, Rewriter(rule=masked).each(values), store.guard)
         self.lines.append(tirx.IfThenElse(_any(mask), sequence(lines), None))
 
+    def _stream(self, address: Tir, value: Tir, words: int) -> None:
+        self._streamed.add(words)
+        bits = tirx.reinterpret(vector("uint32", words), value)
+        self.lines.append(tirx.Evaluate(tirx.call_extern("void", f"stream{words}", address, bits)))
+
     def _write(self, store: Store, values: Sequence[Expr], guard: Expr | None) -> None:
         expressions, lanes = self.expressions(), store.lanes
         *results, offset, mask = expressions.evaluate([*values, store.offset, guard or TRUE])
@@ -277,7 +302,10 @@ class CpuFunction(Function):
                     self.lines.append(write)
                 continue
             place = expressions.ramp(store.offset, lanes)
-            if guard is None:
+            if store.streaming:
+                address = tirx.address_of(tirx.BufferLoad(target, [place.base]))
+                self._stream(address, value, lanes * buffer.dtype.itemsize // 4)
+            elif guard is None:
                 self.lines.append(tirx.BufferStore(target, value, [place]))
             elif _always_inside(buffer, store.offset):  # so that registers can hold it
                 blend = tirx.Select(mask.tir, value, tirx.BufferLoad(target, [place]))

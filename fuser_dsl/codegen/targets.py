@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import re
 from functools import cache
@@ -15,7 +14,6 @@ from fuser_dsl.ir.problem import Target
 
 # By what PyTorch itself dispatches to, so ATEN_CPU_CAPABILITY lowers it for both.
 _INSTRUCTION_SETS = {"AVX512": ("x86-64-v4", 64), "AVX2": ("x86-64-v3", 32)}
-_SC_LEVEL1_DCACHE_SIZE, _SC_LEVEL2_CACHE_SIZE = 188, 191
 
 
 def cpu_target() -> Target:
@@ -27,10 +25,16 @@ def _cpu_target(threads: int) -> Target:
     capability = torch.backends.cpu.get_cpu_capability()
     arch, vector_bytes = _INSTRUCTION_SETS.get(capability, ("generic", 16))
     model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    near = os.sysconf(_SC_LEVEL1_DCACHE_SIZE) or 32 * 1024  # 0 means unknown
-    far = os.sysconf(_SC_LEVEL2_CACHE_SIZE) or 512 * 1024
     name = model[1] if model else platform.machine()
-    return Target("cpu", name, arch, threads, vector_bytes, near, far)
+    caches = {1: 32 * 1024, 2: 512 * 1024}  # by level, for a system that does not say
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        if size.with_name("type").read_text().strip() != "Instruction":
+            caches[int(size.with_name("level").read_text())] = (
+                int(size.read_text().strip("K\n")) * 1024
+            )
+    return Target(
+        "cpu", name, arch, threads, vector_bytes, caches[1], caches[2], caches[max(caches)]
+    )
 
 
 @cache

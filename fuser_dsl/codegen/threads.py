@@ -24,6 +24,7 @@ static void work(void *shared) {
     struct job *job = shared;
     struct team team = {0, omp_get_num_threads()};
     job->task(omp_get_thread_num(), &team, job->data);
+    __sync_synchronize();  /* publishes non-temporal stores */
 }
 
 int launch(int (*task)(int, struct team *, void *), void *data, int tasks) {

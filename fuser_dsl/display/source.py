@@ -61,7 +61,7 @@ def _line(step: Step, names: dict[int, str]) -> str:
             return method(tensor("consumer"), given["position"])
         case "compute_with":
             return method(given["position"])
-        case "compute_root" | "cache_before" | "cache_fork":
+        case "compute_root" | "bypass_cache" | "cache_before" | "cache_fork":
             return method()
         case "cache_after":
             return method(unless(None, "consumers", "cached_uses", tensors("consumers")))

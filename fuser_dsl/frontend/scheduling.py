@@ -256,6 +256,14 @@ class Schedulable:
             stored = [depth for depth in self._axes(axes) if not self.axis(depth).is_reduction()]
             return self._step("set_allocation_domain", loops=stored, pad=whole(pad))
 
+    def bypass_cache(self) -> Self:
+        """Writes this output straight to memory on the CPU, wherever its vectors are aligned.
+
+        That saves reading its lines first, and pays when it is too large to stay in cache anyway.
+        """
+        with self._call("bypass_cache"):
+            return self._step("bypass_cache")
+
     def circular_buffer(self, stages: int, prefetch: int | None = None) -> Self:
         """Loads this copy `prefetch` iterations ahead of its use, through `stages` slots.
 

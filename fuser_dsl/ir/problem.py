@@ -27,6 +27,7 @@ class Target:
     vector_bytes: int  # the widest access on CUDA; a vector register on the CPU
     near_bytes: int  # the most shared memory that a block may have; a core's L1 data cache
     cache_bytes: int  # the GPU's L2 cache; a core's L2 cache
+    outer_cache_bytes: int = 0  # the CPU's last level
 
     @property
     def is_cuda(self) -> bool:

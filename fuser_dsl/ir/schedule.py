@@ -79,6 +79,7 @@ class Placement:
     allocation: tuple[Expr, ...] = ()  # the order of its storage, outermost first
     padding: int = 0  # elements added to the innermost axis of its storage
     pipeline: Pipeline | None = None
+    streaming: bool = False  # an output is written past the caches
 
     @staticmethod
     def initial(stage: Stage) -> Placement:

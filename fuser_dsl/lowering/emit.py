@@ -194,7 +194,9 @@ class Emitter:
         direct = any(kept == export.buffers[0] for kept, export in exports)
         guard = only_once if direct else index.all_of(real, self._owner(home.memory, spread))
         cast = tuple(map(scalar.cast, values, context.stages[stage].dtypes))
-        store = Store(home.buffers, offset, cast, guard, lanes, 1, self._is_asynchronous(stage))
+        streaming = direct and context.schedule.placements[stage].streaming
+        asynchronous = self._is_asynchronous(stage)
+        store = Store(home.buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
         copies = (
             Store(
                 export.buffers,

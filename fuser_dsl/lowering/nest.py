@@ -85,6 +85,7 @@ class Store:
     lanes: int = 1
     width: int = 1  # as in Access
     asynchronous: bool = False  # a copy that is sure to have landed only after Commit and Wait
+    streaming: bool = False  # on the CPU: wide, aligned to 16 bytes, and not to be kept in cache
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from math import gcd
 
 from fuser_dsl.ir import index
-from fuser_dsl.ir.expr import Expr, find
-from fuser_dsl.ir.problem import Target
+from fuser_dsl.ir.expr import TRUE, Expr, find
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, Target
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
@@ -59,8 +59,8 @@ def _whole_or_ragged(store: Store, target: Target) -> Statement:
     """CUDA has no masked accesses: a vector is wide only if all its lanes are."""
     lane = nest.lane(store.lanes)
     each = [c for part in index.conjuncts(store.guard) for c in _in_every_lane(part, lane)]
-    wide = _widened(replace(store, guard=index.all_of()), target)
-    narrow = replace(store, asynchronous=False)
+    wide = _widened(replace(store, guard=TRUE), target)
+    narrow = replace(store, asynchronous=False, streaming=False)
     loads = find("load", *wide.values)
     if wide.width == 1 and all(load.value.width == 1 for load in loads):
         return narrow
@@ -74,6 +74,14 @@ def _in_every_lane(condition: Expr, lane: Expr) -> list[Expr]:
     rising = linear and index.terms(condition.args[0]).get(lane, 0) > 0
     numbers = [count - 1 if rising else 0] if linear else range(count)
     return [substitute(condition, {lane: index.lift(number)}) for number in numbers]
+
+
+def _can_stream(store: Store, width: int) -> bool:
+    base, _ = nest.steady(store.offset, nest.lane(store.lanes))
+    if base is None or store.guard is not TRUE or width & (width - 1):
+        return False
+    elements = gcd(width, index.alignment(base))
+    return all(elements * buffer.dtype.itemsize % MAX_ALIGNMENT == 0 for buffer in store.buffers)
 
 
 def _widened(store: Store, target: Target) -> Store:
@@ -98,6 +106,9 @@ def _widened(store: Store, target: Target) -> Store:
 
     values = Rewriter(rule=widened).each(store.values) if store.lanes > 1 else store.values
     own = min(width(buffer, store.offset) for buffer in store.buffers)
+    store = replace(
+        store, streaming=store.streaming and not target.is_cuda and _can_stream(store, own)
+    )
     if not store.asynchronous:
         return replace(store, values=values, width=own)
     # An asynchronous copy reads and writes with one width, and only some widths exist.

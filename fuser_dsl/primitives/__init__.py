@@ -54,6 +54,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         storage.set_memory_type,
         storage.set_allocation_domain,
         storage.circular_buffer,
+        storage.bypass_cache,
     )
 }
 

@@ -47,6 +47,13 @@ def set_allocation_domain(
     return schedule.placed(stage, allocation=order, padding=pad)
 
 
+def bypass_cache(schedule: Schedule, stage: int) -> Schedule:
+    require_computed(schedule, stage)
+    if stage not in schedule.math.output_stages:
+        raise ScheduleError(f"{schedule.name(stage)} is not an output, so it is read again soon.")
+    return schedule.placed(stage, streaming=True)
+
+
 def circular_buffer(schedule: Schedule, stage: int, stages: int, prefetch: int | None) -> Schedule:
     require_computed(schedule, stage)
     loops_of(schedule, stage)

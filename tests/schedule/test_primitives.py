@@ -87,6 +87,16 @@ def test_nvfusers_keywords_and_single_arguments_work():
     assert "allocate e" not in fd.loop_nest()
 
 
+@pytest.mark.parametrize(("columns", "streamed"), [(40, True), (41, False)])
+def test_only_aligned_vectors_bypass_the_cache(columns, streamed):
+    with FusionDefinition() as fd:
+        fd.add_output(y := ops.neg(fd.define_tensor([-1, -1])))
+    y.split(1, 16).parallelize(0, "grid_x").parallelize(2, "vectorize").bypass_cache()
+    x = torch.randn(5, columns)
+    assert torch.equal(fd.execute([x])[0], -x)
+    assert ("stream16" in str(fd.explain([x]).kernels[0].tir)) == streamed
+
+
 def test_inline_most_keeps_a_row_that_two_passes_need():
     fd = centred()
     schedule.inline_most(fd.tensors())
