@@ -43,10 +43,11 @@ VERSION = 1
 CLOSE = 1.03
 PROBLEMS = {
     "cuda": """
-        layer_norm:16384x768:bf16 layer_norm:8192x5120:bf16 layer_norm:8192x3001:bf16
-        softmax:16384x1600:bf16 softmax:8192x5120:f32 softmax:512x4096:f32
-        add_rms_norm:16384x4096:bf16 softmax_backward:8192x3001:f32 row_sum:1048576x48:bf16
-        row_sum:16x4194304:bf16 column_sum:16384x1600:bf16 column_sum:8192x5120:f32
+        layer_norm:16384x768:bf16 add_rms_norm:8192x3001:bf16 softmax:8192x5120:bf16
+        column_sum:16384x1600:bf16 column_sum:8192x3001:bf16 column_sum:8192x5120:bf16
+        bias_gelu_backward:16384x768:bf16 bias_gelu_backward:512x4096:bf16 row_sum:8192x3001:f32
+        layer_norm_backward:16384x1600:bf16 layer_norm_backward:8192x5120:bf16
+        rms_norm_backward:16384x1600:bf16
     """.split(),  # noqa: SIM905
     "cpu": """
         softmax:256x768:f32 softmax:512x3001:bf16 softmax:1024x1600:f32

@@ -120,7 +120,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             threads = best_threads(
                 vectors, max(1, min(elements / vector, 16 if length <= 4096 else 32))
             )
-            together = max(1, min(128 // threads, ceil_power(rows)))
+            together = max(1, min(64 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "registers", 1, True, False)
         if 0 < sum(kept) <= target.near_bytes // 2:
             return PersistentParams(vector, 512, 1, "shared", unroll, False, False)

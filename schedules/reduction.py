@@ -128,9 +128,10 @@ def _inner_on_gpu(problem: Problem) -> ReductionParams:
     kept, reduced, vector, _ = sizes(problem)
     vector = min(vector, floor_power(reduced), 4 if running_values(problem) > 2 else vector)
     vectors = ceil_div(reduced, vector)
-    unroll = min(floor_power(vectors // 2), 4 if vector * traffic(problem).itemsize >= 8 else 8)
-    # A warp for each row needs no barrier. Rows get more when there are too few to fill the GPU.
+    unroll = min(floor_power(vectors // 4), 4 if vector * traffic(problem).itemsize >= 8 else 8)
+    # A warp for each row needs no barrier. Rows get more when they are long, or too few.
     wanted = max(WARP, ceil_power(ceil_div(2048 * problem.target.processors, max(1, kept))))
+    wanted = max(wanted, min(256, floor_power(vectors // (2 * unroll))))
     threads = min(512, wanted, floor_power(ceil_div(vectors, unroll)))
     rows = min(max(1, 128 // threads), ceil_power(kept))
     turns = vectors // (threads * unroll)
@@ -167,7 +168,7 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     block = 256 if wide and vectors >= 8 * threads else 512
     rows = max(1, min(floor_power(block // threads), floor_power(reduced // 2)))
     unroll = min(4 if wide else 8, floor_power(reduced // rows))
-    resident = (1024 if wide else 2048) // block
+    resident = (1024 if wide or anatomy(problem.math).is_transcendental else 2048) // block
     pieces = _pieces(problem, ceil_div(vectors, threads), reduced // (rows * unroll), resident)
     return ReductionParams(vector, unroll, threads, rows, pieces)
 

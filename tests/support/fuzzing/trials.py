@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import prod
 from pathlib import Path
 
 import torch
@@ -178,7 +179,22 @@ def check(fd, args, back_end, dynamic=(), expected=None, program=None):
         _compare("the reference", wanted, expected, rough)
     if (results := execute(fd, args, back_end, dynamic, program)) is not None:
         assert [x.dtype for x in results] == [x.dtype for x in rough]
-        _compare("the kernel", results, wanted, rough)
+        _compare("the kernel", results, wanted, rough, _serial_drift(fd, args, back_end))
+
+
+def _serial_drift(fd, args, back_end):
+    """The relative error to allow where a schedule has one accumulator add thousands of values."""
+    scheduled, problem = fd._history.schedule, problem_of(fd, args, back_end, ())
+    apart = ("vectorize", "grid") if back_end == "cpu" else ("vectorize", "grid", "block")
+    longest = max(
+        prod(
+            problem.value(loop.extent)
+            for loop in placement.loops
+            if scheduled.math.reduces(number, loop.axis) and not loop.kind.name.startswith(apart)
+        )
+        for number, placement in scheduled.placements.items()
+    )
+    return longest * 2.0**-26 if longest > 4096 else 0
 
 
 def execute(fd, args, back_end, dynamic=(), program=None):
@@ -214,14 +230,14 @@ def problem_of(fd, args, back_end, dynamic):
     return replace(problem, dynamic=tuple(sizes))
 
 
-def _compare(what, results, wanted, rough):
+def _compare(what, results, wanted, rough, drift=0):
     """Allows a few times the error that PyTorch makes in the types that the math names."""
     for number, (result, want, own) in enumerate(zip(results, wanted, rough, strict=True)):
         rtol = atol = 0
         if own.is_floating_point() and own.numel():
             rtol = 2 * torch.finfo(own.dtype).eps
             error = (own - want).nan_to_num().abs().max() * (own.itemsize > 2)
-            atol = float(1e-4 + 2e-6 * want.nan_to_num().abs().max() + 20 * error)
+            atol = float(1e-4 + (2e-6 + drift) * want.nan_to_num().abs().max() + 20 * error)
         torch.testing.assert_close(
             result.to(want.dtype),
             want,
