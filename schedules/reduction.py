@@ -79,7 +79,7 @@ class Reduction(Scheduler[ReductionParams]):
         tiles = [1] if inner else sorted({*powers(8, 1024), suggested.threads})
         return {
             "vector": sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector}),
-            "unroll": [1, 2, 3, 4, 6, 8],
+            "unroll": sorted({1, 2, 3, 4, 6, 8, suggested.unroll}),
             "threads": tiles,
             "rows": [1, 2],
             "stream": base.stream_choices(problem),
@@ -221,6 +221,10 @@ def _outer_on_cpu(problem: Problem) -> ReductionParams:
     (kept, reduced, _, _), flow, structure = sizes(problem), traffic(problem), anatomy(problem.math)
     run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[0]))
     vector = base.cpu_lanes(problem, run, registers=2)
+    if reduced <= 8:  # few enough streams to read side by side, into registers
+        threads = 1 + base.is_worth_threads(problem)
+        vector = base.cpu_lanes(problem, run, registers=4)
+        return ReductionParams(vector, max(1, reduced), 1, threads, 1, base.outgrows_cache(problem))
     values = running_values(problem)
     vectors = max(1, ceil_div(run, vector))
     tile = ceil_div(vectors, ceil_div(vectors * vector * 4 * values, CPU_TILE_BYTES))
@@ -228,7 +232,7 @@ def _outer_on_cpu(problem: Problem) -> ReductionParams:
     threaded, processors = base.is_worth_threads(problem), problem.target.processors
     sharing = processors if threaded and tasks < 4 * processors else 1
     pieces = sharing * ceil_power(reduced // (sharing * CPU_RUN))
-    unroll = 1 if structure.is_transcendental else min(4, floor_power(reduced // pieces))
+    unroll = 1 if structure.is_transcendental else min(6, floor_power(reduced // pieces))
     return ReductionParams(
         vector,
         unroll,

@@ -66,8 +66,8 @@ class Transpose(Scheduler[TransposeParams]):
     def suggest(self, problem: Problem) -> TransposeParams:
         flow = traffic(problem)
         if not problem.target.is_cuda:
-            lanes, threads = 16, 1 + base.is_worth_threads(problem)
-            return TransposeParams(64, 128, lanes, threads, lanes, base.outgrows_cache(problem))
+            lanes, threads = 32, 1 + base.is_worth_threads(problem)
+            return TransposeParams(64, 256, lanes, threads, 8, base.outgrows_cache(problem))
         side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
         return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
 
