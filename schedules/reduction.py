@@ -70,7 +70,7 @@ class Reduction(Scheduler[ReductionParams]):
         if problem.target.is_cuda:
             threads = powers(max(1, suggested.threads // 8), min(1024, suggested.threads * 8))
             return {
-                "vector": powers(max(1, aligned // 2), aligned),
+                "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
                 "unroll": [1, 2, 4, 8],
                 "threads": sorted({*threads, suggested.threads}),
                 "rows": sorted({*powers(1, 64), suggested.rows}),
@@ -156,20 +156,25 @@ def _arrange_inner_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, in
 
 def _outer_on_gpu(problem: Problem) -> ReductionParams:
     (kept, reduced, vector, _), itemsize = sizes(problem), traffic(problem).itemsize
-    vector = min(vector, 4) if running_values(problem) > 2 else vector  # to spare registers
-    vectors = max(1, ceil_div(kept, vector))
-    if reduced <= 64 and vectors >= 128 * problem.target.processors:
+    if reduced <= 64 and kept >= 128 * vector * problem.target.processors:
         return ReductionParams(vector, min(8, floor_power(reduced)), 128, 1, 1)
+    vector = min(vector, 4)  # each lane has accumulators, and fewer leave room for more threads
+    vectors = max(1, ceil_div(kept, vector))
     # One block adds up the pieces of each strip. Narrow strips have few, and more rows to do it.
     line = max(1, CACHE_LINE_GPU // (vector * itemsize))
-    threads = max(line, min(WARP, floor_power(isqrt(vectors))))
+    threads = max(line, min(WARP, floor_power(isqrt(vectors // 2))))
+    if vector == 1 and any(stream.is_output for stream in traffic(problem).major):
+        threads = 4 * WARP  # strips of odd rows begin in mid-line, which wide ones do least often
     threads = vectors if vectors < 2 * threads else threads
     wide = vector * itemsize >= 8
     block = 256 if wide and vectors >= 8 * threads else 512
     rows = max(1, min(floor_power(block // threads), floor_power(reduced // 2)))
     unroll = min(4 if wide else 8, floor_power(reduced // rows))
-    resident = (1024 if wide or anatomy(problem.math).is_transcendental else 2048) // block
-    pieces = _pieces(problem, ceil_div(vectors, threads), reduced // (rows * unroll), resident)
+    heavy = running_values(problem) > 2 or (
+        vector * itemsize > 8 and anatomy(problem.math).is_transcendental
+    )
+    resident = (1024 if heavy else 1536) // block
+    pieces = _pieces(problem, ceil_div(vectors, threads), reduced // rows // unroll * 2, resident)
     return ReductionParams(vector, unroll, threads, rows, pieces)
 
 

@@ -92,6 +92,9 @@ def _module(program: Program) -> Any:
         description: dict[str, object] = {"kind": "cuda", "arch": target.arch}
     else:
         description = {"kind": "llvm", "mcpu": target.arch, "cl-opt": _NO_LOOP_VECTORIZER}
+        if target.arch == "x86-64-v4":
+            # With these instructions LLVM 22 may read a mask's bits from the wrong register.
+            description["mattr"] = ["-avx512dq"]
     return tirx.build(to_tir(program), description, pipeline=_PIPELINE)
 
 

@@ -1,10 +1,13 @@
 """Faults that random schedules have found, each with its right value."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support.fuzzing.trials import execute
 
 from fuser_dsl import FusionDefinition, ScheduleError, ops, schedule
+from fuser_dsl.codegen.targets import cpu_target
 
 
 def test_a_value_passed_through_global_memory_is_read_after_the_barrier(back_end):
@@ -116,3 +119,14 @@ def test_bad_params_are_refused(value):
         fd.add_output(ops.neg(fd.define_tensor([64])))
     with pytest.raises(ScheduleError, match="vector must be an int of 1 or more"):
         fd.auto_schedule([torch.empty(64)], vector=value)
+
+
+def test_avx512_code_never_takes_a_mask_from_sign_bits():
+    """That instruction reaches only 16 registers, and LLVM has given it one of the other 16."""
+    with FusionDefinition() as fd:
+        fd.add_output(y := ops.neg(fd.define_tensor([300])))
+    y.split(0, 7).parallelize(0, "grid_x").parallelize(1, "vectorize")
+    avx512 = replace(cpu_target(), arch="x86-64-v4", vector_bytes=64)
+    code = fd.explain([torch.empty(300)], target=avx512).kernels[0].code
+    assert "{%k" in code
+    assert "movmsk" not in code
