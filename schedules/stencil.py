@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
+from math import prod
 
 from fuser_dsl import (
     FusionDefinition,
@@ -23,12 +24,14 @@ from fuser_dsl.ir.expr import Expr, find, postorder
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
-from schedules import recipes
+from schedules import base, recipes
 from schedules.anatomy import tensor
 from schedules.base import Scheduler, Space, powers
 
 INLINED, TILED, WHOLE = "itw"
 MOST_STAGES = 24
+FEW_PLANES = 4
+CHEAP_WORK = 12  # ops and reads that may be repeated for each element, to save storing a stage
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class Stencil(Scheduler[StencilParams]):
     def suggest(self, problem: Problem) -> StencilParams:
         letters = []
         for reused in reused_stages(problem.math):
-            cheap = reused.work * (reused.places - 1) <= (12 if problem.target.is_cuda else 4)
+            cheap = reused.work * (reused.places - 1) <= CHEAP_WORK
             letters.append(INLINED if cheap else TILED if reused.has_window else WHOLE)
         if WHOLE in letters:  # what a whole stage reads cannot wait for the output's tiles
             last = len(letters) - letters[::-1].index(WHOLE)
@@ -109,7 +112,11 @@ class Stencil(Scheduler[StencilParams]):
             return StencilParams("".join(letters), 16, 128, 1, 256)
         output = min(problem.math.output_stages)
         threads = 1 + (problem.target.processors > 1 and problem.elements(output) > 4096)
-        return StencilParams("".join(letters), 32, 256, problem.target.vector_bytes // 2, threads)
+        # Long runs suit the hardware's prefetcher.
+        columns = min(4096, max(64, base.ceil_power(problem.shape(output)[-1])))
+        return StencilParams(
+            "".join(letters), 32, columns, problem.target.vector_bytes // 2, threads
+        )
 
     def space(self, problem: Problem) -> Space:
         suggested, cuda = self.suggest(problem), problem.target.is_cuda
@@ -144,8 +151,11 @@ class Stencil(Scheduler[StencilParams]):
         stored = {output, *tiled, *whole}
         inlined = (n for n, stage in math.stages.items() if n not in stored and not stage.is_input)
         schedule.compute_inline(recipes.tensors_of(fd, inlined))
+        # On the CPU a few planes, such as colours, go innermost, and so share what they all read.
+        fused = not cuda and 1 < prod(problem.shape(output)[:-2]) <= FEW_PLANES
         for number in [*whole, output]:
-            outside = _tile(tensor(fd, number), math.stages[number].axes, params)
+            inside = fused and number == output
+            outside = _tile(tensor(fd, number), math.stages[number].axes, params, inside)
         for tv in recipes.tensors_of(fd, reversed(tiled)):
             tv.compute_at(tensor(fd, output), outside)
         for tv in recipes.tensors_of(fd, tiled):
@@ -153,10 +163,13 @@ class Stencil(Scheduler[StencilParams]):
         for number in stored:
             tv = tensor(fd, number)
             _sweep(tv, outside if number in tiled else len(tv.loop_names) - 2, params, cuda)
+        if fused:
+            loops = ("rows", "columns", "row", "element", "planes", "lane")
+            recipes.arrange(tensor(fd, output), *loops)
         return fd
 
 
-def _tile(tv: TensorView, dimensions: tuple[Expr, ...], params: StencilParams) -> int:
+def _tile(tv: TensorView, dimensions: tuple[Expr, ...], params: StencilParams, fused: bool) -> int:
     """Counts the loops outside a tile."""
     recipes.merge_as(tv, "planes", dimensions[:-2])
     recipes.merge_as(tv, "rows", dimensions[-2:-1])
@@ -166,6 +179,9 @@ def _tile(tv: TensorView, dimensions: tuple[Expr, ...], params: StencilParams) -
     if params.threads > 1:
         grid = {"planes": ParallelType.grid_z, "rows": ParallelType.grid_y}
         recipes.bind(tv, **grid, columns=ParallelType.grid_x)
+    if fused:
+        recipes.bind(tv, planes=ParallelType.unroll)
+        return recipes.arrange(tv, "rows", "columns", "planes", "row", "column") - 3
     return recipes.arrange(tv, "planes", "rows", "columns", "row", "column") - 2
 
 

@@ -158,7 +158,10 @@ def test_many_cases_print_as_a_table_and_each_plots():
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 
-def test_ctrl_c_gives_the_best_so_far_and_the_search_resumes():
+def test_ctrl_c_gives_the_best_so_far_and_the_search_resumes(request):
+    # A background job inherits a handler that ignores it.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     seen, fd, args = [], row_sums(), [torch.randn(8, 512)]
 
     def interrupt(trial):

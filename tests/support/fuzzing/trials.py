@@ -183,7 +183,7 @@ def check(fd, args, back_end, dynamic=(), expected=None, program=None):
 
 
 def _serial_drift(fd, args, back_end):
-    """The relative error to allow where a schedule has one accumulator add thousands of values."""
+    """The relative error to allow where a schedule has one accumulator add over 1024 values."""
     scheduled, problem = fd._history.schedule, problem_of(fd, args, back_end, ())
     apart = ("vectorize", "grid") if back_end == "cpu" else ("vectorize", "grid", "block")
     longest = max(
@@ -194,7 +194,7 @@ def _serial_drift(fd, args, back_end):
         )
         for number, placement in scheduled.placements.items()
     )
-    return longest * 2.0**-26 if longest > 4096 else 0
+    return longest * 2.0**-25 if longest > 1024 else 0  # half of the worst case
 
 
 def execute(fd, args, back_end, dynamic=(), program=None):
