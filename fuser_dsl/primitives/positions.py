@@ -207,6 +207,8 @@ def compute_inline(schedule: Schedule, stages: Sequence[int]) -> Schedule:
                 f"{stage.name} is a {stage.op}, which needs loops of its own and cannot be "
                 f"inlined. compute_at puts it inside a consumer."
             )
+        if any(math.stages[reader].library for reader in math.consumers[number]):
+            raise ScheduleError(f"a library call reads {stage.name}, so it must be stored.")
         if number in math.output_stages:
             raise ScheduleError(
                 f"{stage.name} is an output, so it must be stored. recompute(consumers) gives "

@@ -33,7 +33,7 @@ _PYTORCH = """
     heaviside huber_loss huber_loss_backward isneginf isposinf leaky_relu leaky_relu_backward lerp
     linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward
     logsumexp masked_fill mish mish_backward mse_loss mse_loss_backward nan_to_num nansum
-    native_batch_norm native_batch_norm_backward native_dropout_backward native_group_norm
+    native_batch_norm native_batch_norm_backward native_dropout_backward
     native_group_norm_backward native_layer_norm_backward nll_loss_forward rad2deg rsub
     sigmoid_backward sinc smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     softshrink stack tanh_backward threshold threshold_backward xlogy
@@ -119,6 +119,29 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         weights = torch.exp(y - y.amax(dim, keepdim=True))
         y = weights * weights.sum(dim, keepdim=True).reciprocal()
     return (y if half_to_float else y.to(x.dtype)).clone(memory_format=torch.contiguous_format)
+
+
+@_spells(aten.native_group_norm.default)
+def group_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grouped = _wide(x).unflatten(1, (groups, channels // groups))
+    dims = list(range(2, grouped.ndim))
+    mean = grouped.mean(dims, keepdim=True)
+    centred = grouped - mean
+    rstd = torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+    y, each_channel = (centred * rstd).flatten(1, 2), [channels] + [1] * (x.ndim - 2)
+    y = y if weight is None else y * _wide(weight).view(each_channel)
+    y = y if bias is None else y + _wide(bias).view(each_channel)
+    kept = next(t for t in (weight, bias, x) if t is not None).dtype
+    return y.to(x.dtype), mean.view(batch, groups).to(kept), rstd.view(batch, groups).to(kept)
 
 
 @_spells(aten.native_layer_norm.default)

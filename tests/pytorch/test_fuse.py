@@ -45,6 +45,14 @@ def test_workloads_are_ours_and_right(name, device):
     testing.assert_plan(fused, args, kernels=None if "nhwc" in name else 1, library_calls=[])
 
 
+@pytest.mark.parametrize("shape", [(3, 32, 7, 6), (5, 32)])
+def test_group_norm_is_one_kernel(shape, device):
+    fused = fuse(lambda x, w, b: F.group_norm(x, 4, w, b))
+    args = [torch.randn(size, device=device) for size in (shape, 32, 32)]
+    testing.assert_plan(fused, args, kernels=1, library_calls=[])
+    testing.assert_matches(fused, args, grad=True)
+
+
 def test_the_gradient_of_cross_entropy_is_elementwise():
     fused = fuse(lambda x, labels: F.cross_entropy(x, labels))
     args = [torch.randn(64, 999, dtype=torch.bfloat16), torch.randint(999, (64,))]

@@ -162,7 +162,7 @@ def test_a_warm_call_plans_nothing_until_something_changes(define, monkeypatch, 
 
 def test_every_stage_can_be_dumped(define, monkeypatch, capsys):
     x = numbered(8)
-    fd = define(lambda x: x + 1, x)
+    fd = define(lambda x: x + 1.0625, x)  # math that no other test has left a kernel for
     kernel = fd.explain([x]).kernels[0]
     monkeypatch.setenv("FUSER_DSL_DUMP", "Params, loops,tir,code")
     fd.execute([x])
