@@ -132,7 +132,7 @@ def group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped = _wide(x).unflatten(1, (groups, channels // groups))
+    grouped = torch.unflatten(_wide(x), 1, (groups, channels // groups))
     dims = list(range(2, grouped.ndim))
     mean = grouped.mean(dims, keepdim=True)
     centred = grouped - mean
