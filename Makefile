@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # Tunes a layer norm, on the GPU if there is one. A second run answers from the cache.
 demo: .venv/.installed
-	$(BIN)/fuser-dsl tune layer_norm
+	$(BIN)/fuser-dsl tune layer_norm --trials 24
 
 # Idle OpenMP threads must sleep, or the two workers take turns spinning.
 test: .venv/.installed-dev
