@@ -8,6 +8,7 @@ the CPU freed memory stays mapped, or page faults would be all that is timed.
 from __future__ import annotations
 
 import ctypes
+import resource
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ _MOST_COPIES = 512  # inputs that this many copies leave in the cache are bound 
 _FEWEST_CALLS = 8  # in one graph, whose own launch should not count
 _ADDRESS_BYTES = 256  # a replica's address equals the original's, modulo this or the allocator's
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_STRAY_FAULTS = 4  # more page faults than this in a round mean that a tensor got fresh memory
+_RETAKES = 16  # of such rounds, in a stopwatch's life: a rival that always faults pays for it
 
 Rival = Callable[..., object]
 
@@ -65,6 +68,7 @@ class Stopwatch:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._device = _device(sets[0])
         self._calls = self._repeats = 1
+        self._retakes = _RETAKES
         if self._device.type == "cuda":
             self._capture()
         else:
@@ -76,11 +80,20 @@ class Stopwatch:
         """Seconds for each call, over one round."""
         if self._graph is not None:
             return self._replay(self._graph) / (self._repeats * self._calls)
+        # Freed blocks are slightly too small for the next aligned request, so the heap can grow for
+        # several calls. Touching the new pages takes ten times as long as a kernel does.
+        while True:
+            faults, seconds = _page_faults(), self._run()
+            if _page_faults() - faults <= _STRAY_FAULTS or not self._retakes:
+                return seconds / self._repeats
+            self._retakes -= 1
+
+    def _run(self) -> float:
         function, args = self._function, self._sets[0]
         start = time.perf_counter()
         for _ in range(self._repeats):
             function(*args)
-        return (time.perf_counter() - start) / self._repeats
+        return time.perf_counter() - start
 
     def _capture(self) -> None:
         self._calls = len(self._sets) * -(-_FEWEST_CALLS // len(self._sets))
@@ -202,6 +215,10 @@ def keep_memory_mapped() -> None:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Warming up on the stream of the capture gets its workspace made outside the graph."""
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _tensors(tree: object) -> list[torch.Tensor]:

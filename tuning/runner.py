@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from math import inf, sqrt
 from pathlib import Path
@@ -30,9 +30,10 @@ from tuning.features import io_bytes
 from tuning.inputs import Packed
 from tuning.workers import Failure, describe
 
-ROUND_SECONDS = 0.008
+ROUND_SECONDS, TRIAL_ROUND_SECONDS = 0.008, 0.002
 ROUNDS, FINAL_ROUNDS = 5, 15
-HOPELESS = 2  # a candidate this many times slower than the heuristic gets one round
+# A trial's rounds, in stages. It ends once it takes this many times as long as the heuristic.
+STAGES = (1, 2.0), (2, 1.2), (4, inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +132,6 @@ class Loaded:
         started = time.monotonic()
         self._judge = Judge(job.problem.math, args, self._device)
         self._reference_seconds = time.monotonic() - started
-        self._hopeless = inf
 
     def baseline(self) -> Baseline:
         started = time.monotonic()
@@ -141,19 +141,22 @@ class Loaded:
         watches = [self._heuristic(), self._limit()]
         build_seconds = binary.build_seconds if binary else time.monotonic() - checked
         heuristic, limit = timing.interleaved([watch.sample for watch in watches], ROUNDS)
-        self._hopeless = HOPELESS * heuristic.seconds
         wall_seconds = (time.monotonic() - started) / 2
         return Baseline(
             heuristic.seconds, limit.seconds, wall_seconds, self._reference_seconds, build_seconds
         )
 
     def time(self, binary: Binary) -> float:
+        """Its time over the heuristic's. They take turns, so that the machine's drift cancels."""
         kernel = Kernel(binary, self._job.problem, self._device)
         self._judge.check(kernel)
-        watch = self._stopwatch(kernel)
-        if (first := watch.sample()) > self._hopeless:
-            return first
-        return median([first, *(watch.sample() for _ in range(ROUNDS - 1))])
+        samplers = [self._stopwatch(kernel, TRIAL_ROUND_SECONDS).sample, self._yardstick.sample]
+        ratios: list[float] = []
+        for rounds, hopeless in STAGES:
+            ratios += _ratios(*timing.interleaved(samplers, rounds))
+            if min(ratios) > hopeless:
+                break
+        return median(ratios)
 
     def final(self, binaries: Sequence[Binary]) -> Final:
         kernels = [Kernel(binary, self._job.problem, self._device) for binary in binaries]
@@ -162,22 +165,32 @@ class Loaded:
         noises = [_noise(rival, heuristic) for rival in rivals]
         return Final([rival.seconds for rival in rivals], noises, heuristic.seconds, limit.seconds)
 
-    def _heuristic(self) -> timing.Stopwatch:
+    @cached_property
+    def _yardstick(self) -> timing.Stopwatch:
+        return self._heuristic(TRIAL_ROUND_SECONDS)
+
+    def _heuristic(self, round_seconds: float = ROUND_SECONDS) -> timing.Stopwatch:
         job = self._job
         if job.heuristic:
-            return self._stopwatch(Kernel(job.heuristic, job.problem, self._device))
+            return self._stopwatch(Kernel(job.heuristic, job.problem, self._device), round_seconds)
         os.environ.update(FUSER_DSL_CACHE=str(job.cache), FUSER_DSL_TUNING="off")
-        return self._stopwatch(partial(Executor(job.problem.math), device=self._device))
+        executor = partial(Executor(job.problem.math), device=self._device)
+        return self._stopwatch(executor, round_seconds)
 
     def _limit(self) -> timing.Stopwatch:
         return timing.limit_stopwatch(io_bytes(self._job.problem), self._device, ROUND_SECONDS)
 
-    def _stopwatch(self, run: Callable[[Sequence[Any]], object]) -> timing.Stopwatch:
-        return timing.Stopwatch(lambda _, *args: run(args), self._sets, ROUND_SECONDS)
+    def _stopwatch(
+        self, run: Callable[[Sequence[Any]], object], round_seconds: float = ROUND_SECONDS
+    ) -> timing.Stopwatch:
+        return timing.Stopwatch(lambda _, *args: run(args), self._sets, round_seconds)
+
+
+def _ratios(rival: timing.Timing, heuristic: timing.Timing) -> list[float]:
+    return [a / b for a, b in zip(rival.samples, heuristic.samples, strict=True)]
 
 
 def _noise(rival: timing.Timing, heuristic: timing.Timing) -> float:
     """About three standard errors of the median of their ratios, taken round by round."""
-    ratios = [a / b for a, b in zip(rival.samples, heuristic.samples, strict=True)]
-    low, _, high = quantiles(ratios)
+    low, _, high = quantiles(ratios := _ratios(rival, heuristic))
     return 3 * (high - low) / sqrt(len(ratios))

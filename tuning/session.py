@@ -159,10 +159,11 @@ class _KernelSearch:
             else:
                 built.append((candidate, binary))
         binaries = [binary for _, binary in built]
-        for number, seconds in self._crew.time(self._job, binaries, self._time_timeout):
+        for number, ratio in self._crew.time(self._job, binaries, self._time_timeout):
             candidate = built[number][0]
             self._built[_label(candidate.params)] = built[number]
-            search.tell(candidate, self._record(candidate, seconds))
+            result = ratio if isinstance(ratio, Failure) else ratio * self._baseline.seconds
+            search.tell(candidate, self._record(candidate, result))
 
     def _record(self, candidate: Candidate, result: float | Failure) -> Trial:
         seconds, failure = (None, str(result)) if isinstance(result, Failure) else (result, None)
