@@ -58,16 +58,25 @@ def kernel_features(problem: Problem, program: nest.Program) -> dict[str, float]
             fitting = [RESIDENT_THREADS / threads, REGISTERS / (registers * threads)]
             resident = max(1, int(min(RESIDENT_BLOCKS, target.near_bytes / (shared + 1), *fitting)))
         waves = max(1, main.blocks) / (resident * target.processors)
+        active = resident * main.threads * min(1, waves)  # threads on one processor
+        each = max(1, main.blocks) / target.processors
+        burst = main.work["burst bytes"] / max(1, main.work["loaded bytes"])
+        steps = main.work["iterations"] / max(1, main.blocks * main.threads)
         found |= {
             "blocks": log2(max(1, main.blocks)),
             "threads": main.threads,
             "registers": registers,
             "shared bytes": shared,
-            "occupancy": resident * main.threads * min(1, waves) / RESIDENT_THREADS,
+            "occupancy": active / RESIDENT_THREADS,
             "waves": waves,
             "idle share": 1 - waves / ceil(waves),
             "bytes a thread": needed / max(1, main.blocks * main.threads),
             "code size": main.code_size,
+            "imbalance": 1 - each / ceil(each),
+            "burst": burst,
+            "bytes in flight": burst * active,
+            "serial steps": (1 + steps) * ceil(waves),
+            "adjacent bytes": main.adjacent_threads * found["access width"],
         }
     return {name: float(f"{value:.4g}") for name, value in found.items()}
 
@@ -89,6 +98,7 @@ class _Tally:
         "global bytes",
         "global accesses",
         "shared accesses",
+        "local accesses",
         "asynchronous copies",
         "arithmetic",
         "transcendentals",
@@ -101,6 +111,7 @@ class _Tally:
 
     def __init__(self, launch: nest.Launch) -> None:
         self.blocks, self.threads = _most(launch.block_count), launch.thread_count
+        self.adjacent_threads = next((n for t in launch.threads if (n := _most(t.args[0])) > 1), 1)
         self.work: Counter[str] = Counter()
         self.allocated: Counter[MemoryType] = Counter()
         self.code_size = 0
@@ -136,6 +147,7 @@ class _Tally:
         for node in nodes:
             if node.op == "load":
                 accesses.append(node.value)
+                self._load(node.value.buffer, store.lanes, runs, copies)
             elif node.op == "shuffle":
                 self.work["shuffles"] += runs
             elif node.op in ("quotient", "residue"):
@@ -146,6 +158,13 @@ class _Tally:
         for buffer, width in accesses:
             self.work[f"{buffer.memory.value} accesses"] += runs * ceil(store.lanes / width)
             self.work[f"{buffer.memory.value} bytes"] += runs * store.lanes * buffer.dtype.itemsize
+
+    def _load(self, buffer: nest.Buffer, lanes: int, runs: int, copies: int) -> None:
+        """The unrolled copies of a load are a burst: a thread issues them all before it waits."""
+        if buffer.memory.value == "global":
+            size = lanes * buffer.dtype.itemsize
+            self.work["loaded bytes"] += runs * size
+            self.work["burst bytes"] += runs * size * size * copies
 
 
 def _most(size: Expr) -> int:
