@@ -10,44 +10,50 @@ of other shapes, of the same length as the one being judged.
 from __future__ import annotations
 
 import argparse
+import gzip
 import itertools
 import json
 import math
 import multiprocessing
 import os
 import random
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from statistics import median
 
 import torch
 
-from fuser_dsl import ScheduleError, fuse, lowering, timing
+from fuser_dsl import ScheduleError, fuse
 from fuser_dsl.runtime.registry import schedulers
 from fuser_dsl.runtime.store_records import Trial, hardware
-from tuning.binaries import Binary, Kernel
-from tuning.checking import Judge
 from tuning.cli import reading
-from tuning.features import kernel_features, param_features
-from tuning.runner import Runner
-from tuning.spaces import Candidate
+from tuning.crew import UNSCALED_SECONDS, employing
+from tuning.features import param_features
+from tuning.runner import Job, Runner
+from tuning.spaces import Candidate, SchedulerSpace
 from tuning.tasks import tasks_of
-from tuning.workers import Failure, describe
+from tuning.workers import Failure, LocalWorker, Workers
 from tuning.workloads import WORKLOADS
 
 VERSION = 1
 CLOSE = 1.03
+TIMEOUT = 20  # seconds, to compile a point or to time it
+LEADERS, LEADER_TIMINGS = 8, 4  # these show how noisy one timing is
+PRECISION = 0.003  # the standard error at which a time is good enough
+RETIMING_SECONDS = {"cuda": 4, "cpu": 25}  # the most for one space
 PROBLEMS = {
     "cuda": """
-        layer_norm:16384x768:bf16 add_rms_norm:8192x3001:bf16 softmax:8192x5120:bf16
-        column_sum:16384x1600:bf16 column_sum:8192x3001:bf16 column_sum:8192x5120:bf16
-        bias_gelu_backward:16384x768:bf16 bias_gelu_backward:512x4096:bf16 row_sum:8192x3001:f32
-        layer_norm_backward:16384x1600:bf16 layer_norm_backward:8192x5120:bf16
-        rms_norm_backward:16384x1600:bf16
+        layer_norm:16384x768:bf16 bias_gelu_backward:512x4096:bf16 add_rms_norm:8192x3001:bf16
+        bias_gelu_backward:16384x768:bf16 column_sum:16384x1600:bf16
+        batch_norm_relu:32x512x28x28:bf16 batch_norm_relu_nhwc:64x256x14x14:bf16
+        transpose_add:4096x3001:bf16 rms_norm_backward:512x4096:bf16 softmax:8192x5120:bf16
+        bias_gelu:4096x1600:bf16 row_sum:8192x3001:f32 layer_norm_backward:16384x1600:bf16
+        column_sum:1048576x48:bf16 softmax:2048x1024:bf16 column_sum:2048x5120:bf16
     """.split(),  # noqa: SIM905
     "cpu": """
         softmax:256x768:f32 softmax:512x3001:bf16 softmax:1024x1600:f32
@@ -56,115 +62,188 @@ PROBLEMS = {
 }
 
 
+def read(file):
+    data = file.read_bytes()
+    return json.loads(gzip.decompress(data) if file.suffix == ".gz" else data)["spaces"]
+
+
+def write(file, spaces):
+    data = json.dumps({"spaces": spaces, "version": VERSION}, separators=(",", ":")).encode()
+    file.write_bytes(gzip.compress(data, mtime=0) if file.suffix == ".gz" else data)
+
+
+class SpaceRunner(Runner):
+    """The tuner's own worker, which here lowers too."""
+
+    def candidate(self, problem, scheduler_name, point):
+        try:
+            return SchedulerSpace(problem, schedulers()[scheduler_name]).candidate(point)
+        except ScheduleError:
+            return None
+
+
+def new_worker():
+    worker = LocalWorker(f"{__spec__.name if __spec__ else Path(__file__).stem}:SpaceRunner")
+    worker.start()
+    return worker
+
+
+class Builders:
+    """Workers that take calls as they fall idle. A call that fails gives its `Failure`."""
+
+    def __init__(self, count):
+        self._workers = [new_worker() for _ in range(count)]
+        self._threads, self._idle = ThreadPoolExecutor(count), SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+
+    def map(self, method, calls):
+        return self._threads.map(partial(self._call, method), calls)
+
+    def close(self):
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.abandon()
+
+    def _call(self, method, arguments):
+        worker = self._idle.get()
+        try:
+            worker.ready()
+            return worker.call(method, arguments, TIMEOUT)
+        except Failure as failure:
+            return failure
+        finally:
+            self._idle.put(worker)
+
+
+class Survey:
+    """One problem's space. Making it lowers every point, and starts to compile every kernel."""
+
+    def __init__(self, label, device, fewest_points, builders):
+        name, shape, dtype = label.split(":")
+        args = WORKLOADS[name].make_inputs(reading.shape(shape), reading.dtype(dtype), device)
+        task = tasks_of(fuse(WORKLOADS[name].function), args, None)[0]
+        problem, heuristic = replace(task.problem), task.heuristic()
+        self.label, self.scheduler, self.first = label, task.scheduler.name, heuristic.params
+        (binary,) = builders.map("build", [(problem, heuristic.steps)])
+        self.job = Job.of(problem, task.args, binary)
+        lowered = {}
+        for knobs in growing(task.space.knobs, self.first, fewest_points):
+            self.knobs, grid = knobs, list(itertools.product(*knobs.values()))
+            new = {x: dict(zip(knobs, x, strict=True)) for x in grid if x not in lowered}
+            calls = [(problem, self.scheduler, point) for point in new.values()]
+            lowered.update(zip(new, builders.map("candidate", calls), strict=True))
+            self.kernels = {c.digest: c for c in lowered.values() if isinstance(c, Candidate)}
+            if sum(isinstance(c, Candidate) for c in lowered.values()) >= fewest_points:
+                break
+        self.points = [
+            lowered[x].digest if isinstance(lowered[x], Candidate) else None for x in grid
+        ]
+        self._builds = builders.map("build", [(problem, c.steps) for c in self.kernels.values()])
+
+    def timed(self, crew):
+        """The space as it is saved."""
+        device, binaries, ratios = self.job.device.type, {}, {}
+        # A GPU does not mind the compilers running beside it. The CPU does.
+        builds = self._builds if device == "cuda" else list(self._builds)
+        baseline = crew.ask(self.job, "baseline", timeout=UNSCALED_SECONDS)
+
+        def measure(digest):
+            try:
+                if isinstance(binary := binaries[digest], Failure):
+                    raise binary
+                ratio = crew.ask(self.job, "time", binary, timeout=TIMEOUT)
+                ratios.setdefault(digest, []).append(ratio)
+            except Failure as failure:
+                ratios.pop(digest, None)
+                print(f"  {self.kernels[digest].params}: {failure}", flush=True)
+
+        for digest, binaries[digest] in zip(self.kernels, builds, strict=True):
+            measure(digest)
+        deadline = time.monotonic() + RETIMING_SECONDS[device]
+        while time.monotonic() < deadline and (digest := most_doubtful(ratios)):
+            measure(digest)
+        seconds = {d: float(f"{median(r) * baseline.seconds:.5g}") for d, r in ratios.items()}
+        fastest, noise = min(seconds.values()), noise_of(ratios)
+        timings = median(len(ratios[d]) for d in ratios if seconds[d] <= CLOSE * fastest)
+        numbers = {digest: number for number, digest in enumerate(self.kernels)}
+        features = [candidate.features for candidate in self.kernels.values()]
+        names = sorted({name for row in features for name in row if not name.startswith("param ")})
+        return {
+            "hardware": hardware(self.job.problem.target),
+            "scheduler": self.scheduler,
+            "knobs": self.knobs,
+            "first": self.first,
+            "points": [numbers.get(digest) for digest in self.points],  # null: illegal
+            "seconds": [seconds.get(digest) for digest in self.kernels],  # null: it failed
+            "noise": round(noise, 4),  # of one timing
+            "error": round(standard_error(noise, timings), 4),  # of a time near the best
+            "feature_names": names,
+            "features": [[row.get(name, 0) for name in names] for row in features],
+        }
+
+
+def growing(knobs, first, fewest_points):
+    """Ever larger grids around the heuristic, from one of `fewest_points` up to the whole."""
+    grids = [knobs]
+    while math.prod(map(len, knobs.values())) > 1:
+        name = max(knobs, key=lambda name: len(knobs[name]))
+        values = knobs[name]
+        is_high = values.index(first[name]) >= len(values) // 2
+        knobs = knobs | {name: values[1:] if is_high else values[:-1]}
+        if math.prod(map(len, knobs.values())) >= fewest_points:
+            grids.append(knobs)
+    return grids[::-1]
+
+
+def most_doubtful(ratios):
+    """The kernel to time again, if any. The least of many noisy times flatters."""
+    medians = {digest: median(taken) for digest, taken in ratios.items()}
+    ranked = sorted(ratios, key=medians.get)
+    doubtful = [d for d in ranked[:LEADERS] if len(ratios[d]) < LEADER_TIMINGS]
+    if not doubtful:
+        noise, bar = noise_of(ratios), CLOSE * medians[ranked[0]]
+        errors = {d: standard_error(noise, len(ratios[d])) for d in ranked}
+        doubtful = [
+            d for d, e in errors.items() if e > PRECISION and medians[d] < bar * (1 + 3 * e)
+        ]
+    return min(doubtful, key=lambda d: len(ratios[d]), default=None)
+
+
+def noise_of(ratios):
+    """The standard deviation of one timing, from the median gap between two of one kernel."""
+    pairs = (pair for taken in ratios.values() for pair in itertools.pairwise(taken))
+    return 1.05 * median([abs(math.log(a / b)) for a, b in pairs] or [0])
+
+
+def standard_error(noise, timings):
+    """Of their median."""
+    return 1.25 * noise / math.sqrt(timings)
+
+
 def time_spaces(options):
     """Saves after each problem, and skips those that the file already has."""
-    saved = json.loads(options.file.read_text()) if options.file.exists() else {"spaces": {}}
-    deadline = time.monotonic() + 60 * options.minutes
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for _ in range(options.jobs):
-            pool.submit(Runner)  # imports TVM while the first problem is being traced
-        for label in options.problem or PROBLEMS[options.device]:
-            if label not in saved["spaces"] and time.monotonic() < deadline:
-                started = time.monotonic()
-                saved["spaces"][label] = time_space(label, options.device, options.points, pool)
-                text = json.dumps({**saved, "version": VERSION}, separators=(",", ":"))
-                options.file.write_text(text + "\n")
-                space = SavedSpace(label, saved["spaces"][label])
-                print(f"{space} ({time.monotonic() - started:.0f} s)", flush=True)
-
-
-def time_space(label, device, most_points, pool):
-    name, shape, dtype = label.split(":")
-    args = WORKLOADS[name].make_inputs(reading.shape(shape), reading.dtype(dtype), device)
-    task = tasks_of(fuse(WORKLOADS[name].function), args, None)[0]
-    problem, first = task.problem, dict(task.heuristic().params)
-    knobs = narrowed(task.space.knobs, first, most_points)
-    points = [dict(zip(knobs, x, strict=True)) for x in itertools.product(*knobs.values())]
-    bench = Bench(task)
-    digests, kernels = [], {}
-    with tempfile.TemporaryDirectory() as claims:
-        builds = pool.map(partial(build, bench.problem, task.scheduler.name, claims), points)
-        # A GPU does not mind the compilers running beside it. The CPU does.
-        for digest, features, binary in builds if device == "cuda" else list(builds):
-            digests.append(digest)
-            if binary:
-                kernels[digest] = {"features": features, "binary": binary}
-                kernels[digest]["ratio"] = bench.ratio(binary, rounds=3)
-    # The least of many noisy times flatters, so the leaders are timed again at length.
-    retimed = set()
-    while pending := set(sorted(kernels, key=lambda d: kernels[d]["ratio"])[:8]) - retimed:
-        for digest in pending:
-            kernels[digest]["ratio"] = bench.ratio(kernels[digest]["binary"], rounds=15)
-        retimed |= pending
-    names = sorted({name for kernel in kernels.values() for name in kernel["features"]})
-    numbers = {digest: number for number, digest in enumerate(kernels)}
-    seconds = [kernel["ratio"] * median(bench.heuristic_samples) for kernel in kernels.values()]
-    return {
-        "hardware": hardware(problem.target),
-        "scheduler": task.scheduler.name,
-        "knobs": knobs,
-        "first": first,
-        "points": [numbers.get(digest) for digest in digests],  # null: illegal
-        "seconds": [float(f"{x:.5g}") if x < math.inf else None for x in seconds],  # null: wrong
-        "feature_names": names,
-        "features": [[kernel["features"].get(n, 0) for n in names] for kernel in kernels.values()],
-    }
-
-
-def narrowed(knobs, first, most_points):
-    """The grid, less the values farthest from the heuristic's until it is small enough."""
-    knobs = {name: list(values) for name, values in knobs.items()}
-    while math.prod(map(len, knobs.values())) > most_points:
-        name = max(knobs, key=lambda name: len(knobs[name]))
-        is_high = knobs[name].index(first[name]) >= len(knobs[name]) // 2
-        knobs[name].pop(0 if is_high else -1)
-    return knobs
-
-
-def build(problem, scheduler_name, claims, point):
-    """Of the points that make one kernel, only the first to claim its digest compiles it."""
-    scheduler = schedulers()[scheduler_name]
-    try:
-        params = replace(scheduler.suggest(problem), **point)
-        program = lowering.lower(scheduler.apply(problem, params), problem)
-        Path(claims, program.digest).mkdir()
-        return program.digest, kernel_features(problem, program), Binary.of(program, problem)
-    except FileExistsError:
-        return program.digest, None, None
-    except Exception as error:
-        if not isinstance(error, ScheduleError):
-            print(f"  {point} does not compile: {describe(error)}", flush=True)
-        return None, None, None
-
-
-class Bench:
-    """Times each kernel in turn with the heuristic's, so that drift over the minutes cancels."""
-
-    def __init__(self, task):
-        self.problem, self.device = replace(task.problem), task.args[0].device
-        self.sets = timing.rotation(task.args)
-        self.judge = Judge(self.problem.math, task.args, self.device)
-        scheduler = task.scheduler
-        schedule = scheduler.apply(self.problem, scheduler.suggest(self.problem))
-        binary = Binary.of(lowering.lower(schedule, self.problem), self.problem)
-        self.heuristic, self.heuristic_samples = self.stopwatch(binary), []
-
-    def stopwatch(self, binary):
-        kernel = Kernel(binary, self.problem, self.device)
-        self.judge.check(kernel)
-        return timing.Stopwatch(lambda *args: kernel(args), self.sets, round_seconds=0.002)
-
-    def ratio(self, binary, rounds):
+    spaces = read(options.file) if options.file.exists() else {}
+    labels = [label for label in options.problem or PROBLEMS[options.device] if label not in spaces]
+    started, ahead = time.monotonic(), ThreadPoolExecutor(1)
+    with (
+        closing(Builders(options.jobs)) as builders,
+        employing(Workers([], [timer := new_worker()])) as crew,
+    ):
+        survey = partial(
+            Survey, device=options.device, fewest_points=options.points, builders=builders
+        )
         try:
-            watch = self.stopwatch(binary)
-        except Failure as failure:
-            print(f"  {failure}", flush=True)
-            return math.inf
-        if (first := watch.sample() / self.heuristic.sample()) > 1.5 and rounds < 15:
-            return first
-        ours, theirs = timing.interleaved([watch.sample, self.heuristic.sample], rounds)
-        self.heuristic_samples += theirs.samples
-        return median(a / b for a, b in zip(ours.samples, theirs.samples, strict=True))
+            for each in (ahead.map if options.device == "cuda" else map)(survey, labels):
+                spaces[each.label] = each.timed(crew)
+                write(options.file, spaces)
+                elapsed = time.monotonic() - started
+                print(f"{elapsed:4.0f} s  {SavedSpace(each.label, spaces[each.label])}", flush=True)
+                if elapsed > 60 * options.minutes:
+                    break
+        finally:
+            ahead.shutdown(wait=False, cancel_futures=True)
+    timer.stop()
 
 
 class SavedSpace:
@@ -199,7 +278,7 @@ class SavedSpace:
         return (
             f"{self.label:32} {legal:4} legal points, {len(seconds):4} kernels, "
             f"{sum(x <= CLOSE * self.best for x in seconds):3} within 3% of the best; "
-            f"the heuristic is {off:.1%} off"
+            f"the heuristic is {off:.1%} off; times are ±{self.saved['error']:.1%}"
         )
 
 
@@ -263,8 +342,7 @@ def replay_seed(spaces, budget, batch, seed):
 
 
 def replay(options):
-    saved = json.loads(options.file.read_text())
-    spaces = [SavedSpace(label, space) for label, space in saved["spaces"].items()]
+    spaces = [SavedSpace(label, space) for label, space in read(options.file).items()]
     print(*spaces, sep="\n")
     work = partial(replay_seed, spaces, options.measurements, options.batch)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
@@ -305,7 +383,7 @@ def main(argv=None):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     timer.add_argument("--device", choices=PROBLEMS, default=device)
     timer.add_argument("--problem", action="append", help="as in softmax:4096x768:bf16")
-    timer.add_argument("--points", type=int, default=600, help="narrow larger grids to this")
+    timer.add_argument("--points", type=int, default=220, help="the fewest legal points")
     timer.add_argument("--minutes", type=float, default=math.inf, help="start no problem after")
     replayer.add_argument("--measurements", type=int, default=24)
     replayer.add_argument("--seeds", type=int, default=10)
