@@ -1,52 +1,35 @@
-"""Draws a graph as SVG, in layers that grandalf arranges."""
+"""Draws a graph as SVG."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from html import escape
 from importlib.util import find_spec
 from itertools import pairwise
 
 from fuser_dsl.display.graph import Graph, Node
+from fuser_dsl.display.layout import GAP, Place, layered
 from fuser_dsl.display.markup import GREY, INK, Bundle
 
 MOST_NODES = 200
-_HEIGHT, _GAP, _MARGIN, _LETTER, _LEGEND_ROW = 34, 18, 4, 7.3, 22
+_HEIGHT, _MARGIN, _LETTER, _LEGEND_ROW = 34, 4, 7.3, 22
 
 Point = tuple[float, float]
 
 
-@dataclass
-class _Box:
-    """What grandalf asks of a vertex. It sets `xy` to the centre."""
-
-    w: float
-    h: float = _HEIGHT
-    xy: Point = (0, 0)
-
-
-class _Route:
-    """What grandalf asks of an edge."""
-
-    points: Sequence[Point] = ()
-
-    def setpath(self, points: Sequence[Point]) -> None:
-        self.points = points
-
-
 def picture(graph: Graph) -> Bundle:
-    """Nothing, so that a notebook shows the text, if it is too large or grandalf is missing."""
-    if not 0 < len(graph.nodes) <= MOST_NODES or find_spec("grandalf") is None:
+    """Nothing, so that a notebook shows the text, if it is too large or cannot be laid out."""
+    if not 0 < len(graph.nodes) <= MOST_NODES or find_spec("fast_sugiyama") is None:
         return {}
-    centres, routes = _layout(graph)
-    right = max(x + _width(node) / 2 for node, (x, _) in centres.items())
-    width = max([right, *(x for route in routes for x, _ in route)]) + _MARGIN
+    layout = layered({node: _width(node) for node in graph.nodes})
+    centres = {node: _point(layout.centres[node]) for node in graph.nodes}
+    width = layout.width + 2 * _MARGIN
     height = max(y for _, y in centres.values()) + _HEIGHT / 2 + _MARGIN
-    parts = [*map(_arrow, routes), *(_node(node, *at) for node, at in centres.items())]
+    parts = [_arrow([*map(_point, route)]) for route in layout.routes]
+    parts += [_node(node, *centre) for node, centre in centres.items()]
     if graph.legend:
-        parts += _legend(graph, width + _GAP)
-        width += _GAP + _legend_width(graph) + _MARGIN
+        parts += _legend(graph, width + GAP)
+        width += GAP + _legend_width(graph) + _MARGIN
         height = max(height, len(graph.legend) * _LEGEND_ROW + 2 * _MARGIN)
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
@@ -58,32 +41,8 @@ def picture(graph: Graph) -> Bundle:
     return {"image/svg+xml": svg}
 
 
-def _layout(graph: Graph) -> tuple[dict[Node, Point], list[list[Point]]]:
-    """Connected parts stand side by side."""
-    from grandalf import graphs, layouts
-
-    vertices = {node: graphs.Vertex(node) for node in graph.nodes}
-    edges = [graphs.Edge(vertices[x], vertices[node]) for node in vertices for x in node.operands]
-    for node, vertex in vertices.items():
-        vertex.view = _Box(_width(node))
-    for edge in edges:
-        edge.view = _Route()
-    centres: dict[Node, Point] = {}
-    routes, start = [], float(_MARGIN)
-    for part in graphs.Graph(list(vertices.values()), edges).C:
-        layout = layouts.SugiyamaLayout(part)
-        layout.xspace = layout.yspace = _GAP
-        layout.init_all(inverted_edges=[])
-        layout.draw()
-        boxes = {vertex.data: vertex.view for vertex in part.sV}
-        xs = [box.xy[0] + side * box.w / 2 for box in boxes.values() for side in (-1, 1)]
-        xs += [x for edge in part.sE for x, _ in edge.view.points]
-        dx = start - min(xs)
-        dy = _MARGIN + _HEIGHT / 2 - min(box.xy[1] for box in boxes.values())
-        centres |= {node: (box.xy[0] + dx, box.xy[1] + dy) for node, box in boxes.items()}
-        routes += [[(x + dx, y + dy) for x, y in edge.view.points] for edge in part.sE]
-        start = max(xs) + dx + _GAP
-    return centres, routes
+def _point(place: Place) -> Point:
+    return _MARGIN + place.x, _MARGIN + _HEIGHT / 2 + place.layer * (_HEIGHT + GAP)
 
 
 def _width(node: Node) -> float:

@@ -1,9 +1,10 @@
 """What each view says, as text and in a notebook."""
 
 import pickle
+import random
 import subprocess
 import sys
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 from xml.etree import ElementTree
 
 import pytest
@@ -12,7 +13,7 @@ from IPython.core.formatters import DisplayFormatter
 
 import fuser_dsl
 from fuser_dsl import FusionDefinition, InputError, ScheduleError, ops
-from fuser_dsl.display import drawing, graph, timings
+from fuser_dsl.display import drawing, graph, layout, timings
 from fuser_dsl.runtime.store_records import Trial
 
 HOSTILE = "<b>&\"'</pre>"
@@ -160,6 +161,22 @@ def test_a_plan_is_coloured_by_kernel_and_its_boxes_lie_apart():
         assert y != v or abs(x - u) > (width + other) / 2
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_any_graph_is_laid_out_with_every_arrow_and_nothing_on_a_box(seed):
+    draw, drawn = random.Random(seed), graph.Graph()
+    for _ in range(draw.randint(1, 40)):
+        drawn.add("", "", "", draw.sample(drawn.nodes, min(len(drawn.nodes), draw.randint(0, 3))))
+    widths = {node: draw.uniform(30, 150) for node in drawn.nodes}
+    laid = layout.layered(widths)
+    ends = [(laid.centres[x], laid.centres[node]) for node in widths for x in node.operands]
+    assert sorted((route[0], route[-1]) for route in laid.routes) == sorted(ends)
+    assert all(a.layer + 1 == b.layer for route in laid.routes for a, b in pairwise(route))
+    boxes = [(place, widths[node] / 2) for node, place in laid.centres.items()]
+    bends = [(place, 0) for route in laid.routes for place in route[1:-1]]
+    for (a, half), (b, other) in [*combinations(boxes, 2), *product(boxes, bends)]:
+        assert a.layer != b.layer or abs(a.x - b.x) > half + other
+
+
 def test_graphs_that_are_empty_or_too_large_show_as_text():
     assert list(shown(FusionDefinition())) == ["text/plain"]
     with FusionDefinition() as fd:
@@ -195,7 +212,8 @@ def test_params_are_ranked_by_their_effect():
 def test_the_package_needs_nothing_of_the_notebook_extra():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["grandalf", "IPython", "ipywidgets", "matplotlib", "pygments"]))
+absent = ["fast_sugiyama", "IPython", "ipywidgets", "matplotlib", "pygments"]
+sys.modules.update(dict.fromkeys(absent))
 from fuser_dsl import FusionDefinition
 with FusionDefinition() as fd:
     fd.add_output(-fd.define_tensor([4]))
