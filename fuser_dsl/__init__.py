@@ -15,6 +15,13 @@ from fuser_dsl.frontend.nvfuser.executors import (
     LRUCache,
     LruFusionCache,
 )
+from fuser_dsl.frontend.nvfuser.functions import (
+    get_fusion_profile,
+    get_val_tolerances,
+    reset_profiler,
+    translate_fusion,
+    validate_with_auto_inferred_outputs,
+)
 from fuser_dsl.frontend.nvfuser.fusion import Fusion, FusionGuard, TensorViewBuilder
 from fuser_dsl.frontend.nvfuser.heuristics import SchedulerType
 from fuser_dsl.frontend.nvfuser.operations import BroadcastOp, ReshapeOp, SqueezeOp
@@ -65,12 +72,17 @@ __all__ = [
     "compute_tensor_descriptor",
     "fuse",
     "fusion",
+    "get_fusion_profile",
+    "get_val_tolerances",
     "idm",
     "named",
     "ops",
     "pytorch_utils",
+    "reset_profiler",
     "schedule",
     "stats",
+    "translate_fusion",
+    "validate_with_auto_inferred_outputs",
     "version",
 ]
 

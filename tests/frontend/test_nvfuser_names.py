@@ -261,6 +261,51 @@ def test_the_profiler_reports_each_kernel(device):
     assert profile.kernel_profiles[0].scheduler == "user" and profile.kernel_time_ms > 0
 
 
+def test_the_open_profiler_can_be_read_and_reset():
+    fd = declared(ops.neg, ar(4))
+    with fuser_dsl.PythonProfiler() as profiler:
+        fd.execute([ar(4)])
+        assert fuser_dsl.get_fusion_profile() is profiler.profile
+        fuser_dsl.reset_profiler()
+        with pytest.raises(FuserError, match="No fusion was executed"):
+            fuser_dsl.get_fusion_profile()
+    with pytest.raises(FuserError, match="inside `with PythonProfiler"):
+        fuser_dsl.get_fusion_profile()
+
+
+def test_a_guarded_fusion_translates_to_python():
+    graph, _ = sum_of_two([10])
+    exec(fuser_dsl.translate_fusion(graph), names := dict(vars(fuser_dsl)))
+    with FusionDefinition() as fd:
+        names["nvfuser_fusion"](fd)
+    assert fd.fusion == graph
+    (kernel,) = fd.explain([ar(10), ar(10)]).kernels
+    with pytest.raises(DefinitionError, match="cut from another fusion"):
+        fuser_dsl.translate_fusion(kernel.definition().fusion)
+
+
+def test_tolerances_are_those_at_which_validation_fails():
+    x = 100 * torch.randn(5, 33)
+    fd = declared(lambda x: (ops.sum(x, [1]), ops.argmax(x, 1)), x)
+    total, where = x.double().sum(1), x.argmax(1)
+    (absolute, relative), of_integers = fuser_dsl.get_val_tolerances(fd.fusion, [x])
+    assert of_integers == (0, 0)
+    allowed = absolute + relative * total.abs()
+    near, far = ([(total + share * allowed).float(), where] for share in (0.9, 1.1))
+    fuser_dsl.validate_with_auto_inferred_outputs(fd.fusion, near, [x])
+    with pytest.raises(AssertionError, match="output 0 is wrong in 5 of 5"):
+        fuser_dsl.validate_with_auto_inferred_outputs(fd.fusion, far, [x])
+
+
+def test_outputs_that_the_arguments_do_not_determine_are_not_validated():
+    in_place = declared(ops.neg, ar(4))
+    in_place.add_output(*in_place.fusion.outputs(), *in_place.fusion.inputs())
+    for fd in (in_place, declared(ops.dropout, ar(4))):
+        assert len(fuser_dsl.get_val_tolerances(fd.fusion, [ar(4)])) == 1
+        with pytest.raises(InputError, match=r"Use fd.validate\(args\)"):
+            fuser_dsl.validate_with_auto_inferred_outputs(fd.fusion, [ar(4)], [ar(4)])
+
+
 def test_module_level_helpers():
     describe = fuser_dsl.compute_tensor_descriptor
     assert describe([2, 5, 3, 4], [60, 1, 20, 5]) == ([True] * 4, [3, 0, 2, 1])
