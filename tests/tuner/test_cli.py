@@ -17,6 +17,8 @@ print("a user's file may print")
 def rms_norm(x, w, eps):
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps) * w
 
+declared = fuser_dsl.FusionDefinition()
+
 def by_hand(fd, knobs):
     fd["y"].split(0, knobs.choice("[red]tile", [4, 8]))
 
@@ -111,6 +113,7 @@ def test_dtypes_and_values_are_read_as_typed():
         ("explain my_ops.py:rms_norm --input 8 --input 8", "'eps'"),
         ("bench my_ops.py:rms_norm --input 4x8 --input 7 --arg eps=1", "fails on inputs 4x8, 7"),
         ("bench row_sum --shape 8x8 --compare my_ops.py", "--compare my_ops.py"),
+        ("tune my_ops.py:declared --shape 8x8", "tuning.tune(declared, inputs)"),
         ("bench row_sum --shape 8x8 --save absent/b.json", "no directory absent"),
     ],
 )

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuser_dsl import FuserError
+from fuser_dsl import FuserError, FusionDefinition
 from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.runtime.store_records import show_shapes
 from tuning.cli import reading
@@ -224,6 +224,11 @@ def _load(text: str) -> Callable[..., Any]:
     except Exception as error:
         raise UsageError(f"Cannot import {file}: {_told(error)}") from error
     function: Callable[..., Any] | None = getattr(module, name, None)
+    if isinstance(function, FusionDefinition):
+        raise UsageError(
+            f"{name} is a FusionDefinition, and the command takes a PyTorch function. "
+            f"From Python, use tuning.tune({name}, inputs) or {name}.explain(inputs)."
+        )
     if not callable(function):
         own = [n for n, x in vars(module).items() if getattr(x, "__module__", "") == spec.name]
         raise UsageError(f"{file} has no function {name!r}. It has: {', '.join(own) or 'none'}.")
