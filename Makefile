@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: notebook notebooks demo test lint format
+.PHONY: notebook notebooks docs demo test chromium lint format
 
 # Tunes a layer norm, on the GPU if there is one. A second run answers from the cache.
 demo: .venv/.installed
 	$(BIN)/fuser-dsl tune layer_norm --trials 24
 
 # Idle OpenMP threads must sleep, or the two workers take turns spinning.
-test: .venv/.installed-dev
+test: .venv/.installed-dev $(if $(CI),chromium)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
+
+# The browser test is skipped without it, except in CI.
+chromium:
+	command -v chromium || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; }
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -29,6 +34,11 @@ notebooks: .venv/.installed-notebook
 	cache=$$(mktemp -d) && trap 'rm -r "$$cache"' EXIT && \
 	FUSER_DSL_CACHE=$$cache $(BIN)/jupyter nbconvert --execute --inplace notebooks/*.ipynb \
 		--ExecutePreprocessor.record_timing=False
+
+# Refreshes the manual's listings and the README's chart.
+docs: .venv/.installed-notebook
+	$(BIN)/python -m tools.listings README.md docs/*.md
+	$(BIN)/python -m tools.chart
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Every Python example in the documentation runs."""
+"""Every Python example in the documentation runs, and what the pages show is current."""
 
 import os
 import re
@@ -7,17 +7,34 @@ from types import ModuleType
 from unittest.mock import patch
 
 import pytest
-from support.pages import PAGES, README, examples
+from support.pages import PAGES, README, ROOT, examples
+
+from tools import chart, listings
+
+STALE = "Run `make docs`, and read the difference."
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run_in_order(page, tmp_path, monkeypatch):
+def test_examples_run_in_order_and_give_the_listings_shown(page, tmp_path, monkeypatch):
     module = ModuleType(f"examples_of_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
     with patch.dict(os.environ, FUSER_DSL_CACHE=str(tmp_path / "cache")):
-        for example in examples(page):
-            exec(compile(example, page, "exec"), vars(module))
+        assert listings.refreshed(page, vars(module)) == page.read_text(), STALE
+
+
+def test_a_stale_listing_is_rewritten(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 6\n```\n\n```python\nprint(x * 7)\n```\n\n```text\n41\n```\n")
+    assert listings.refreshed(page, {}) == page.read_text().replace("41", "42")
+
+
+def test_the_chart_has_the_figures_of_the_performance_page(tmp_path):
+    def figures(path):
+        return re.findall(r">(\d+\.\d\d)</text>", path.read_text())
+
+    chart.draw(tmp_path / "speed.svg")
+    assert figures(tmp_path / "speed.svg") == figures(ROOT / "docs/speed.svg") != [], STALE
 
 
 def test_the_readme_has_an_example():

@@ -1,7 +1,4 @@
-"""`tuning.explore` in JupyterLab, in a real browser.
-
-It needs `pip install playwright`, and `chromium` on the PATH.
-"""
+"""`tuning.explore` in JupyterLab, in a real browser."""
 
 import json
 import os
@@ -15,7 +12,10 @@ import nbformat
 import pytest
 from support.pages import ROOT
 
-pytestmark = pytest.mark.slow
+CHROMIUM = shutil.which("chromium")
+pytestmark = pytest.mark.skipif(
+    not (CHROMIUM or os.environ.get("CI")), reason="needs chromium on the PATH"
+)
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
@@ -55,10 +55,9 @@ def lab(tmp_path):
 def test_a_control_redraws_the_loops_and_the_button_times_them(lab):
     from playwright.sync_api import sync_playwright
 
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on the PATH"
+    assert CHROMIUM, "chromium is not on the PATH"
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page()
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
         page.set_default_timeout(90_000)
         page.goto(lab)
         page.get_by_text("| Idle").wait_for()
