@@ -93,6 +93,8 @@ class CudaExpressions(Expressions):
         single = dtype == "float32"
         if op in ("maximum", "minimum"):
             return helpers.call(op, *args) if single else self.extremum(op, args)
+        if op == "round_bfloat16":
+            return helpers.call(op, *args)
         if op == "sigmoid":
             decay = self.function("exp", dtype, [tirx.Mul(args[0], number(-1.0, dtype))], lanes)
             return self.function("reciprocal", dtype, [tirx.Add(number(1.0, dtype), decay)], lanes)
@@ -158,15 +160,22 @@ def _are_rounded(elements: Sequence[Expr]) -> bool:
     return elements[0].dtype.is_half and all(x.op == "cast" for x in elements)
 
 
+def _rounded_in_place(x: Expr) -> Expr:
+    """A float that goes to bfloat16 and back takes one instruction."""
+    if x.op == "cast" and (half := x.args[0]).op == "cast" and half.dtype is DataType.BFloat16:
+        return Expr("round_bfloat16", x.dtype, half.args)
+    return x
+
+
 def _in_lane(lane: Expr, place: int) -> Rewriter:
-    def from_words(x: Expr) -> Expr:
+    def for_cuda(x: Expr) -> Expr:
         if x.op != "load" or x.value.width == 1:
-            return x
+            return _rounded_in_place(x)
         within = place % x.value.width
         words = Expr("words", x.dtype, (x.args[0], index.sub(x.args[1], within)), x.value)
         return Expr("element", x.dtype, (words,), within)
 
-    return Rewriter({lane: index.lift(place)}, from_words)
+    return Rewriter({lane: index.lift(place)}, for_cuda)
 
 
 def _read_back(launch: Launch) -> list[Buffer]:

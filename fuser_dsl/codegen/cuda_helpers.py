@@ -15,13 +15,17 @@ WORDS = {
 }
 
 
-def _asm(result: str, instruction: str, constraint: str, *inputs: str) -> str:
+def _asm(result: str, instruction: str, constraint: str, *inputs: str, returned: str = "r") -> str:
     operands = ", ".join(f"%{n}" for n in range(len(inputs) + 1))
     statement = f'asm("{instruction} {operands};" : "={constraint}"(r) : {", ".join(inputs)});'
-    return f"{result} r; {statement} return r;"
+    return f"{result} r; {statement} return {returned};"
 
 
-_A, _B = '"f"(a)', '"f"(b)'
+_A, _B, _ZERO = '"f"(a)', '"f"(b)', '"f"(0.0f)'
+
+# It rounds single values too, since `cvt.rn.bf16.f32` runs on the slow unit that `exp` needs.
+# Its first operand goes to the high half, and a bfloat16 above 16 zeros is that value as a float.
+_PACK_BFLOAT16 = "cvt.rn.bf16x2.f32"
 
 # name: (result in TIR, result in CUDA, parameters, body)
 _HELPERS: dict[str, tuple[str, str, str, str]] = {
@@ -31,7 +35,13 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
     "from_float16": ("float32", "float", "ushort a", _asm("float", "cvt.f32.f16", "f", '"h"(a)')),
     "from_bfloat16": ("float32", "float", "ushort a", "return __uint_as_float((uint)a << 16);"),
     "to_float16": ("uint16", "ushort", "float a", _asm("ushort", "cvt.rn.f16.f32", "h", _A)),
-    "to_bfloat16": ("uint16", "ushort", "float a", _asm("ushort", "cvt.rn.bf16.f32", "h", _A)),
+    "to_bfloat16": ("uint16", "ushort", "float a", _asm("uint", _PACK_BFLOAT16, "r", _ZERO, _A)),
+    "round_bfloat16": (
+        "float32",
+        "float",
+        "float a",
+        _asm("uint", _PACK_BFLOAT16, "r", _A, _ZERO, returned="__uint_as_float(r)"),
+    ),
     "pack_float16": (
         "uint32",
         "uint",
@@ -42,7 +52,7 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
         "uint32",
         "uint",
         "float a, float b",
-        _asm("uint", "cvt.rn.bf16x2.f32", "r", _B, _A),
+        _asm("uint", _PACK_BFLOAT16, "r", _B, _A),
     ),
     "commit": ("void", "void", "", 'asm volatile("cp.async.commit_group;" ::: "memory");'),
     # The counter wraps to zero at the last arrival, ready for the next launch.
