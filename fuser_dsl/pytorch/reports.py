@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from fuser_dsl import timing
-from fuser_dsl.ir.expr import find
+from fuser_dsl.ir import axes
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.runtime import evaluator, executor, kernels
@@ -28,7 +28,7 @@ class KernelReport:
     scheduler: str
     origin: str  # "heuristic", "tuned", "nearest" or "manual"
     ops: tuple[str, ...]
-    shape: tuple[int, ...]  # of its largest tensor
+    shape: tuple[int, ...]  # of the tensor that it uses most of
     launches: int
     seconds: float | None  # for one launch, timed by itself; None for a hand schedule
     share_of_limit: float | None
@@ -80,13 +80,14 @@ def _measured(run: evaluator.Run, launches: int) -> KernelReport:
     problem, math = run.problem, run.problem.math
     names = dict.fromkeys(stage.op for stage in math.stages.values() if stage.op not in _MOVES)
     ops = tuple(names) or ("copy",)
-    shape = problem.shape(max(math.stages, key=partial(_elements_moved, problem)))
+    used = _elements_used(problem)
+    shape = problem.shape(max(math.stages, key=used.__getitem__))
     if run.scheduler is None:
         return KernelReport("manual", "manual", ops, shape, launches, None, None)
     choice = choose(problem, run.scheduler)
     rivals = {"kernel": partial(_call, kernels.compiled(choice.schedule, problem))}
     args = [x.detach() if isinstance(x, torch.Tensor) else x for x in run.arguments]
-    traffic = _traffic(problem)
+    traffic = _traffic(problem, used)
     taken = timing.race(rivals, args, traffic=traffic, rounds=5, round_seconds=0.002)["kernel"]
     return KernelReport(
         choice.scheduler, choice.origin, ops, shape, launches, taken.seconds, taken.share_of_limit
@@ -101,22 +102,27 @@ def _call(launch: Callable[[Any], object], *args: Any) -> object:
     return launch(args)
 
 
-def _elements_moved(problem: Problem, number: int) -> int:
-    """Of a table that is only looked up, the entries that are asked for."""
-    math = problem.math
-    readers = math.consumers[number]
-    reads = [r for n in readers for r in math.stages[n].reads if r.value.stage == number]
-    if number in problem.layouts and all(find("clamped", read) for read in reads):
-        return min(problem.elements(number), sum(map(problem.elements, readers)))
-    if number in problem.layouts:
-        axes = zip(problem.shape(number), problem.strides(number), strict=True)
-        return prod(size for size, stride in axes if stride)
-    return problem.elements(number)
+def _elements_used(problem: Problem) -> dict[int, int]:
+    """For each stage, at most how many of its elements the outputs depend on.
+
+    A gather or a slice uses few of its operand's, and so of whatever that is computed from.
+    """
+    math, used = problem.math, Counter[int]()
+    for number, stage in reversed(list(math.stages.items())):
+        stored = problem.elements(number)
+        if number in problem.layouts:
+            steps = zip(problem.shape(number), problem.strides(number), strict=True)
+            stored = prod(size for size, stride in steps if stride)
+        used[number] = stored if number in math.output_stages else min(stored, used[number])
+        folded = prod(problem.value(axes.extent(axis)) for axis in stage.reduced)
+        for read in stage.reads:
+            used[read.value.stage] += used[number] * folded
+    return used
 
 
-def _traffic(problem: Problem) -> int:
+def _traffic(problem: Problem, used: Mapping[int, int]) -> int:
     math = problem.math
     return sum(
-        _elements_moved(problem, ref.stage) * math.stages[ref.stage].dtypes[ref.component].itemsize
+        used[ref.stage] * math.stages[ref.stage].dtypes[ref.component].itemsize
         for ref in (*map(Ref, problem.layouts), *math.outputs, *math.updates.values())
     )
