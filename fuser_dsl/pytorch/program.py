@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 
 from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.math import Math
-from fuser_dsl.pytorch import nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch import alignment, nodes, regions, rewrites, sizes
 from fuser_dsl.pytorch.checks import Check, checks_of
 from fuser_dsl.pytorch.partition import Group, Partition
 from fuser_dsl.pytorch.regions import Region
@@ -64,6 +64,7 @@ class Program:
         runner: Callable[[Math], Runner] = Executor,
         undivided: bool = False,
     ) -> None:
+        alignment.pad_products(module.graph)
         rewrites.prepare(module)
         self._boxed_call = True  # tells AOTAutograd about the list
         self.graph = module.graph
@@ -82,7 +83,7 @@ class Program:
         else:
             for group in self._partition.in_order():
                 self._add_fusion(group) if group.ours else self._add_library_call(group.nodes[0])
-        self._host.output(self._arguments(self.graph.output_node().args[0]))
+        self._host.output(map_aggregate(self.graph.output_node().args[0], self._result))
         self._run = GraphModule(module, self._host).forward
 
     def __call__(self, inputs: list[Any]) -> Any:
@@ -141,6 +142,16 @@ class Program:
             self._values[node] = self._host.call_function(getitem, (outputs, number))
         for node in filter(nodes.is_mutation, region.nodes):
             self._values[node] = self._values[nodes.operand(node)]
+
+    def _result(self, x: Any) -> Any:
+        """Autograd forbids updating a result that it knows for a view of a hidden tensor."""
+        found = self._argument(x)
+        is_view = (
+            isinstance(x, Node) and nodes.is_view(x) and isinstance(nodes.value(x), torch.Tensor)
+        )
+        if is_view and nodes.storage(x).op == "call_function":
+            return self._host.call_method("detach", (found,))
+        return found
 
     def _arguments(self, arguments: Any) -> Any:
         return map_aggregate(arguments, self._argument)

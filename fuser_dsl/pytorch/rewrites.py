@@ -49,7 +49,7 @@ def simplify(module: GraphModule) -> None:
             if node.op == "call_function" and not nodes.depends_on_data(node):
                 with graph.inserting_before(node):
                     if (better := rewrite(node)) is not None:
-                        _replace(node, better)
+                        replace(node, better)
         graph.eliminate_dead_code()
 
 
@@ -82,29 +82,32 @@ def symbols(graph: Graph) -> dict[sympy.Symbol, Node]:
     return {symbol: node for symbol, node in found.items() if symbol.is_Symbol}
 
 
-def _call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(op, args, kwargs)
     with enable_python_dispatcher():
         node.meta["val"] = op(*map_arg(args, value), **map_arg(kwargs, value))
     return node
 
 
-def _replace(node: Node, better: Node) -> None:
+def replace(node: Node, better: Node) -> None:
     if names := node.meta.get(nodes.NAMES):
         better.meta[nodes.NAMES] = [*better.meta.get(nodes.NAMES, ()), *names]
     node.replace_all_uses_with(better)
     node.graph.erase_node(node)
 
 
-def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+def same(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
 
 
-def _shape(graph: Graph, like: Node) -> list[Any]:
-    return [
-        _call(graph, aten.sym_size.int, like, axis) if isinstance(size, torch.SymInt) else size
-        for axis, size in enumerate(value(like).shape)
-    ]
+def size_of(x: Node, axis: int) -> Node | int:
+    """The size of an axis, as an operand."""
+    size, rank = value(x).shape[axis], value(x).ndim
+    return size if isinstance(size, int) else call(x.graph, aten.sym_size.int, x, axis % rank)
+
+
+def _shape(like: Node) -> list[Node | int]:
+    return [size_of(like, axis) for axis in range(value(like).ndim)]
 
 
 def _inline_constant(module: GraphModule, node: Node) -> None:
@@ -120,11 +123,11 @@ def _inline_constant(module: GraphModule, node: Node) -> None:
 
 def _fill_directly(node: Node) -> Node | None:
     """full_like(x, c) = full(x.shape, c), which does not keep x alive."""
-    if node.target not in _LIKE or not nodes.tensors(node) or not _is_row_major(node):
+    if node.target not in _LIKE or not nodes.tensors(node) or not is_row_major(node):
         return None
     graph, result, fill = node.graph, value(node), _LIKE[node.target]
     is_new = nodes.op_name(node).startswith("new_")
-    shape = node.args[1] if is_new else _shape(graph, operand(node))
+    shape = node.args[1] if is_new else _shape(operand(node))
     fill = node.args[1 + is_new] if fill is None else fill
     options = {"dtype": result.dtype, "device": result.device}
     full = graph.call_function(aten.full.default, (shape, fill), options)
@@ -132,7 +135,7 @@ def _fill_directly(node: Node) -> Node | None:
     return full
 
 
-def _is_row_major(node: Node) -> bool:
+def is_row_major(node: Node) -> bool:
     result = value(node)
     return result.layout is torch.strided and nodes.memory_order(result) == [*range(result.ndim)]
 
@@ -146,11 +149,11 @@ def _drop_no_op(node: Node) -> Node | None:
     if not isinstance(before, torch.Tensor) or before.layout is not torch.strided:
         return None
     alike = (before.dtype, before.device) == (after.dtype, after.device)
-    if not (alike and _same(before.shape, after.shape)):
+    if not (alike and same(before.shape, after.shape)):
         return None
     if nodes.is_view(node):
         return source
-    if not _same(before.stride(), after.stride()) or any(map(_is_written, _aliases(source))):
+    if not same(before.stride(), after.stride()) or any(map(_is_written, _aliases(source))):
         return None
     origin = nodes.storage(source)
     visible = origin.op != "call_function" or _is_returned(origin)
@@ -182,11 +185,11 @@ def _cast_after_reshape(node: Node) -> Node | None:
     inner = operand(cast)
     if inner.target not in RESHAPES or len(cast.users) > 1 or nodes.NAMES in cast.meta:
         return None
-    if not _same(value(operand(inner)).shape, value(node).shape) or not _is_row_major(node):
+    if not same(value(operand(inner)).shape, value(node).shape) or not is_row_major(node):
         return None
-    if not _is_row_major(operand(inner)):
+    if not is_row_major(operand(inner)):
         return None
-    return _call(node.graph, cast.target, operand(inner), *cast.args[1:], **cast.kwargs)
+    return call(node.graph, cast.target, operand(inner), *cast.args[1:], **cast.kwargs)
 
 
 def _gather_first(node: Node) -> Node | None:
@@ -202,22 +205,22 @@ def _gather_first(node: Node) -> Node | None:
         return None
     dim = int(node.args[1]) % len(shape) - len(shape)  # type: ignore[arg-type]
     wanted[dim] = shape[dim]
-    if not _same(shape, wanted) or _same([shape[dim]], [1]):
+    if not same(shape, wanted) or same([shape[dim]], [1]):
         return None
     picked: dict[Node, Node] = {}
 
     def pick(x: Node) -> Node:
         given = value(x)
-        if not nodes.tensors(x) or given.ndim < -dim or _same([given.shape[dim]], [1]):
+        if not nodes.tensors(x) or given.ndim < -dim or same([given.shape[dim]], [1]):
             return x
         if x not in picked:
-            if _is_elementwise(x) and _same(given.shape, shape):
+            if _is_elementwise(x) and same(given.shape, shape):
                 args, kwargs = map_arg(x.args, pick), map_arg(x.kwargs, pick)
-                picked[x] = _call(graph, x.target, *args, **kwargs)
+                picked[x] = call(graph, x.target, *args, **kwargs)
             else:
-                fits = _same(given.shape, shape)
-                full = x if fits else _call(graph, aten.expand.default, x, _shape(graph, whole))
-                picked[x] = _call(graph, aten.gather.default, full, dim, positions)
+                fits = same(given.shape, shape)
+                full = x if fits else call(graph, aten.expand.default, x, _shape(whole))
+                picked[x] = call(graph, aten.gather.default, full, dim, positions)
         return picked[x]
 
     return pick(whole)
@@ -242,17 +245,17 @@ def _sum_of_one(node: Node) -> Node | None:
     if not (
         zero.args[0] == 0
         and classes.target is aten.arange.default
-        and _same(value(classes).shape, shape[-1:])
+        and same(value(classes).shape, shape[-1:])
         and value(classes).dtype is value(label).dtype is torch.int64
         and value(x).dtype is value(chosen).dtype
-        and all(_same(value(each).shape, value(node).shape) for each in (label, x))
+        and all(same(value(each).shape, value(node).shape) for each in (label, x))
     ):
         return None
-    call = partial(_call, node.graph)
-    bounds = call(aten.ge.Scalar, label, 0), call(aten.lt.Scalar, label, classes.args[0])
-    term = call(aten.where.self, call(aten.bitwise_and.Tensor, *bounds), x, zero)
+    add = partial(call, node.graph)
+    bounds = add(aten.ge.Scalar, label, 0), add(aten.lt.Scalar, label, classes.args[0])
+    term = add(aten.where.self, add(aten.bitwise_and.Tensor, *bounds), x, zero)
     for dtype in (value(summed).dtype, value(node).dtype):
-        term = call(prims.convert_element_type.default, term, dtype)
+        term = add(prims.convert_element_type.default, term, dtype)
     return term
 
 
@@ -274,7 +277,7 @@ def _size_from_inputs(node: Node, known: dict[sympy.Symbol, Node]) -> None:
         with graph.inserting_before(node):
             made = graph.call_function(int, (computed(graph, expression, known),))
         made.meta["val"] = size
-        _replace(node, made)
+        replace(node, made)
 
 
 def computed(graph: Graph, size: sympy.Expr, known: dict[sympy.Symbol, Node]) -> Node | int:

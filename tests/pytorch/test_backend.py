@@ -9,7 +9,7 @@ from support.eager import calls_of, gradients
 from torch import nn
 
 import fuser_dsl
-from fuser_dsl import testing
+from fuser_dsl import testing, timing
 from fuser_dsl.pytorch import report
 from fuser_dsl.pytorch.program import observing
 
@@ -135,6 +135,27 @@ def test_the_report_of_a_model(device):
     assert (kernel.launches, kernel.ops, kernel.shape) == (3, ("tanh",), (4, 8))
     assert kernel.seconds > 0 and kernel.share_of_limit > 0
     assert found.library_calls == {"addmm": 3} and "Left to PyTorch: 3 addmm." in repr(found)
+
+
+def test_the_limit_counts_only_what_a_gather_reads(monkeypatch):
+    def race(rivals, args, traffic, **options):
+        counted.append(traffic)
+        return timed(rivals, args, traffic=traffic, **options)
+
+    counted, timed = [], timing.race
+    monkeypatch.setattr(timing, "race", race)
+    picked = fuser_dsl.fuse(lambda x, labels: x[:, 1:].float().flatten(0, 1).gather(1, labels))
+    report(picked, torch.randn(2, 5, 1000).bfloat16(), torch.randint(1000, (8, 1)))
+    assert counted == [8 * (2 + 8 + 4)]  # a logit, a label and a result for each row
+
+
+def test_a_result_can_be_updated_in_place():
+    x, w = torch.randn(2, 3, 8, requires_grad=True), torch.randn(5, 8)
+    results = [
+        gradients(lambda x, f=f: f(x, w).relu_(), [x])
+        for f in (compiled(lambda x, w: F.linear(x, w)), F.linear)
+    ]
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.gpu
