@@ -5,7 +5,8 @@
     python benchmarks/models.py gpt2 --layers 2 --report
 
 Weights are random. Compile times are cold: each compiler gets a new process and empty caches.
-Those processes compile side by side, and then take turns to be timed.
+Those processes compile side by side, and then take turns to be timed. A speedup is the median of
+the ratios within rounds, so that drift cancels, and comes with its 95% confidence interval.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -64,7 +66,7 @@ def parse():
     add("--layers", type=int)
     add("--batch", type=int, help="16 on a GPU and 2 on the CPU by default")
     add("--tokens", type=int, help="1024 on a GPU and 256 on the CPU by default")
-    add("--rounds", type=int, default=7)
+    add("--rounds", type=int, help="9 on a GPU and 41 on the CPU by default")
     add("--without", nargs="+", default=[], choices=["compile"])
     add("--in-turn", action="store_true", help="compile one at a time, as the CPU always does")
     add("--report", action="store_true", help="also list our kernels")
@@ -77,6 +79,7 @@ def parse():
     options.train = on_gpu if options.train is None else options.train
     options.batch = options.batch or (16 if on_gpu else 2)
     options.tokens = options.tokens or (1024 if on_gpu else 256)
+    options.rounds = options.rounds or (9 if on_gpu else 41)
     options.in_turn |= not on_gpu
     return options
 
@@ -117,8 +120,10 @@ class Rival:
         return seconds, [x.float().cpu().numpy() for x in results]
 
     def sample(self):
-        steps = 3 if self.options.device == "cuda" else 1
-        self.step()
+        steps = 1
+        if self.options.device == "cuda":  # it has idled, and its clocks must rise again
+            steps = 3
+            self.step()
         start = self.now()
         for _ in range(steps):
             self.step()
@@ -191,6 +196,23 @@ def error(results, expected):
     return (torch.stack(gaps) / sizes.clamp(min=sizes.median())).max().item()
 
 
+def take_turns(workers, rounds):
+    """Each rival's seconds in each round, after one to warm up. The order rotates."""
+    samples, order = {rival: [] for rival in workers}, deque(workers)
+    for _ in range(1 + rounds):
+        for rival in order:
+            samples[rival].append(workers[rival].ask("sample"))
+        order.rotate(-1)
+    return {rival: seconds[1:] for rival, seconds in samples.items()}
+
+
+def speedup(theirs, ours):
+    """The interval is the sign test's, which assumes nothing about the noise."""
+    ratios = sorted(a / b for a, b in zip(theirs, ours, strict=True))
+    outside = max(0, round(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1)
+    return {"speedup": median(ratios), "interval": (ratios[outside], ratios[-1 - outside])}
+
+
 def race(name, options):
     with ExitStack() as stack:
         workers = {
@@ -207,15 +229,16 @@ def race(name, options):
         errors = {rival: error(found, firsts["eager"][1]) for rival, (_, found) in firsts.items()}
         if not errors["ours"] < (0.1 if options.dtype == "bfloat16" else 1e-3):
             raise RuntimeError(f"our results differ from eager's by {errors['ours']:.2g}")
-        rounds = [[w.ask("sample") for w in workers.values()] for _ in range(options.rounds)]
+        samples = take_turns(workers, options.rounds)
         rows = {
             rival: {
-                "seconds": median(samples),
+                "seconds": median(samples[rival]),
+                **speedup(samples[rival], samples["ours"]),
                 "first_seconds": firsts[rival][0],
                 "peak_bytes": worker.ask("peak_bytes"),
                 "error": errors[rival],
             }
-            for (rival, worker), *samples in zip(workers.items(), *rounds, strict=True)
+            for rival, worker in workers.items()
         }
         show(name, rows, options)
         if options.report:
@@ -226,11 +249,11 @@ def race(name, options):
 def show(name, rows, options):
     work = "training step" if options.train else "forward pass"
     print(f"\n{name}, {options.dtype} {work}, {options.batch} x {options.tokens} tokens")
-    print(f"{'':<9}{'ms':>9}{'ours is':>9}{'first s':>9}{'peak MB':>9}{'error':>9}")
+    print(f"{'':<9}{'ms':>9}{'ours is':>9}{'interval':>13}{'first s':>9}{'peak MB':>9}{'error':>9}")
     for rival, row in rows.items():
-        ratio = row["seconds"] / rows["ours"]["seconds"]
+        interval = "{:.3f}-{:.3f}".format(*row["interval"])
         print(
-            f"{rival:<9}{row['seconds'] * 1e3:>9.2f}{ratio:>8.2f}x"
+            f"{rival:<9}{row['seconds'] * 1e3:>9.2f}{row['speedup']:>8.3f}x{interval:>13}"
             f"{row['first_seconds']:>9.1f}{row['peak_bytes'] / 1e6:>9.0f}{row['error']:>9.1e}",
             flush=True,
         )
