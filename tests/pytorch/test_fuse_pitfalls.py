@@ -105,3 +105,8 @@ def test_bad_axes():
         fuse(lambda x: x.amax(1))(torch.ones(2, 0))
     with pytest.raises(IndexError):
         fuse(lambda x: torch.var_mean(x, 2))(torch.ones(2, 3))
+
+
+def test_each_bfloat16_op_rounds_as_eagers_does(device):
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
+    assert_like_eager(lambda x: (x * 1.3 + x) * x - x, x, atol=0, rtol=0)
