@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.math import Math
 from fuser_dsl.pytorch import alignment, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch.bindings import binding
 from fuser_dsl.pytorch.checks import Check, checks_of
 from fuser_dsl.pytorch.partition import Group, Partition
 from fuser_dsl.pytorch.regions import Region
@@ -23,20 +24,6 @@ from fuser_dsl.runtime.executor import Executor
 aten = torch.ops.aten
 
 Runner = Callable[[Sequence[Any], torch.device], list[torch.Tensor]]
-
-# These bindings cost a third of the host time of `torch.ops`. A view becomes a reshape, since a
-# library's result may not have the strides that were traced.
-_BINDINGS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(rewrites.RESHAPES, torch.reshape),
-    aten.addmm.default: torch.addmm,
-    aten.bmm.default: torch.bmm,
-    aten.expand.default: torch.broadcast_to,
-    aten.mm.default: torch.mm,
-    aten.permute.default: torch.permute,
-    aten.t.default: torch.t,
-    aten.transpose.int: torch.transpose,
-    aten.unsqueeze.default: torch.unsqueeze,
-}
 
 _observers: list[list[Program]] = []  # not per thread: a backward pass on CUDA runs on another
 
@@ -166,9 +153,7 @@ class Program:
 
     def _copy(self, node: Node) -> Node:
         copy = self._values[node] = self._host.node_copy(node, self._argument)
-        copy.meta = {}
-        if node.target in _BINDINGS and not (node.target is aten.expand.default and node.kwargs):
-            copy.target = _BINDINGS[node.target]
+        copy.meta, copy.target = {}, binding(node)
         return copy
 
 

@@ -158,6 +158,23 @@ def test_a_result_can_be_updated_in_place():
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="oneDNN stands in for MKL")
+def test_wide_linear_layers_run_in_onednn():
+    def heads(x, w, b):
+        return F.linear(x, w), F.linear(x.t().contiguous().t(), w, b[::2]), F.linear(x, w[:99])
+
+    fast, w, b = fuser_dsl.fuse(heads), torch.randn(4099, 256), torch.randn(2 * 4099)
+    for rows in (128, 3):
+        x = torch.randn(rows, 256)
+        torch.testing.assert_close(
+            fast(x, w, b), heads(x, w, b), atol=1e-4, rtol=1e-4, check_stride=True
+        )
+    with torch.profiler.profile() as profile:
+        fast(x, w, b)
+    names = [event.name for event in profile.events()]
+    assert (names.count("mkldnn::_linear_pointwise"), names.count("aten::mm")) == (2, 1)
+
+
 @pytest.mark.gpu
 def test_cuda_graph_capture():
     model = Block(dropout=0.5).cuda().requires_grad_(False)
