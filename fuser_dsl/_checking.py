@@ -89,6 +89,7 @@ def _gradients(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tens
 
 
 def _op_by_op(definition: FusionDefinition, args: Sequence[Any], float64: bool) -> list[Tensor]:
+    definition._require_whole_inputs()
     math = definition._math()
     after = (math.updates.get(n, Ref(n)) for n in math.inputs if isinstance(n, int))
     shown = replace(math, outputs=(*math.outputs, *after), updates={})

@@ -13,5 +13,9 @@ class ScheduleError(FuserError):
     """A scheduling step, or a whole schedule, is refused."""
 
 
+class CommunicationError(FuserError):
+    """Another process did not answer."""
+
+
 class InputError(FuserError):
     """The arguments of a call do not fit the definition."""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, nests
 from fuser_dsl.errors import ScheduleError
-from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType, Placement, Schedule
+from fuser_dsl.ir.schedule import BLOCK, GRID, SPREAD, MemoryType, ParallelType, Schedule
 
-EXCLUSIVE = (*GRID, *BLOCK, ParallelType.vectorize)  # a stage may have one loop of each
+EXCLUSIVE = (*GRID, *BLOCK, *SPREAD, ParallelType.vectorize)  # a stage may have one loop of each
 
 
 def checked(schedule: Schedule) -> Schedule:
@@ -23,7 +23,7 @@ def checked(schedule: Schedule) -> Schedule:
         schedule = _spread_bindings(schedule, tree)
         _check_pipelines(schedule, tree)
     for number, placement in schedule.placements.items():
-        _check_bindings(schedule.name(number), placement)
+        _check_bindings(schedule, number)
         if placement.pipeline:
             pipelined_loop(schedule, number)
     return schedule
@@ -85,15 +85,17 @@ def bound(schedule: Schedule, stages: tuple[int, ...], depth: int, kind: Paralle
     return schedule.updated(changed)
 
 
-def _check_bindings(name: str, placement: Placement) -> None:
-    seen: dict[ParallelType, str] = {}
-    for loop in placement.loops:
-        if loop.kind in seen and loop.kind in EXCLUSIVE:
+def _check_bindings(schedule: Schedule, number: int) -> None:
+    """A mesh may divide both a reduction and its result: that is a reduce-scatter."""
+    seen: dict[tuple[ParallelType, bool], str] = {}
+    for loop in schedule.placements[number].loops:
+        use = loop.kind, loop.kind in SPREAD and schedule.math.reduces(number, loop.axis)
+        if use in seen and loop.kind in EXCLUSIVE:
             raise ScheduleError(
-                f"{name} would have two loops bound to {loop.kind.name}, {seen[loop.kind]!r} and "
-                f"{loop.name!r}. Merge them, or bind one to something else."
+                f"{schedule.name(number)} would have two loops bound to {loop.kind.name}, "
+                f"{seen[use]!r} and {loop.name!r}. Merge them, or bind one to something else."
             )
-        seen[loop.kind] = loop.name
+        seen[use] = loop.name
 
 
 def pipelined_loop(schedule: Schedule, number: int) -> int:

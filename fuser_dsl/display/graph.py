@@ -53,6 +53,7 @@ def of_programs(programs: Iterable[host.HostProgram]) -> Graph:
 
 def _add_program(graph: Graph, program: host.HostProgram) -> None:
     makers: dict[host.Operand, Node] = {}
+    stacks: dict[host.Tensor, host.Tensor] = {}  # each with the chunk that a loop writes in it
 
     def add(tensor: host.Tensor, op: str, colour: str, operands: Iterable[host.Operand]) -> None:
         known = (makers[x] for x in operands if x in makers)
@@ -61,7 +62,7 @@ def _add_program(graph: Graph, program: host.HostProgram) -> None:
     for argument in program.arguments:
         if isinstance(argument, host.Tensor):
             add(argument, "input", OUTSIDE, ())
-    for statement in program.body:
+    for statement in program.statements:
         match statement:
             case host.Launch():
                 _add_launch(graph, statement, makers)
@@ -69,6 +70,19 @@ def _add_program(graph: Graph, program: host.HostProgram) -> None:
                 add(tensor, call.name, NEUTRAL, operands)
             case host.View(tensor=tensor, base=base):
                 add(tensor, "view", OUTSIDE, [base])
+            case host.Select(tensor=tensor, base=base) if base in makers:
+                add(tensor, "chunk", OUTSIDE, [base])
+            case host.Select(tensor=tensor, base=base):
+                stacks[base] = tensor
+            case host.Collective(kind=kind, destination=host.Tensor() as tensor, source=source):
+                add(tensor, kind, NEUTRAL, [source])
+            case host.Exchange(messages=messages):
+                for message in messages:
+                    add(message.tensor, message.kind, NEUTRAL, [message.tensor])
+            case host.SetStream(stream=host.SavedStream()):  # a loop has filled its stacks
+                while stacks:
+                    stack, chunk = stacks.popitem()
+                    add(stack, "chunks", OUTSIDE, [chunk])
             case host.Copy(destination=destination, source=source):
                 add(destination, "copy", NEUTRAL, [source])
                 makers[destination].is_output = destination in program.arguments

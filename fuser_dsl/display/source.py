@@ -73,6 +73,8 @@ def _line(step: Step, names: dict[int, str]) -> str:
             return method(repr(MemoryType(given["memory"]).value))
         case "set_allocation_domain":
             return method(list(given["loops"]), unless(0, "pad", "pad"))
+        case "set_device_mesh":
+            return method(given["devices"])
         case "circular_buffer":
             return method(given["stages"], unless(None, "prefetch", "prefetch"))
         case "compute_inline" | "group_reductions":

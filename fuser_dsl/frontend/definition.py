@@ -332,6 +332,13 @@ class FusionDefinition(DefinitionExtras):
         seed = torch.empty((), dtype=torch.int64, device=next((x.device for x in tensors), device))
         return [*flat, seed.random_() if fresh_seed else seed]
 
+    def _require_whole_inputs(self) -> None:
+        if (spread := self._executor().spread) and spread.processes > 1:
+            raise InputError(
+                "The fusion is sharded, so this process has only a part of its inputs, and the "
+                "reference cannot be worked out from them. Give the reference for this process."
+            )
+
     def _needed(self) -> Math:
         """The math without the tensors that no output needs, which should not sway a scheduler."""
         math = self._math()

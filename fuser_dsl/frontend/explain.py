@@ -33,11 +33,20 @@ class Plan:
 
     def __init__(self, program: host.HostProgram) -> None:
         self.host_program = program
-        body = program.body
+        body = program.statements
         self.kernels = list(map(Kernel, program.launches))
         self.library_calls = [s.call.name for s in body if isinstance(s, host.Call)]
         cuts = (cut for s in body if isinstance(s, host.Launch | host.Call) for cut in s.cuts)
         self.cuts = list(dict.fromkeys(cuts))
+
+    @property
+    def collectives(self) -> list[str]:
+        """This process's communication, in order. What is in a loop is listed once."""
+        statements = (s for program in self._programs for s in program.statements)
+        begun = (s for s in statements if isinstance(s, host.Collective | host.Exchange))
+        return [
+            x.kind for s in begun for x in ((s,) if isinstance(s, host.Collective) else s.messages)
+        ]
 
     def precompile(self) -> None:
         """Leaves the kernels in the cache directory."""

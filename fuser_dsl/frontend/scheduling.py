@@ -14,9 +14,11 @@ from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.errors import DefinitionError, ScheduleError
 from fuser_dsl.frontend.history import History, naming
 from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.mesh import Mesh
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Loop, MemoryType, ParallelType, Step
 from fuser_dsl.primitives.editing import loops_of
+from fuser_dsl.primitives.meshes import mesh_of
 from fuser_dsl.primitives.positions import DEEPEST, try_compute_at
 
 Choice = TypeVar("Choice", bound=Enum)
@@ -272,6 +274,12 @@ class Schedulable:
         """
         with self._call("circular_buffer", stages, *([] if prefetch is None else [prefetch])):
             return self._step("circular_buffer", stages=whole(stages), prefetch=whole(prefetch))
+
+    def set_device_mesh(self, mesh: Mesh | Sequence[Any]) -> Self:
+        """Says which devices hold the tensor. Binding a loop to `mesh_x` or `mesh_y` shards it."""
+        with self._call("set_device_mesh", mesh):
+            checked = mesh if isinstance(mesh, Mesh) else mesh_of(mesh)
+            return self._step("set_device_mesh", devices=checked.tolist())
 
     @property
     def _number(self) -> int:

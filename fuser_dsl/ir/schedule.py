@@ -10,6 +10,7 @@ from typing import Any
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math, Stage
+from fuser_dsl.ir.mesh import Mesh
 
 
 class ParallelType(Enum):
@@ -35,6 +36,7 @@ class ParallelType(Enum):
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
+SPREAD = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.stream)  # these run on the host
 
 
 class MemoryType(Enum):
@@ -80,6 +82,7 @@ class Placement:
     padding: int = 0  # elements added to the innermost axis of its storage
     pipeline: Pipeline | None = None
     streaming: bool = False  # an output is written past the caches
+    mesh: Mesh | None = None  # the devices that hold it
 
     @staticmethod
     def initial(stage: Stage) -> Placement:
@@ -114,6 +117,12 @@ class Schedule:
         """Every stage in serial loops of its own, stored whole."""
         placements = {number: Placement.initial(stage) for number, stage in math.stages.items()}
         return Schedule(math, math, placements)
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether it is over devices or streams, and so is no schedule of one kernel."""
+        placements = self.placements.values()
+        return any(x.mesh or any(loop.kind in SPREAD for loop in x.loops) for x in placements)
 
     def name(self, number: int) -> str:
         return self.math.stages[number].name

@@ -17,6 +17,7 @@ from fuser_dsl.primitives import (
     caching,
     inlining,
     loops,
+    meshes,
     positions,
     propagation,
     reductions,
@@ -55,6 +56,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         storage.set_allocation_domain,
         storage.circular_buffer,
         storage.bypass_cache,
+        meshes.set_device_mesh,
     )
 }
 

@@ -15,7 +15,6 @@ from fuser_dsl.primitives.editing import loop_at, loops_of, require_unshared
 
 MAX_FACTOR = 2**31 - 1
 MAX_LOOPS = 64
-_ACROSS_DEVICES = ("mesh_x", "mesh_y", "mesh_z", "stream")
 
 
 def _free_loop(schedule: Schedule, stage: int, axis: int) -> Loop:
@@ -90,8 +89,8 @@ def tile(schedule: Schedule, stage: int, tiles: Sequence[Sequence[int]]) -> Sche
 
 def parallelize(schedule: Schedule, stage: int, axis: int, kind: str) -> Schedule:
     loop_at(schedule, stage, axis)
-    if kind in _ACROSS_DEVICES:
-        raise ScheduleError(f"{kind} is not supported: a fusion runs on one device and one stream.")
+    if kind == ParallelType.mesh_z.value:
+        raise ScheduleError("a mesh has one dimension or two: mesh_x, and then mesh_y.")
     return bound(schedule, sharers(schedule)[stage, axis], axis, ParallelType(kind))
 
 

@@ -14,7 +14,7 @@ from fuser_dsl.errors import InputError
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math, ScalarInput
-from fuser_dsl.ir.problem import H100, Problem, Target
+from fuser_dsl.ir.problem import H100, Layout, Problem, Target
 from fuser_dsl.runtime import layouts, settings
 from fuser_dsl.runtime.segments import is_extent
 
@@ -27,16 +27,22 @@ def problem_for(math: Math, args: Arguments, target: TargetLike | None = None) -
     """What `args` make of `math`, on `target` or else where they live. Meta tensors will do."""
     check(math, args)
     device = device_of(math, args)
-    found = {
-        given: layouts.packed(x.shape) if needs_copy(x, device) else layouts.layout_of(x)
-        for given, x in zip(math.inputs, args, strict=True)
-        if isinstance(given, int)
-    }
+    found = layouts_of(math, args)
     extents = _extents(math, args)
     sizes = {expected: n for expected, n, _, _ in reversed(extents) if expected.op == "size"}
     problem = Problem(math, sizes, found, resolve_target(device if target is None else target))
     _check_sizes(problem, extents)
     return problem
+
+
+def layouts_of(math: Math, args: Arguments) -> dict[int, Layout]:
+    """How kernels will find each input."""
+    device = device_of(math, args)
+    return {
+        given: layouts.packed(x.shape) if needs_copy(x, device) else layouts.layout_of(x)
+        for given, x in zip(math.inputs, args, strict=True)
+        if isinstance(given, int)
+    }
 
 
 def check(math: Math, args: Arguments) -> None:
@@ -149,6 +155,8 @@ def _tensor_fault(math: Math, number: int, x: object) -> str | None:
     stage = math.stages[number]
     if not isinstance(x, torch.Tensor):
         return f"expected a tensor, but got {_kind(x)}"
+    if type(x).__name__ == "DTensor":
+        return "expected a tensor, but got a DTensor. multidevice.execute_with_dtensors takes those"
     if x.is_nested or x.layout is not torch.strided:
         return f"expected a dense tensor, but got a {'nested' if x.is_nested else x.layout} one"
     if x.ndim != len(stage.axes):

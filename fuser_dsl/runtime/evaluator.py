@@ -1,4 +1,4 @@
-"""Runs host programs, by turning each into a straight-line Python function.
+"""Runs host programs, by turning each into a Python function.
 
 The source holds only numbered variables. Shapes, kernels and all else are constants in its scope,
 so no user's text reaches it, and programs that differ only in their sizes share one code object.
@@ -7,14 +7,15 @@ so no user's text reaches it, and programs that differ only in their sizes share
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from types import CodeType
 from typing import Any, NamedTuple, assert_never
 
 import torch
 
+from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem, Target
-from fuser_dsl.runtime import binaries, host, layouts, library, workspace
+from fuser_dsl.runtime import binaries, communication, host, layouts, library, workspace
 from fuser_dsl.runtime.registry import Scheduler
 from fuser_dsl.runtime.stats import counts
 
@@ -32,44 +33,69 @@ class Run(NamedTuple):
 recorders: dict[int, list[Run]] = {}  # the open recordings of launches, by their ids
 
 
+def why_not(program: host.HostProgram, target: Target) -> str | None:
+    """Why the program cannot run in this process."""
+    if target.is_cuda and not torch.cuda.is_available():
+        return "it is for a CUDA device, and there is none here"
+    return communication.shortage(program.processes)
+
+
 def function_of(
     program: host.HostProgram,
     target: Target,
     allocate: Callable[..., torch.Tensor] = torch.empty_strided,
 ) -> Function:
     """The program as a function. Its kernels are loaded now, and compiled if need be."""
-    function = _Translator(allocate).function(program)
-    if not target.is_cuda or torch.cuda.device_count() < 2:
+    if reason := why_not(program, target):
+        raise InputError(f"The program cannot run: {reason}.")
+    function = _Translator(allocate, target).function(program)
+    switches = any(isinstance(statement, host.SetStream) for statement in program.statements)
+    if not target.is_cuda or (torch.cuda.device_count() < 2 and not switches):
         return function
 
     def on_device(device: torch.device, *args: Any) -> list[torch.Tensor]:
         with torch.cuda.device(device):  # kernels run on the current one
             return function(device, *args)
 
-    return on_device
+    def restoring_stream(device: torch.device, *args: Any) -> list[torch.Tensor]:
+        with torch.cuda.stream(torch.cuda.current_stream(device)):
+            return on_device(device, *args)
+
+    return restoring_stream if switches else on_device
 
 
 class _Translator:
-    def __init__(self, allocate: Callable[..., torch.Tensor]) -> None:
-        self._variables: dict[host.Value, str] = {}
+    def __init__(self, allocate: Callable[..., torch.Tensor], target: Target) -> None:
+        self._has_streams = target.is_cuda
+        self._variables: dict[host.Variable, str] = {}
         self._scope: dict[str, Any] = {
             "allocate": allocate,
             "counters": workspace.counters,
             "counts": counts,
+            "cuda": torch.cuda,
+            "pooled": _pooled_stream,
             "recorders": recorders,
         }
 
     def function(self, program: host.HostProgram) -> Function:
         lines = [f"def program(device, {self._names(program.arguments)}):"]
-        lines += [self._converted(x) for x in program.arguments if isinstance(x, host.Scalar)]
-        lines += [line for statement in program.body for line in self._translate(statement)]
-        exec(_code("\n    ".join(lines)), self._scope)
+        scalars = (host.Let(x, x) for x in program.arguments if isinstance(x, host.Scalar))
+        if program.teams:
+            lines += [f"    {self._constant(partial(communication.join, program.teams))}(device)"]
+        exec(_code("\n".join(lines + self._block([*scalars, *program.body]))), self._scope)
         function: Function = self._scope.pop("program")
         return function
+
+    def _block(self, body: Iterable[host.Statement]) -> list[str]:
+        lines = [line for statement in body for line in self._translate(statement)]
+        return [f"    {line}" for line in lines or ["pass"]]
 
     def _translate(self, s: host.Statement) -> list[str]:
         name, constant = self._name, self._constant
         match s:
+            case host.Let(scalar, value):
+                kind = float if scalar.dtype.is_float else int if scalar.dtype.is_integer else bool
+                return [f"{name(scalar)} = {kind.__name__}({name(value)})"]
             case host.Allocate(tensor, strides):
                 shape, dtype = constant(tensor.shape), constant(tensor.dtype.torch_dtype)
                 call = f"allocate({shape}, {constant(strides)}, dtype={dtype}, device=device)"
@@ -82,15 +108,41 @@ class _Translator:
                 start = f", {name(base)}.storage_offset() + {constant(offset)}" if offset else ""
                 geometry = f"{constant(tensor.shape)}, {constant(strides)}{start}"
                 return [f"{name(tensor)} = {name(base)}.detach().as_strided({geometry})"]
+            case host.Select(tensor, base, index):
+                return [f"{name(tensor)} = {name(base)}.detach().select(0, {name(index)})"]
             case host.Copy(destination, source):
                 # Unlike a copy from the host, a fill does not wait for the stream.
                 method = "copy_" if source.shape else "fill_"
                 return [f"{name(destination)}.detach().{method}({name(source)}.detach())"]
             case host.Launch():
                 return self._launch(s)
+            case host.Call(tensor, None, call, operands):
+                run = constant(partial(library.run_into, call))
+                return [f"{run}([{self._names(operands)}], {name(tensor)})"]
             case host.Call():
                 run = constant(partial(_call, s))
                 return [f"{name(s.tensor)} = {run}([{self._names(s.operands)}])"]
+            case host.Post(execute, arguments, outputs):
+                call = f"{constant(execute)}([{self._names(arguments)}], device=device)"
+                return [f"[{self._names(outputs)}] = {call}"]
+            case host.For(index, count, body):
+                return [f"for {name(index)} in range({name(count)}):", *self._block(body)]
+            case host.If(condition, body, otherwise):
+                then = [f"if {name(condition)}:", *self._block(body)]
+                return [*then, "else:", *self._block(otherwise)]
+            case host.GetStream() | host.SetStream() | host.Synchronize():
+                return [self._on_streams(s)] if self._has_streams else []
+            case host.Collective(work, kind, team, destination, source, root, reducer):
+                begin = constant(partial(communication.collective, kind, team, reducer))
+                return [f"{name(work)} = {begin}({self._names([destination, source, root])})"]
+            case host.Exchange(work, messages, team):
+                each = (
+                    f"({constant(m.kind)}, {self._names([m.tensor, m.peer])})" for m in messages
+                )
+                begin = constant(partial(communication.exchange, team))
+                return [f"{name(work)} = {begin}([{', '.join(each)}])"]
+            case host.Wait(work):
+                return [f"{name(work)}.wait()"]
             case host.Return(tensors):
                 return [f"return [{self._names(tensors)}]"]
         assert_never(s)
@@ -107,14 +159,23 @@ class _Translator:
             "counts.launches += 1",
         ]
 
-    def _converted(self, scalar: host.Scalar) -> str:
-        kind = "float" if scalar.dtype.is_float else "int" if scalar.dtype.is_integer else "bool"
-        return f"{self._name(scalar)} = {kind}({self._name(scalar)})"
+    def _on_streams(self, s: host.GetStream | host.SetStream | host.Synchronize) -> str:
+        if isinstance(s.stream, host.PooledStream):
+            stream = f"pooled(device, {self._name(s.stream.number)})"
+        else:
+            stream = self._name(s.stream)
+        if isinstance(s, host.GetStream):
+            return f"{stream} = cuda.current_stream(device)"
+        if isinstance(s, host.SetStream):
+            return f"cuda.set_stream({stream})"
+        return f"cuda.current_stream(device).wait_stream({stream})"
 
-    def _name(self, operand: host.Operand) -> str:
-        if isinstance(operand, host.Tensor | host.Scalar):
-            return self._variables.setdefault(operand, f"v{len(self._variables)}")
-        return self._constant(operand)
+    def _name(self, x: host.Operand | host.Variable) -> str:
+        if isinstance(x, host.Variable):
+            return self._variables.setdefault(x, f"v{len(self._variables)}")
+        if isinstance(x, host.Formula):
+            return f"({self._name(x.left)} {x.sign} {self._name(x.right)})"
+        return self._constant(x)
 
     def _names(self, operands: Iterable[host.Operand]) -> str:
         return ", ".join(map(self._name, operands))
@@ -130,6 +191,11 @@ def _code(source: str) -> CodeType:
     return compile(source, "<host program>", "exec")
 
 
+@cache
+def _pooled_stream(device: torch.device, number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 def _record(problem: Problem, scheduler: Scheduler | None, arguments: list[Any]) -> None:
     for runs in list(recorders.values()):
         runs.append(Run(problem, scheduler, arguments))
@@ -137,11 +203,11 @@ def _record(problem: Problem, scheduler: Scheduler | None, arguments: list[Any])
 
 def _call(statement: host.Call, operands: list[Any]) -> torch.Tensor:
     """Kernels check nothing, so the result must be just what they were planned for."""
-    x = library.run(statement.call, operands)
+    x, strides = library.run(statement.call, operands), statement.strides or ()
     shape, dtype = statement.tensor.shape, statement.tensor.dtype.torch_dtype
     assert x.shape == shape and x.dtype is dtype, (str(statement), x.shape, x.dtype)
-    if x.stride() == statement.strides and not x.data_ptr() % MAX_ALIGNMENT:
+    if x.stride() == strides and not x.data_ptr() % MAX_ALIGNMENT:
         return x
-    if layouts.layout_of(x) == layouts.layout(shape, statement.strides):
+    if layouts.layout_of(x) == layouts.layout(shape, strides):
         return x
-    return torch.empty_strided(shape, statement.strides, dtype=dtype, device=x.device).copy_(x)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=x.device).copy_(x)

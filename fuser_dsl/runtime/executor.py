@@ -17,8 +17,10 @@ from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.runtime import arguments, binaries, evaluator, host, settings, variants
 from fuser_dsl.runtime.arguments import Arguments, DeviceLike, TargetLike
 from fuser_dsl.runtime.evaluator import Run, function_of
-from fuser_dsl.runtime.planner import Planner
+from fuser_dsl.runtime.planner import Planner, Varying
 from fuser_dsl.runtime.segments import Extractor
+from fuser_dsl.runtime.spreading import planner as spreading
+from fuser_dsl.runtime.spreading.declarations import Declarations
 
 MAX_PLANS = 4096  # kept by one executor; the oldest goes first, and its kernels stay loaded
 
@@ -31,11 +33,18 @@ _remembering = threading.Lock()
 
 
 class Executor:
-    """Runs `math` as exactly `schedule`, if that is given; else it segments and schedules."""
+    """Runs `math` as exactly `schedule`, if that is given; else it segments and schedules.
 
-    def __init__(self, math: Math, schedule: Schedule | None = None) -> None:
-        self.math, self.schedule = math, schedule
+    A schedule over devices or streams leaves the kernels to the schedulers.
+    """
+
+    def __init__(
+        self, math: Math, schedule: Schedule | None = None, streams: int = spreading.STREAMS
+    ) -> None:
+        self.math, self.schedule, self._streams = math, schedule, streams
+        self.spread = Declarations(schedule) if schedule and schedule.is_spread else None
         self.latest: host.HostProgram | None = None  # the last that it planned in order to run
+        self.latest_problem: Problem | None = None
         self._key = arguments.key_function(math)
         self._plans: dict[Hashable, _Plan] = {}
 
@@ -45,19 +54,25 @@ class Executor:
             plan = self._plans[self._key(device, *args)]
         except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
             plan = None  # new arguments, or bad ones, which the checks will describe
-        if _whole_recorders:
+        if _whole_recorders and not self.spread:
             self._record_whole(args, device)
         return (plan or self._plan(args, device))(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans hold loaded code, so a copy starts without them."""
-        return Executor, (self.math, self.schedule)
+        return Executor, (self.math, self.schedule, self._streams)
 
     def program(self, args: Arguments, target: TargetLike | None = None) -> host.HostProgram:
         """The plan for `args`, with kernels specialised to them. Nothing is compiled or run."""
-        problem = arguments.problem_for(self.math, args, target)
+        problem = self.problem(args, target)
         copied = self._copied(args, arguments.device_of(self.math, args))
-        return Planner(problem, self.schedule, copied=copied).program()
+        return self._program(problem, variants.specialised, copied)
+
+    def problem(self, args: Arguments, target: TargetLike | None = None) -> Problem:
+        """Given shards, it has the sizes of the whole tensors."""
+        if self.spread:
+            return self.spread.problem(args, target)
+        return arguments.problem_for(self.math, args, target)
 
     def precompile(self, args: Arguments, target: TargetLike | None = None) -> None:
         """Leaves the kernels for `args` in the cache directory. Meta tensors will do."""
@@ -69,9 +84,9 @@ class Executor:
         key = self._key(asked, *args)  # before planning, during which tuned results may change
         dumps = settings.dumps()
         copied = self._copied(args, device)
-        program = Planner(problem, self.schedule, variants.shared, copied).program()
+        program = self._program(problem, variants.shared, copied)
         _dump(program, dumps)
-        self.latest = program
+        self.latest, self.latest_problem = program, problem
         plan = partial(function_of(program, problem.target), device)
         with _remembering:
             if len(self._plans) >= MAX_PLANS:
@@ -79,10 +94,15 @@ class Executor:
             self._plans[key] = plan
         return plan
 
+    def _program(self, problem: Problem, variant: Varying, copied: list[int]) -> host.HostProgram:
+        if self.spread:
+            return spreading.program(self.spread, problem, variant, copied, self._streams)
+        return Planner(problem, self.schedule, variant, copied).program()
+
     def _problem(self, args: Arguments, asked: DeviceLike | None) -> tuple[Problem, torch.device]:
         arguments.check(self.math, args)
         device = arguments.running_device(self.math, args, asked)
-        return arguments.problem_for(self.math, args, device), device
+        return self.problem(args, device), device
 
     def _copied(self, args: Arguments, device: torch.device) -> list[int]:
         pairs = zip(self.math.inputs, args, strict=True)

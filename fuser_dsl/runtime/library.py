@@ -15,6 +15,8 @@ from torch.nn import functional
 from fuser_dsl.errors import InputError
 from fuser_dsl.ir.math import LibraryCall
 
+PRODUCTS = ("matmul", "linear")
+
 
 def _scatter(x: Tensor, index: Tensor, source: Tensor, dim: int) -> Tensor:
     """On CUDA an index out of range would end the process, so it is clamped as a gather's is."""
@@ -110,3 +112,14 @@ def results(call: LibraryCall, operands: Sequence[Tensor | float | None]) -> tup
 
 def run(call: LibraryCall, operands: Sequence[Tensor | float | None]) -> Tensor:
     return results(call, operands)[call.result]
+
+
+def run_into(call: LibraryCall, operands: Sequence[Any], result: Tensor) -> None:
+    """For one of `PRODUCTS`, of rows and a matrix. `result` is a matrix, or is contiguous."""
+    x, matrix, bias, *_ = (*operands, None)
+    factors = x.flatten(0, -2), matrix.t() if call.name == "linear" else matrix
+    with torch.no_grad(), torch._C._DisableAutocast():
+        if bias is None:
+            torch.mm(*factors, out=result.flatten(0, -2))
+        else:
+            torch.addmm(bias, *factors, out=result.flatten(0, -2))

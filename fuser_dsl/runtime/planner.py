@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from math import gcd
+from typing import Any, NamedTuple
 
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
@@ -27,12 +28,13 @@ from fuser_dsl.runtime.variants import Variant
 from fuser_dsl.runtime.views import Window
 
 Statements = Iterator[host.Statement]
+Varying = Callable[[Problem, Choice, Scheduler | None], Variant]
 
 
 @dataclass(frozen=True)
 class _Place:
     tensor: host.Tensor
-    layout: Layout | None  # None for a view, which no kernel reads
+    layout: Layout
     borrowed: bool = False  # its memory is an argument's
 
 
@@ -50,28 +52,28 @@ class Planner:
         self,
         problem: Problem,
         schedule: Schedule | None = None,
-        variant: Callable[[Problem, Choice, Scheduler | None], Variant] = variants.specialised,
+        variant: Varying = variants.specialised,
         copied: Collection[int] = (),  # inputs that kernels cannot read where they are
+        arguments: Sequence[host.Value] | None = None,  # if the program is a part of another
     ) -> None:
         self._problem, self._math, self._schedule = problem, problem.math, schedule
         self._variant, self._copied = variant, copied
-        self._scalars = {
-            x.value: host.Scalar(x.name, x.value.dtype)
-            for x in self._math.inputs
-            if isinstance(x, ScalarInput)
+        self._arguments = tuple(arguments or map(self._argument, self._math.inputs))
+        pairs: list[Any] = list(zip(self._math.inputs, self._arguments, strict=True))
+        self._scalars: dict[Expr, host.Scalar] = {
+            x.value: v for x, v in pairs if not isinstance(x, int)
         }
-        self._given = {number: self._tensor(Ref(number)) for number in problem.layouts}
+        self._given: dict[int, host.Tensor] = {x: v for x, v in pairs if isinstance(x, int)}
         self._places = {
             Ref(number): _Place(tensor, problem.layouts[number], borrowed=True)
             for number, tensor in self._given.items()
         }
-        self._arguments: tuple[host.Value, ...] = tuple(
-            self._given[x] if isinstance(x, int) else self._scalars[x.value]
-            for x in self._math.inputs
-        )
 
     def program(self) -> host.HostProgram:
         return host.HostProgram(self._arguments, tuple(self._statements()))
+
+    def _argument(self, x: int | ScalarInput) -> host.Value:
+        return self._tensor(Ref(x)) if isinstance(x, int) else host.Scalar(x.name, x.value.dtype)
 
     def _statements(self) -> Statements:
         for number in self._copied:
@@ -85,6 +87,7 @@ class Planner:
             choice = Choice(self._schedule, "manual", None, "manual", "")
             yield from self._launch(whole, self._kernel(self._problem, None, choice))
         yield from self._finish()
+        yield host.Return(self._returned())
 
     def _segmented(self) -> Statements:
         segmenter = Segmenter(self._problem)
@@ -106,12 +109,13 @@ class Planner:
                 for ref in sorted(part.group.outputs):
                     yield self._allocate(ref, self._packed_strides(ref))
             elif call := self._math.stages[ref.stage].library:
-                yield self._call(ref, call, part.cuts)
+                yield from self._library(ref, call, part.cuts)
             else:
                 yield self._view(ref, flow.windows[ref.stage])
             uses.subtract(part.group.reads)
             for ref in sorted(part.group.reads):
-                if not uses[ref] and ref not in kept and ref.stage not in self._given:
+                is_own = ref in self._places and ref.stage not in self._given
+                if is_own and not uses[ref] and ref not in kept:
                     yield host.Free(self._places.pop(ref).tensor)
 
     def _scheduled(self, segmenter: Segmenter) -> tuple[list[Part], dict[Group, _Kernel]]:
@@ -171,13 +175,15 @@ class Planner:
 
     def _view(self, ref: Ref, window: Window) -> host.View:
         base, tensor = self._places[window.base], self._tensor(ref)
-        self._places[ref] = _Place(tensor, None, base.borrowed)
+        start = gcd(base.layout.alignment, window.offset * tensor.dtype.itemsize)
+        layout = layouts.layout(tensor.shape, window.strides, start)
+        self._places[ref] = _Place(tensor, layout, base.borrowed)
         return host.View(tensor, base.tensor, window.strides, window.offset)
 
-    def _call(self, ref: Ref, call: LibraryCall, cuts: tuple[host.Cut, ...]) -> host.Call:
+    def _library(self, ref: Ref, call: LibraryCall, cuts: tuple[host.Cut, ...]) -> Statements:
         result = self._allocate(ref, self._packed_strides(ref))
         operands = tuple(map(self._operand, call.operands))
-        return host.Call(result.tensor, result.strides, call, operands, cuts)
+        yield host.Call(result.tensor, result.strides, call, operands, cuts)
 
     def _operand(self, x: Ref | Expr | None) -> host.Operand:
         """A scalar operand is a constant, an expression of sizes or a scalar input."""
@@ -194,11 +200,13 @@ class Planner:
         """Inputs are overwritten last, and only once nothing that is wanted shares their memory."""
         math = self._math
         for ref in wanted(math) if math.updates else ():
-            if self._places[ref].borrowed:
+            if ref in self._places and self._places[ref].borrowed:
                 yield from self._copy(ref)
         for number, ref in math.updates.items():
             yield host.Copy(self._given[number], self._places[ref].tensor)
-        yield host.Return(tuple(self._places[ref].tensor for ref in math.outputs))
+
+    def _returned(self) -> tuple[host.Tensor, ...]:
+        return tuple(self._places[ref].tensor for ref in self._math.outputs)
 
     def _copy(self, ref: Ref, order: Sequence[int] | None = None) -> Statements:
         """From here on, `ref` is a new tensor with the same elements."""

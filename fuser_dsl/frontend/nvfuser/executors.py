@@ -12,6 +12,7 @@ import torch
 
 from fuser_dsl.errors import FuserError, InputError
 from fuser_dsl.frontend.explain import Plan, explain
+from fuser_dsl.frontend.meshes import OutputSharding, output_shardings
 from fuser_dsl.frontend.nvfuser.fusion import Fusion, definition_of
 from fuser_dsl.runtime import binaries
 from fuser_dsl.runtime.arguments import Arguments, DeviceLike
@@ -67,6 +68,12 @@ class FusionExecutorCache:
         if (program := self._executor().latest) is None:
             raise FuserError("The fusion has not run yet. Use get_scheduled_ir(inputs).")
         return _scheduled_ir(Plan(program), tensor_transforms)
+
+    def get_output_shardings(self) -> list[OutputSharding]:
+        """For the last inputs that needed a new plan. A fusion with no mesh has none."""
+        if (problem := (executor := self._executor()).latest_problem) is None:
+            raise FuserError("The fusion has not run yet, and its shardings depend on sizes.")
+        return output_shardings(executor, problem)
 
 
 def _scheduled_ir(plan: Plan, with_loops: bool) -> str:

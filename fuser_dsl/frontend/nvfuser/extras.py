@@ -15,7 +15,7 @@ from fuser_dsl.frontend.nvfuser.executors import FusionExecutorCache, KernelExec
 from fuser_dsl.frontend.nvfuser.fusion import Fusion
 from fuser_dsl.frontend.nvfuser.options import check_options
 from fuser_dsl.runtime import reference
-from fuser_dsl.runtime.arguments import Arguments, DeviceLike, check, problem_for, running_device
+from fuser_dsl.runtime.arguments import Arguments, DeviceLike, check, running_device
 from fuser_dsl.runtime.comparison import mismatch
 from fuser_dsl.runtime.executor import Executor
 
@@ -109,9 +109,10 @@ class DefinitionExtras:
         math, args, native = executor.math, self._self._arguments(inputs, device), None
         check(math, args)
         device = running_device(math, args, device)
-        problem_for(math, args, device)  # bad sizes are refused before the reference meets them
+        executor.problem(args, device)  # bad sizes are refused before the reference meets them
         overwritten = [args[math.inputs.index(number)] for number in math.updates]
         if expected is None:
+            self._self._require_whole_inputs()
             shown = replace(math, outputs=(*math.outputs, *math.updates.values()), updates={})
             expected = reference.evaluate(shown, args, float64=True, device=device)
             native = reference.evaluate(shown, args, float64=False, device=device)

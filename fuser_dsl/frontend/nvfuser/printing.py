@@ -148,6 +148,7 @@ def tensor_text(tensor: TensorView) -> str:
         f"T{identity}{component}_{memory}_{_TYPES.get(dtype, f'{dtype.value}_t')}"
         + domain_text(tensor)
         + "".join(f" {name}( {position} )" for name, position in positions.items() if position)
+        + (f" (DeviceMesh{placed.mesh.tolist()})" if placed.mesh else "")
     )
 
 

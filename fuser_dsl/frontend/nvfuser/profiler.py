@@ -88,17 +88,17 @@ class PythonProfiler:
         self, executor: Executor, args: Arguments, device: DeviceLike | None
     ) -> list[torch.Tensor]:
         target = torch.device("cuda", device) if isinstance(device, int) else device
-        launches = [x for x in executor.program(args, target).body if isinstance(x, host.Launch)]
-        compile_times = list(map(_compile_ms, launches))
+        launches = executor.program(args, target).launches
+        alike = {launch.problem.signature: launch for launch in launches}
+        compile_ms = {signature: _compile_ms(launch) for signature, launch in alike.items()}
         with recording() as runs:
             start = time.perf_counter()
             outputs = executor(args, device)
             host_ms = 1000 * (time.perf_counter() - start)
         measured = [
-            _measured(number, launch, run.arguments, compile_ms)
-            for number, (launch, run, compile_ms) in enumerate(
-                zip(launches, runs, compile_times, strict=True)
-            )
+            _measured(number, alike[key], run.arguments, compile_ms.pop(key, 0.0))
+            for number, run in enumerate(runs)
+            for key in [run.problem.signature]
         ]
         moved = timing.traffic(args, ()), timing.traffic((), outputs)
         self._profiles.append(FusionProfile(len(self._profiles), host_ms, *moved, measured))

@@ -1,0 +1,122 @@
+"""Runs a fusion on PyTorch's `DTensor`s, whose placements become its schedule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fuser_dsl.errors import InputError
+from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.frontend.history import scheduling
+from fuser_dsl.frontend.meshes import OutputSharding, output_shardings
+from fuser_dsl.frontend.scheduling import IterDomain
+from fuser_dsl.frontend.tensor import TensorView
+from fuser_dsl.ir.mesh import Mesh
+from fuser_dsl.ir.schedule import ParallelType
+from fuser_dsl.primitives.meshes import mesh_of
+from fuser_dsl.runtime.executor import Executor
+from fuser_dsl.runtime.spreading.declarations import Declarations
+from fuser_dsl.runtime.spreading.shardings import Division, Sharding
+
+_KINDS = (ParallelType.mesh_y, ParallelType.mesh_x)  # of a mesh's dimensions, in PyTorch's order
+
+
+class _Prepared(NamedTuple):
+    definition: FusionDefinition
+    outputs: list[tuple[DeviceMesh, list[Placement]]]
+
+
+_prepared: WeakKeyDictionary[Executor, dict[object, _Prepared]] = WeakKeyDictionary()
+
+
+def execute(definition: FusionDefinition, inputs: Sequence[Any]) -> list[DTensor]:
+    if not isinstance(inputs, list | tuple) or not any(isinstance(x, DTensor) for x in inputs):
+        raise InputError(
+            "execute_with_dtensors: expected a list of arguments with a DTensor in it."
+        )
+    shards = [x.to_local() if isinstance(x, DTensor) else x for x in inputs]
+    known = _prepared.setdefault(definition._executor(), {})
+    key = tuple(
+        (x.device_mesh, x.placements, x.shape)
+        if isinstance(x, DTensor)
+        else getattr(x, "shape", None)
+        for x in inputs
+    )
+    if key not in known:
+        known[key] = _prepare(definition.copy(), inputs, shards)
+    results = zip(known[key].definition.execute(shards), known[key].outputs, strict=True)
+    return [DTensor.from_local(shard, *where) for shard, where in results]
+
+
+def _prepare(
+    definition: FusionDefinition, inputs: Sequence[Any], shards: Sequence[Any]
+) -> _Prepared:
+    meshes: dict[Mesh, DeviceMesh] = {}
+    flat = [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
+    with scheduling(definition._history):
+        for tv, given in zip(definition.fusion.inputs(), flat, strict=False):
+            if isinstance(given, DTensor) and isinstance(tv, TensorView) and tv.ndim == given.ndim:
+                meshes[_declare(tv, given)] = given.device_mesh
+    executor = definition._executor()
+    problem = executor.problem(definition._arguments(shards, fresh_seed=False))
+    outputs = zip(definition.fusion.outputs(), output_shardings(executor, problem), strict=True)
+    return _Prepared(definition, [_placed(tv.name, sharding, meshes) for tv, sharding in outputs])
+
+
+def _declare(tv: TensorView, given: DTensor) -> Mesh:
+    """Shards `tv` as `given` is, or checks that the schedule does."""
+    mesh, kinds = mesh_of(given.device_mesh.mesh), _KINDS[-given.device_mesh.ndim :]
+    wanted = Sharding(mesh)
+    for kind, placement, count in zip(
+        kinds, given.placements, given.device_mesh.shape, strict=True
+    ):
+        if type(placement) is Shard:
+            axis = placement.dim % given.ndim
+            wanted = wanted.plus(Division(kind, axis, wanted.pieces(axis), count))
+            if given.size(axis) % wanted.pieces(axis):
+                raise InputError(
+                    f"{tv.name}: {wanted.pieces(axis)} devices do not divide the size {given.size(axis)}."
+                )
+        elif not placement.is_replicate():
+            raise InputError(
+                f"{tv.name} is placed as {placement!r}. Redistribute it to Shard or Replicate."
+            )
+    declared = Declarations(tv._history.schedule).sharding(tv._number, given.shape)
+    if declared.mesh is None:
+        tv.set_device_mesh(mesh)
+        rest = dict(enumerate(tv._stage.axes))
+        for kind, axis, _, count in wanted.ordered:
+            place = tv._axis(IterDomain(tv, rest[axis]))
+            rest[axis] = tv.outer_split(place, count).parallelize(place, kind).axis(place + 1).term
+    elif (declared.mesh, declared.over_mesh) != (mesh, wanted.over_mesh):
+        raise InputError(
+            f"{tv.name} is placed as {given.placements} on the mesh {mesh}, but is scheduled "
+            f"as {tv}. Redistribute it, or leave it unscheduled."
+        )
+    return mesh
+
+
+def _placed(
+    name: str, sharding: OutputSharding, meshes: dict[Mesh, DeviceMesh]
+) -> tuple[DeviceMesh, list[Placement]]:
+    mesh = meshes.get(sharding.mesh or next(iter(meshes)))
+    if mesh is None:
+        raise InputError(
+            f"{name} is on the mesh {sharding.mesh}, which no input has."
+        )
+    placements: list[Placement] = []
+    said = Sharding()
+    for kind, count in zip(_KINDS[-mesh.ndim :], mesh.shape, strict=True):
+        axis = sharding.axis_sharded_on(kind)
+        placements.append(Replicate() if axis < 0 else Shard(axis))
+        said = said if axis < 0 else said.plus(Division(kind, axis, said.pieces(axis), count))
+    if said.divisions != set(sharding._divisions):
+        raise InputError(
+            f"The shards of {name} are interleaved, which a DTensor's placements cannot say. "
+            f"Give it a mesh and a sharding of its own."
+        )
+    return mesh, placements
