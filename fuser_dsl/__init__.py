@@ -2,9 +2,15 @@
 
 import sys
 
-from fuser_dsl import fusion, idm, pytorch_utils
+from fuser_dsl import fusion, host, idm, multidevice, pytorch_utils
 from fuser_dsl._bench import bench
-from fuser_dsl.errors import DefinitionError, FuserError, InputError, ScheduleError
+from fuser_dsl.errors import (
+    CommunicationError,
+    DefinitionError,
+    FuserError,
+    InputError,
+    ScheduleError,
+)
 from fuser_dsl.frontend import ops, schedule
 from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.frontend.inputs import compute_tensor_descriptor
@@ -33,6 +39,7 @@ from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.idm import IdMappingMode
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
+from fuser_dsl.multidevice import CommunicatorBackend, execute_with_dtensors
 from fuser_dsl.pytorch.fused import fuse
 from fuser_dsl.pytorch.naming import named
 from fuser_dsl.runtime.stats import stats
@@ -40,6 +47,8 @@ from fuser_dsl.runtime.stats import stats
 __all__ = [
     "BroadcastOp",
     "CacheOp",
+    "CommunicationError",
+    "CommunicatorBackend",
     "CompileParams",
     "DataType",
     "DefinitionError",
@@ -70,11 +79,14 @@ __all__ = [
     "TensorViewBuilder",
     "bench",
     "compute_tensor_descriptor",
+    "execute_with_dtensors",
     "fuse",
     "fusion",
     "get_fusion_profile",
     "get_val_tolerances",
+    "host",
     "idm",
+    "multidevice",
     "named",
     "ops",
     "pytorch_utils",

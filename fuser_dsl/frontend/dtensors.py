@@ -79,7 +79,8 @@ def _declare(tv: TensorView, given: DTensor) -> Mesh:
             wanted = wanted.plus(Division(kind, axis, wanted.pieces(axis), count))
             if given.size(axis) % wanted.pieces(axis):
                 raise InputError(
-                    f"{tv.name}: {wanted.pieces(axis)} devices do not divide the size {given.size(axis)}."
+                    f"{tv.name}: {wanted.pieces(axis)} devices do not divide the size "
+                    f"{given.size(axis)}."
                 )
         elif not placement.is_replicate():
             raise InputError(
@@ -88,7 +89,7 @@ def _declare(tv: TensorView, given: DTensor) -> Mesh:
     declared = Declarations(tv._history.schedule).sharding(tv._number, given.shape)
     if declared.mesh is None:
         tv.set_device_mesh(mesh)
-        rest = dict(enumerate(tv._stage.axes))
+        rest = dict(enumerate(tv._scheduled.axes))
         for kind, axis, _, count in wanted.ordered:
             place = tv._axis(IterDomain(tv, rest[axis]))
             rest[axis] = tv.outer_split(place, count).parallelize(place, kind).axis(place + 1).term
@@ -105,9 +106,7 @@ def _placed(
 ) -> tuple[DeviceMesh, list[Placement]]:
     mesh = meshes.get(sharding.mesh or next(iter(meshes)))
     if mesh is None:
-        raise InputError(
-            f"{name} is on the mesh {sharding.mesh}, which no input has."
-        )
+        raise InputError(f"{name} is on the mesh {sharding.mesh}, which no input has.")
     placements: list[Placement] = []
     said = Sharding()
     for kind, count in zip(_KINDS[-mesh.ndim :], mesh.shape, strict=True):

@@ -103,5 +103,6 @@ def output_shardings(executor: Executor, problem: Problem) -> list[OutputShardin
     results = Propagation(problem, executor.spread.shardings(problem)).results
     found = (results[ref.stage] for ref in problem.math.outputs)
     return [
-        OutputSharding(DeviceMesh(x.mesh.tolist()) if x.mesh else None, tuple(x.over_mesh)) for x in found
+        OutputSharding(DeviceMesh(x.mesh.tolist()) if x.mesh else None, tuple(x.over_mesh))
+        for x in found
     ]

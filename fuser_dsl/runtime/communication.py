@@ -64,7 +64,9 @@ def start(timeout: float = TIMEOUT_SECONDS) -> None:
     if dist.is_initialized():
         return
     alone: Any = (
-        {} if "RANK" in os.environ else {"store": torch._C._distributed_c10d.HashStore(), "rank": 0, "world_size": 1}
+        {}
+        if "RANK" in os.environ
+        else {"store": torch._C._distributed_c10d.HashStore(), "rank": 0, "world_size": 1}
     )
     backend = "gloo"
     if torch.cuda.is_available():

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
+from support.pages import ROOT, examples
 from support.spreading import Drawn, kernels_interpreted
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -227,6 +228,11 @@ def a_program_by_hand():
         torch.testing.assert_close(direct, each[RANK - 1])
 
 
+def the_example_in_the_manual():
+    with communicating(allreduce=1):
+        exec(examples(ROOT / "docs" / "devices.md")[0], {})
+
+
 def random_shardings():
     with kernels_interpreted():
         for seed in range(int(sys.argv[1])):
@@ -237,7 +243,7 @@ def random_shardings():
 CASES = [
     *(each_collective, tensor_parallel_mlp, sequence_parallel_layer_norm, attention_by_heads),
     *(allgather_then_matmul, matmul_then_reduce_scatter, reductions_keep_their_meaning),
-    *(updates_in_place, dtensors, a_program_by_hand, random_shardings),
+    *(updates_in_place, dtensors, a_program_by_hand, the_example_in_the_manual, random_shardings),
 ]
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from fuser_dsl import DefinitionError, FusionDefinition, InputError, host, ops
 
@@ -41,7 +40,9 @@ def test_loops_branches_streams_and_kernels(device):
 
     a, b = torch.randn(3, 3, 5, device=device).permute(2, 0, 1), torch.randn(3, 3, device=device)
     chunks = [row * (i + 0.5) for i, row in enumerate(a)]
-    expected = [2 * (c @ b.T).cumsum(0).softmax(1).T if i % 2 else c @ b for i, c in enumerate(chunks)]
+    expected = [
+        2 * (c @ b.T).cumsum(0).softmax(1).T if i % 2 else c @ b for i, c in enumerate(chunks)
+    ]
     assert program.can_run() == (True, "")
     torch.testing.assert_close(program.run([a, b, 5])[0], torch.stack(expected).flatten(1))
     assert "  for i in range(scalar):\n    switch to streams[i % 2]\n" in str(program)
@@ -58,11 +59,8 @@ def test_collectives_with_one_rank(device):
     program.wait(*results)
     program.output(*results)
     values = torch.arange(5, device=device)[None]
-    try:
-        outputs = program.run([values.short(), values.bfloat16()])
-        assert [y.flatten().tolist() for y in outputs] == [[0, 1, 2, 3, 4]] * 8
-    finally:
-        dist.destroy_process_group()
+    outputs = program.run([values.short(), values.bfloat16()])
+    assert [y.flatten().tolist() for y in outputs] == [[0, 1, 2, 3, 4]] * 8
 
 
 def test_it_says_why_it_cannot_run():

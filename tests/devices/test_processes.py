@@ -38,13 +38,6 @@ def test_sharded_fusions_equal_one_device(processes, seeds):
     assert sorted(re.findall(r"rank (\d) passed", output)) == list(map(str, range(processes)))
 
 
-def test_the_example_in_the_manual_runs_under_torchrun(tmp_path):
-    page = (ROOT / "docs" / "devices.md").read_text()
-    script = tmp_path / "mlp.py"
-    script.write_text(re.search(r"```python\n(# mlp.py.*?)```", page, re.DOTALL)[1])
-    assert torchrun(2, script).count("['allreduce']") == 2
-
-
 ABANDONED = """
 import datetime, os, sys, torch
 from fuser_dsl import CommunicationError, FusionDefinition, multidevice, ops
@@ -77,7 +70,10 @@ def test_a_rank_that_dies_or_freezes_fails_the_others(fate):
     command = [sys.executable, "-c", ABANDONED, str(int(getattr(signal, fate)))]
     survivor, other = (
         subprocess.Popen(
-            command, env=environment(RANK=rank, WORLD_SIZE="2", **place), stdout=subprocess.PIPE, text=True
+            command,
+            env=environment(RANK=rank, WORLD_SIZE="2", **place),
+            stdout=subprocess.PIPE,
+            text=True,
         )
         for rank in "01"
     )

@@ -12,13 +12,6 @@ from fuser_dsl.multidevice import Communicator, DeviceMesh, shard_tensor
 MESH = DeviceMesh([0, 1])
 
 
-@pytest.fixture(autouse=True)
-def no_group_is_left():
-    yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
 def row_sum(shape=(-1, -1)):
     with FusionDefinition() as fd:
         fd.add_output(ops.sum(fd.define_tensor(shape, name="x"), [1]).named("total"))
@@ -32,21 +25,83 @@ def shard(tv, axis, count=2, mesh=MESH):
 @pytest.mark.parametrize(
     ("shape", "schedule", "given", "error", "message"),
     [
-        ((-1, -1), lambda x, _: shard(x, 0, 4, range(4)), (2, 3), InputError, "needs 4 processes, and the world has 2"),
-        ((5, 3), lambda x, _: shard(x, 0), (2, 3), InputError, "size 5, which 2 devices do not divide"),
-        ((8, 3), lambda x, _: shard(x, 0), (8, 3), InputError, "a shard has 4 of its 8 elements, but got 8"),
-        ((8, 3), lambda x, _: shard(x, 0), (4, 2), InputError, "expected size 3 in axis 1, but got 2"),
+        (
+            (-1, -1),
+            lambda x, _: shard(x, 0, 4, range(4)),
+            (2, 3),
+            InputError,
+            "needs 4 processes, and the world has 2",
+        ),
+        (
+            (5, 3),
+            lambda x, _: shard(x, 0),
+            (2, 3),
+            InputError,
+            "size 5, which 2 devices do not divide",
+        ),
+        (
+            (8, 3),
+            lambda x, _: shard(x, 0),
+            (8, 3),
+            InputError,
+            "a shard has 4 of its 8 elements, but got 8",
+        ),
+        (
+            (8, 3),
+            lambda x, _: shard(x, 0),
+            (4, 2),
+            InputError,
+            "expected size 3 in axis 1, but got 2",
+        ),
         ((-1, -1), lambda x, y: shard(y, 0), (5, 3), InputError, "2 does not divide the size 5"),
-        ((-1, -1), lambda x, y: y.split(0, 2).parallelize(0, "stream"), (5, 3), InputError, "2 does not divide the size 5"),
-        ((-1, -1), lambda x, _: shard(x, 0, 4), (4, 3), ScheduleError, r"that of the mesh \[0, 1\], 2, and it is 4"),
-        ((-1, -1), lambda x, _: x.parallelize(0, "mesh_x"), (1, 3), ScheduleError, "Give it one with set_device_mesh"),
-        ((-1, -1), lambda x, _: x.set_device_mesh(MESH).parallelize(0, "mesh_y"), (1, 3), ScheduleError, "has one dimension"),
-        ((-1, -1), lambda x, y: y.parallelize(1, "stream"), (4, 3), ScheduleError, "it is a reduction"),
+        (
+            (-1, -1),
+            lambda x, y: y.split(0, 2).parallelize(0, "stream"),
+            (5, 3),
+            InputError,
+            "2 does not divide the size 5",
+        ),
+        (
+            (-1, -1),
+            lambda x, _: shard(x, 0, 4),
+            (4, 3),
+            ScheduleError,
+            r"that of the mesh \[0, 1\], 2, and it is 4",
+        ),
+        (
+            (-1, -1),
+            lambda x, _: x.parallelize(0, "mesh_x"),
+            (1, 3),
+            ScheduleError,
+            "Give it one with set_device_mesh",
+        ),
+        (
+            (-1, -1),
+            lambda x, _: x.set_device_mesh(MESH).parallelize(0, "mesh_y"),
+            (1, 3),
+            ScheduleError,
+            "has one dimension",
+        ),
+        (
+            (-1, -1),
+            lambda x, y: y.parallelize(1, "stream"),
+            (4, 3),
+            ScheduleError,
+            "it is a reduction",
+        ),
         ((-1, -1), lambda x, _: shard(x.merge(0), 0), (4, 3), ScheduleError, "not a merge"),
-        ((-1, -1), lambda x, y: shard(y, 0).parallelize(1, "grid_x"), (4, 3), ScheduleError, "its kernels are scheduled for you"),
+        (
+            (-1, -1),
+            lambda x, y: shard(y, 0).parallelize(1, "grid_x"),
+            (4, 3),
+            ScheduleError,
+            "its kernels are scheduled for you",
+        ),
     ],
 )
-def test_mistakes_are_refused_before_any_communication(shape, schedule, given, error, message, monkeypatch):
+def test_mistakes_are_refused_before_any_communication(
+    shape, schedule, given, error, message, monkeypatch
+):
     monkeypatch.setenv("WORLD_SIZE", "2")
     fd = row_sum(shape)
     schedule(fd["x"], fd["total"])

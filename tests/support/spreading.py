@@ -18,7 +18,16 @@ SIZES = (4, 8, 8, 16, 12)
 MESHES = {
     1: [[0], [[0]]],
     2: [[0, 1], [0, 1], [1, 0], [0], [1], [[0], [1]]],
-    4: [[0, 1, 2, 3], [[0, 1], [2, 3]], [[3, 1], [0, 2]], [2, 0, 3, 1], [0, 1], [3, 2], [1, 2], [2]],
+    4: [
+        [0, 1, 2, 3],
+        [[0, 1], [2, 3]],
+        [[3, 1], [0, 2]],
+        [2, 0, 3, 1],
+        [0, 1],
+        [3, 2],
+        [1, 2],
+        [2],
+    ],
 }
 
 
@@ -98,8 +107,12 @@ class Drawn:
         return tv
 
     def spread(self, tv, mesh):
-        """Splits the outermost part off a free axis for each binding, now and then after a spare."""
-        counts = {"stream": self.random.choice([2, 2, 4])} if self.random.random() < 0.3 or not mesh else {}
+        """Splits the outer part off a free axis for each binding, now and then after a spare."""
+        counts = (
+            {"stream": self.random.choice([2, 2, 4])}
+            if self.random.random() < 0.3 or not mesh
+            else {}
+        )
         if mesh:
             tv.set_device_mesh(mesh)
             shape = meshes.DeviceMesh(mesh).shape
@@ -130,7 +143,9 @@ class Drawn:
                 if communication.rank() not in sharding.mesh:
                     assert got.numel() == 0
                     continue
-                whole = meshes._shard(whole, Sharding(sharding.mesh, frozenset(sharding._divisions)))
+                whole = meshes._shard(
+                    whole, Sharding(sharding.mesh, frozenset(sharding._divisions))
+                )
             torch.testing.assert_close(got.cpu(), whole, rtol=1e-6, atol=1e-6)
 
 

@@ -96,8 +96,8 @@ class Declarations:
                         f"{where} has size {whole}, which {pieces} devices do not divide."
                     )
                 raise InputError(
-                    f"{where} is sharded over {pieces} devices, so a shard has {whole // pieces} of "
-                    f"its {whole} elements, but got {given}. multidevice.shard_tensor cuts one."
+                    f"{where} is sharded over {pieces} devices, so a shard has {whole // pieces} "
+                    f"of its {whole} elements, but got {given}. multidevice.shard_tensor cuts one."
                 )
             shape.append(given * pieces)
         return shape

@@ -74,7 +74,7 @@ class Propagation:
         self.work[number] = self.work[number].adopting(admitted)
 
     def _leading(self, number: int) -> list[Expr]:
-        """The reads, in the order in which they get their way. In a product, the weight is first."""
+        """The reads, in the order in which they get their way. A product's weight is first."""
         access = self.accesses[number]
         call, reads = access.stage.library, list(access.reads)
         return [*reads[1::-1], *reads[2:]] if call and call.name in PRODUCTS else reads
