@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from itertools import pairwise
 
 from fuser_dsl.display.graph import Graph, Node
-from fuser_dsl.display.layout import GAP, Place, layered
+from fuser_dsl.display.layout import Place, layered
 from fuser_dsl.display.markup import GREY, INK, Bundle
 
 MOST_NODES = 200
-_HEIGHT, _MARGIN, _LETTER, _LEGEND_ROW = 34, 4, 7.3, 22
+_HEIGHT, _LAYER, _MARGIN, _LETTER, _LEGEND_ROW = 34, 58, 4, 7.3, 22
 
 Point = tuple[float, float]
 
@@ -22,15 +22,16 @@ def picture(graph: Graph) -> Bundle:
     if not 0 < len(graph.nodes) <= MOST_NODES or find_spec("fast_sugiyama") is None:
         return {}
     layout = layered({node: _width(node) for node in graph.nodes})
-    centres = {node: _point(layout.centres[node]) for node in graph.nodes}
-    width = layout.width + 2 * _MARGIN
+    top = _MARGIN + len(graph.legend) * _LEGEND_ROW + _MARGIN * bool(graph.legend)
+
+    def point(place: Place) -> Point:
+        return _MARGIN + place.x, top + _HEIGHT / 2 + place.layer * _LAYER
+
+    centres = {node: point(layout.centres[node]) for node in graph.nodes}
+    width = max(layout.width, _legend_width(graph)) + 2 * _MARGIN
     height = max(y for _, y in centres.values()) + _HEIGHT / 2 + _MARGIN
-    parts = [_arrow([*map(_point, route)]) for route in layout.routes]
+    parts = [*_legend(graph), *(_arrow([*map(point, route)]) for route in layout.routes)]
     parts += [_node(node, *centre) for node, centre in centres.items()]
-    if graph.legend:
-        parts += _legend(graph, width + GAP)
-        width += GAP + _legend_width(graph) + _MARGIN
-        height = max(height, len(graph.legend) * _LEGEND_ROW + 2 * _MARGIN)
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height:.0f}" '
         f'viewBox="0 0 {width:.0f} {height:.0f}" font-family="monospace" font-size="12" '
@@ -39,10 +40,6 @@ def picture(graph: Graph) -> Bundle:
         f"{''.join(parts)}</svg>"
     )
     return {"image/svg+xml": svg}
-
-
-def _point(place: Place) -> Point:
-    return _MARGIN + place.x, _MARGIN + _HEIGHT / 2 + place.layer * (_HEIGHT + GAP)
 
 
 def _width(node: Node) -> float:
@@ -67,11 +64,12 @@ def _node(node: Node, x: float, y: float) -> str:
 
 
 def _legend_width(graph: Graph) -> float:
-    return _LETTER * max(len(text) for _, text in graph.legend) + 16
+    return _LETTER * max((len(text) for _, text in graph.legend), default=0) + 16
 
 
-def _legend(graph: Graph, x: float) -> Iterator[str]:
-    width = _legend_width(graph)
+def _legend(graph: Graph) -> Iterator[str]:
+    """It stands above the graph, where a wide one cannot push it out of sight."""
+    x, width = _MARGIN, _legend_width(graph)
     for row, (colour, text) in enumerate(graph.legend):
         y = _MARGIN + row * _LEGEND_ROW
         yield (

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fuser_dsl.display.graph import Node
 
-GAP = 18  # between two boxes of a layer
+_GAP = 18  # between two boxes of a layer
 
 
 class Place(NamedTuple):
@@ -36,7 +36,7 @@ def layered(widths: Mapping[Node, float]) -> Layout:
     for part in _parts(widths):
         halves = {v: widths[v] / 2 if isinstance(v, Node) else 0 for v in part.positions}
         levels = sorted({y for _, y in part.positions.values()}, reverse=True)
-        start = layout.width + GAP * bool(layout.centres)
+        start = layout.width + _GAP * bool(layout.centres)
         shift = start - min(x - halves[v] for v, (x, _) in part.positions.items())
         places = {v: Place(x + shift, levels.index(y)) for v, (x, y) in part.positions.items()}
         layout.width = max(place.x + halves[v] for v, place in places.items())
@@ -53,7 +53,7 @@ def _parts(widths: Mapping[Node, float]) -> list[_Part]:
     numbers = {node: number for number, node in enumerate(linked)}
     nodes: dict[int | str, Node] = dict(enumerate(linked))
     # It takes all boxes to be one size, and lets an arrow pass at half of their distance.
-    spacing = max(widths.values()) + GAP
+    spacing = max(widths.values()) + _GAP
     found = from_edges([(numbers[a], numbers[b]) for a, b in edges], vertex_spacing=spacing)
     parts = [
         _Part(
