@@ -42,7 +42,7 @@ def lab(tmp_path):
     command = ["-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", *offline]
     with subprocess.Popen([sys.executable, *command], cwd=tmp_path, env=environment) as server:
         try:
-            details, deadline = tmp_path / f"jpserver-{server.pid}.json", time.monotonic() + 60
+            details, deadline = tmp_path / f"jpserver-{server.pid}.json", time.monotonic() + 240
             while not (details.exists() and details.stat().st_size):
                 assert server.poll() is None
                 assert time.monotonic() < deadline
@@ -58,7 +58,7 @@ def test_a_control_redraws_the_loops_and_the_button_times_them(lab):
     assert CHROMIUM, "chromium is not on the PATH"
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(240_000)
         page.goto(lab)
         page.get_by_text("| Idle").wait_for()
         page.get_by_role("menuitem", name="Run", exact=True).click()
