@@ -1,4 +1,4 @@
-"""Which candidate to time next. Optuna proposes, and the cost model picks among the proposals.
+"""Which candidate to time next. The cost model picks among Optuna's proposals and others.
 
 A search measures nothing itself, so the same code drives real workers and replays saved timings.
 """
@@ -11,21 +11,28 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import inf, log
+from typing import NamedTuple
 
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import TrialState
+from optuna.trial import TrialState, create_trial
 
 from fuser_dsl import ScheduleError
 from fuser_dsl.runtime.store_records import Point, Trial
 from tuning.model import CostModel
 from tuning.spaces import Candidate, Space
 
-BREADTH = 8  # new proposals lowered for each candidate that is timed, if time allows
+BREADTH = 4  # proposals lowered for each candidate that is timed: the search's main cost
 LEADERS = 2  # how many of the best trials have their neighbours proposed
+NEAR_TURNS = 2  # neighbours proposed for each far point
 FAILED = 10.0  # Optuna minimises log seconds, and is told this of a failure
 
 Position = tuple[int, ...]  # for each knob, the number of its value
+
+
+class _Proposal(NamedTuple):
+    position: Position
+    asked: optuna.Trial | None = None  # if it is Optuna's, which then waits to be told
 
 
 class Search:
@@ -44,7 +51,7 @@ class Search:
         self._study = _study(seed)
         self._visited: set[Position] = set()
         self._digests: set[str] = set()
-        self._proposed: dict[Candidate, optuna.Trial] = {}
+        self._proposed: dict[Candidate, _Proposal] = {}
         self._waiting: list[Candidate] = []
         self._trials: list[Trial] = []
         self.illegal = self.duplicates = 0
@@ -54,7 +61,7 @@ class Search:
         position = self._position(trial.params)
         if position not in self._visited:
             self._visited.add(position)
-            self._study.tell(self._ask(position)[1], _objective(trial))
+            self._report(_Proposal(position), trial)
         if trial.features:
             self._trials.append(trial)
             with suppress(ScheduleError):
@@ -66,12 +73,12 @@ class Search:
         Once it has a choice, it looks for more for at most `patience` seconds.
         """
         while self._starts:
-            if start := self._lowered(*self._ask(self._position(self._starts.pop(0)))):
+            if start := self._lowered(_Proposal(self._position(self._starts.pop(0)))):
                 return start
         hurry = time.monotonic() + patience
         wanted = len(self._waiting) + (BREADTH if self._model else 1)
-        for position, trial in self._proposals():
-            if candidate := self._lowered(position, trial):
+        for proposal in self._proposals():
+            if candidate := self._lowered(proposal):
                 self._waiting.append(candidate)
             now, found = time.monotonic(), len(self._waiting)
             if found >= wanted or now > deadline or (found > 1 and now > hurry):
@@ -84,22 +91,34 @@ class Search:
         return self._waiting.pop(int(scores.argmax()))
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
-        self._study.tell(self._proposed.pop(candidate), _objective(trial))
+        self._report(self._proposed.pop(candidate), trial)
         self._trials.append(trial)
 
-    def _proposals(self) -> Iterator[tuple[Position, optuna.Trial]]:
-        """Optuna's, in turn with the neighbours of the leaders, until every point is visited."""
-        neighbours = self._neighbours() if self._model else iter(())
+    def _proposals(self) -> Iterator[_Proposal]:
+        """Optuna's, then the leaders' neighbours in turn with far points, until none is left."""
+        while proposal := self._suggestion():
+            yield proposal
+            if self._model:
+                break
+        neighbours = self._neighbours()
         while True:
-            if (position := next(neighbours, None)) is not None:
-                yield self._ask(position)
-            position, trial = self._ask()
-            if position in self._visited:  # a small space makes any sampler repeat itself
-                self._study.tell(trial, state=TrialState.FAIL)
-                if (other := self._unvisited_near(position)) is None:
-                    return
-                position, trial = self._ask(other)
-            yield position, trial
+            for position in itertools.islice(neighbours, NEAR_TURNS):
+                yield _Proposal(position)
+            anywhere = tuple(map(self._random.randrange, self._counts()))
+            if (far := self._unvisited_near(anywhere)) is None:
+                return
+            yield _Proposal(far)
+
+    def _suggestion(self) -> _Proposal | None:
+        asked = self._study.ask(ranges := self._ranges())
+        params = asked.params
+        if (position := tuple(params[name] for name in ranges)) not in self._visited:
+            return _Proposal(position, asked)
+        self._study.tell(
+            asked, state=TrialState.FAIL
+        )  # any sampler repeats itself in a small space
+        other = self._unvisited_near(position)
+        return None if other is None else _Proposal(other)
 
     def _neighbours(self) -> Iterator[Position]:
         """The unvisited points that differ from a leader in one knob, small turns first."""
@@ -114,6 +133,8 @@ class Search:
                     yield position
 
     def _unvisited_near(self, start: Position) -> Position | None:
+        if start not in self._visited:
+            return start
         counts, walk = self._counts(), list(start)
         for _ in range(8 * len(counts)):
             knob = self._random.randrange(len(counts))
@@ -124,9 +145,9 @@ class Search:
             (p for p in itertools.product(*map(range, counts)) if p not in self._visited), None
         )
 
-    def _lowered(self, position: Position, trial: optuna.Trial) -> Candidate | None:
-        """The candidate at `position`, unless it is illegal or makes a kernel seen before."""
-        candidate = None
+    def _lowered(self, proposal: _Proposal) -> Candidate | None:
+        """Its candidate, unless it is illegal or makes a kernel seen before."""
+        position, candidate = proposal.position, None
         if position not in self._visited:
             self._visited.add(position)
             knobs = self._space.knobs.items()
@@ -138,23 +159,27 @@ class Search:
                 self._refused(point, error)
         if candidate is None or candidate.digest in self._digests:
             self.duplicates += candidate is not None
-            self._study.tell(trial, state=TrialState.FAIL)
+            if proposal.asked:
+                self._study.tell(proposal.asked, state=TrialState.FAIL)
             return None
         self._digests.add(candidate.digest)
-        self._proposed[candidate] = trial
+        self._proposed[candidate] = proposal
         return candidate
 
-    def _ask(self, position: Position | None = None) -> tuple[Position, optuna.Trial]:
-        """Opens a trial of the study, at `position` or where the sampler likes."""
-        counts = dict(zip(self._space.knobs, self._counts(), strict=True))
-        if position is not None:
-            self._study.enqueue_trial(dict(zip(counts, position, strict=False)))
-        ranges: dict[str, BaseDistribution] = {
-            name: IntDistribution(0, count - 1) for name, count in counts.items()
-        }
-        trial = self._study.ask(ranges)
-        params = trial.params
-        return tuple(params[name] for name in counts), trial
+    def _report(self, proposal: _Proposal, trial: Trial) -> None:
+        """Optuna learns of every trial, whoever proposed it."""
+        value = log(trial.seconds) if trial.seconds else FAILED
+        if proposal.asked:
+            self._study.tell(proposal.asked, value)
+        else:
+            known = len(proposal.position)  # a hand schedule may have shown more knobs since
+            ranges = dict(itertools.islice(self._ranges().items(), known))
+            params = dict(zip(ranges, proposal.position, strict=True))
+            self._study.add_trial(create_trial(params=params, distributions=ranges, value=value))
+
+    def _ranges(self) -> dict[str, BaseDistribution]:
+        knobs = self._space.knobs
+        return {name: IntDistribution(0, len(values) - 1) for name, values in knobs.items()}
 
     def _counts(self) -> list[int]:
         return [len(values) for values in self._space.knobs.values()]
@@ -172,10 +197,6 @@ def _closest(values: Sequence[object], wanted: object, default: object) -> int:
     if min(gaps) < inf:
         return gaps.index(min(gaps))
     return values.index(default) if default in values else 0
-
-
-def _objective(trial: Trial) -> float:
-    return log(trial.seconds) if trial.seconds else FAILED
 
 
 def _study(seed: int) -> optuna.Study:
