@@ -27,6 +27,7 @@ class Crew:
         self._turns = count()
         self._threads = {w: ThreadPoolExecutor(1) for w in (*workers.builders, *workers.timers)}
         self._calls: list[Future[Any]] = []
+        self._hung: set[Worker] = set()  # stopped in their last call, and slow to start again
 
     @property
     def width(self) -> int:
@@ -81,8 +82,13 @@ class Crew:
         worker = members[turn % len(members)]
 
         def work() -> Any:
+            self._hung.discard(worker)
             try:
                 return _call(worker, *call)
+            except Failure as failure:
+                if failure.cause == "hang":
+                    self._hung.add(worker)
+                raise
             except Gone:
                 if worker in team:
                     team.remove(worker)
@@ -92,8 +98,13 @@ class Crew:
         return future
 
     def _settle(self) -> None:
+        """Waits for every call. A timer that hung gives way to a builder, if it is one itself."""
         wait(self._calls)
         self._calls.clear()
+        spares = (w for w in self._builders if w not in self._hung and w not in self._timers)
+        for number, timer in enumerate(self._timers):
+            if timer in self._hung and timer in self._builders:
+                self._timers[number] = next(spares, timer)
 
 
 @contextmanager

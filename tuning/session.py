@@ -27,6 +27,7 @@ FEWEST_TRIALS = 4  # for the kernel with most to gain, however short the budget
 NEAR_STARTS = 2
 FINALISTS = 3
 LEAST_GAIN = 0.01  # a smaller one counts as noise, however steady the clock
+SHORTEST_CUT = 1.0  # seconds that a compile gets, however near the deadline
 SLACK, SHORTEST_TIMEOUT = 10, 10.0  # a call may take 10 times as long as the heuristic's, or 10 s
 
 
@@ -127,13 +128,14 @@ class _KernelSearch:
             search.remember(trial)
         return search
 
-    def _explore(self, search: Search, deadline: float, fewest: int) -> str:
-        """Times batches until one would end past the deadline. Says why it stopped."""
+    def _explore(self, search: Search, closing: float, fewest: int) -> str:
+        """Times batches until one would end past `closing`. Says why it stopped."""
         most = self._settings.trials or inf
         each = self._baseline.wall_seconds + self._baseline.build_seconds
         pace = 2 * each  # the seconds that one more candidate takes, proposing included
         while True:
             started, done = time.monotonic(), sum(bool(t.features) for t in self._trials)
+            deadline = closing - self._leader_build_seconds()  # the winner is compiled once more
             # A hand schedule has no heuristic to fall back on: go on until some setting works.
             owed = max(fewest - done, 0 if any(t.seconds for t in self._trials) else 1)
             affordable = max(owed, (deadline - started) / pace)
@@ -141,15 +143,30 @@ class _KernelSearch:
                 return "budget spent"
             # Choosing may take as long as measuring. With no deadline, it is never hurried.
             patience = each if deadline < inf else inf
-            batch = []
+            timeout, batch = self._compile_limit(deadline - started, bool(owed)), []
             for _ in range(size):
                 if candidate := search.ask(patience, inf if owed else deadline):
-                    problem, timeout = self._task.problem, self._build_timeout
-                    batch.append((candidate, self._crew.build(problem, candidate.steps, timeout)))
+                    building = self._crew.build(self._task.problem, candidate.steps, timeout)
+                    batch.append((candidate, building))
             if not batch:
                 return "space exhausted" if owed or time.monotonic() < deadline else "budget spent"
-            self._measure(search, [(candidate, outcome(build)) for candidate, build in batch])
+            builds = [(candidate, outcome(building)) for candidate, building in batch]
+            if timeout < SHORTEST_TIMEOUT:  # the budget's fault, so a later search may try again
+                builds = [(candidate, build) for candidate, build in builds if not _hung(build)]
+            self._measure(search, builds)
             pace = min(2 * pace, (time.monotonic() - started) / len(batch))
+
+    def _compile_limit(self, seconds_left: float, is_owed: bool) -> float:
+        """Half of what is left, since a candidate that wins is compiled twice."""
+        affordable = seconds_left / 2 + 2 * self._baseline.build_seconds
+        return min(
+            self._build_timeout, max(affordable, SHORTEST_TIMEOUT if is_owed else SHORTEST_CUT)
+        )
+
+    def _leader_build_seconds(self) -> float:
+        leader = min(self._trials, key=lambda trial: trial.seconds or inf, default=None)
+        built = self._built.get(_label(leader.params)) if leader else None
+        return built[1].build_seconds if built else 0
 
     def _measure(self, search: Search, batch: list[tuple[Candidate, Binary | Failure]]) -> None:
         built = []
@@ -236,6 +253,10 @@ class _KernelSearch:
         task = self._task
         described = task.key, task.space.name, task.summary, best.params, best.steps
         return Winner(*described, seconds, heuristic, limit, beaten, finished=True)
+
+
+def _hung(build: Binary | Failure) -> bool:
+    return isinstance(build, Failure) and build.cause == "hang"
 
 
 def _label(params: Point) -> frozenset[object]:

@@ -69,6 +69,8 @@ class FaultyRunner(Runner):
 
     def load(self, job):
         self.cache = job.cache
+        # Naming a wrong element imports SymPy, which the tests' short timeouts must not count.
+        torch.unravel_index(torch.tensor(0), (1,))
         super().load(job)
 
     def time(self, binary):
