@@ -1,10 +1,10 @@
 """How many measurements the tuner needs, beside Optuna alone and random search.
 
-    python benchmarks/search.py time spaces.json --device cuda     # times every legal point
-    python benchmarks/search.py replay spaces.json --plot search.png
+    python benchmarks/search.py time spaces.json.gz --device cuda     # times every legal point
+    python benchmarks/search.py replay benchmarks/spaces/*.json.gz --plot search.png
 
 Replay measures nothing: each search looks its times up. The tuner's history holds only searches
-of other shapes, of the same length as the one being judged.
+of other shapes on the same hardware, of the same length as the one being judged.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from statistics import median
 
+import numpy as np
 import torch
 
 from fuser_dsl import ScheduleError, fuse
@@ -37,7 +38,7 @@ from tuning.features import param_features
 from tuning.runner import Job, Runner
 from tuning.spaces import Candidate, SchedulerSpace
 from tuning.tasks import tasks_of
-from tuning.workers import Failure, LocalWorker, Workers
+from tuning.workers import MOST_WORKERS, Failure, LocalWorker, Workers
 from tuning.workloads import WORKLOADS
 
 VERSION = 1
@@ -45,7 +46,8 @@ CLOSE = 1.03
 TIMEOUT = 20  # seconds, to compile a point or to time it
 LEADERS, LEADER_TIMINGS = 8, 4  # these show how noisy one timing is
 PRECISION = 0.003  # the standard error at which a time is good enough
-RETIMING_SECONDS = {"cuda": 4, "cpu": 25}  # the most for one space
+RETIMING_SECONDS = {"cuda": 4, "cpu": 15}  # the most for one space
+KEPT = {"cuda": 12, "cpu": 6}  # of PROBLEMS: those whose heuristic is farthest from the best
 PROBLEMS = {
     "cuda": """
         layer_norm:16384x768:bf16 bias_gelu_backward:512x4096:bf16 add_rms_norm:8192x3001:bf16
@@ -56,8 +58,9 @@ PROBLEMS = {
         column_sum:1048576x48:bf16 softmax:2048x1024:bf16 column_sum:2048x5120:bf16
     """.split(),  # noqa: SIM905
     "cpu": """
-        softmax:256x768:f32 softmax:512x3001:bf16 softmax:1024x1600:f32
-        row_sum:2x1048576:f32 column_sum:1024x3001:bf16 column_sum:256x768:f32
+        bias_gelu:1024x1600:bf16 bias_gelu_backward:256x768:f32 rope:4x12x512x64:f32
+        softmax:1024x1600:f32 row_sum:2x1048576:f32 column_sum:1024x3001:bf16
+        bias_gelu_backward:512x1600:bf16
     """.split(),  # noqa: SIM905
 }
 
@@ -146,7 +149,6 @@ class Survey:
         device, binaries, ratios = self.job.device.type, {}, {}
         # A GPU does not mind the compilers running beside it. The CPU does.
         builds = self._builds if device == "cuda" else list(self._builds)
-        baseline = crew.ask(self.job, "baseline", timeout=UNSCALED_SECONDS)
 
         def measure(digest):
             try:
@@ -163,6 +165,7 @@ class Survey:
         deadline = time.monotonic() + RETIMING_SECONDS[device]
         while time.monotonic() < deadline and (digest := most_doubtful(ratios)):
             measure(digest)
+        baseline = crew.ask(self.job, "baseline", timeout=UNSCALED_SECONDS)
         seconds = {d: float(f"{median(r) * baseline.seconds:.5g}") for d, r in ratios.items()}
         fastest, noise = min(seconds.values()), noise_of(ratios)
         timings = median(len(ratios[d]) for d in ratios if seconds[d] <= CLOSE * fastest)
@@ -244,6 +247,11 @@ def time_spaces(options):
         finally:
             ahead.shutdown(wait=False, cancel_futures=True)
     timer.stop()
+    if not options.problem and spaces.keys() >= set(PROBLEMS[options.device]):
+        ranked = sorted(spaces, key=lambda label: -SavedSpace(label, spaces[label]).heuristic)
+        kept = ranked[: KEPT[options.device]]
+        write(options.file, {label: space for label, space in spaces.items() if label in kept})
+        print("Dropped, as the easiest:", *ranked[len(kept) :])
 
 
 class SavedSpace:
@@ -258,6 +266,7 @@ class SavedSpace:
         points = itertools.product(*self.knobs.values())
         self.kernels = dict(zip(points, saved["points"], strict=True))
         self.best = min(filter(None, saved["seconds"]))
+        self.heuristic = self.measure(self.candidate(self.first)).seconds / self.best
 
     def candidate(self, point):
         number = self.kernels[tuple(point[name] for name in self.knobs)]
@@ -274,11 +283,11 @@ class SavedSpace:
     def __str__(self):
         legal = sum(number is not None for number in self.kernels.values())
         seconds = list(filter(None, self.saved["seconds"]))
-        off = self.measure(self.candidate(self.first)).seconds / self.best - 1
         return (
-            f"{self.label:32} {legal:4} legal points, {len(seconds):4} kernels, "
+            f"{self.label:38} {legal:4} legal points, {len(seconds):4} kernels, "
             f"{sum(x <= CLOSE * self.best for x in seconds):3} within 3% of the best; "
-            f"the heuristic is {off:.1%} off; times are ±{self.saved['error']:.1%}"
+            f"the heuristic is {self.heuristic - 1:.1%} off"
+            + (f"; times are ±{self.saved['error']:.1%}" if "error" in self.saved else "")
         )
 
 
@@ -307,7 +316,7 @@ def at_random(space, budget, seed):
     return [space.measure(candidate) for candidate in list(distinct.values())[:budget]]
 
 
-def replay_seed(spaces, budget, batch, seed):
+def replay_seed(budget, batch, spaces, seed):
     """For each strategy and space, the best time after each measurement, over the best of all."""
     from tuning.session import NEAR_STARTS
 
@@ -342,34 +351,57 @@ def replay_seed(spaces, budget, batch, seed):
 
 
 def replay(options):
-    spaces = [SavedSpace(label, space) for label, space in read(options.file).items()]
-    print(*spaces, sep="\n")
-    work = partial(replay_seed, spaces, options.measurements, options.batch)
+    machines = {}
+    for label, saved in (item for file in options.files for item in read(file).items()):
+        machines.setdefault(saved["hardware"], []).append(SavedSpace(label, saved))
+    work = partial(replay_seed, options.measurements, options.batch)
+    curves = {}  # by machine and strategy: a row for each search, a column for each measurement
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        seeds = list(pool.map(work, range(options.seeds)))
-    curves = {name: torch.tensor([c for seed in seeds for c in seed[name]]) for name in seeds[0]}
-    print(f"\nAfter {options.measurements} measurements, over {options.seeds} seeds:")
-    for name, runs in curves.items():
-        close, excess = (runs[:, -1] <= CLOSE).float().mean(), runs[:, -1].mean() - 1
-        print(f"{name:20} within 3% of the best: {close:4.0%}; above the best by {excess:.1%}")
+        for machine, spaces in machines.items():
+            print(machine, *spaces, sep="\n  ", flush=True)
+            curves[machine] = joined(list(pool.map(partial(work, spaces), range(options.seeds))))
+    if len(curves) > 1:
+        curves["Together"] = joined(list(curves.values()))
+    for machine, strategies in curves.items():
+        print(f"\n{machine}, after {options.measurements} measurements, {options.seeds} seeds:\n")
+        print(table(strategies))
     if options.plot:
-        plot(curves, f"{len(spaces)} problems on {spaces[0].saved['hardware']}", options.plot)
+        plot(curves, options.plot)
 
 
-def plot(curves, title, file):
+def joined(parts):
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def table(strategies):
+    """As Markdown. The second figure leaves out searches that start within 3% of the best."""
+    rows = [
+        "| Search | Within 3% of the best | Where the heuristic is not | Mean above the best |",
+        "|---|---|---|---|",
+    ]
+    for name, runs in strategies.items():
+        close, is_hard = runs[:, -1] <= CLOSE, runs[:, 0] > CLOSE
+        hard = f"{close[is_hard].mean():.0%}" if is_hard.any() else "-"
+        rows.append(f"| {name} | {close.mean():.0%} | {hard} | {runs[:, -1].mean() - 1:.1%} |")
+    return "\n".join(rows)
+
+
+def plot(curves, file):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    close, excess = figure.subplots(1, 2)
-    for name, runs in curves.items():
-        counts = range(1, runs.shape[1] + 1)
-        close.plot(counts, 100 * (runs <= CLOSE).float().mean(0), label=name)
-        excess.plot(counts, 100 * (runs.mean(0) - 1))
-    close.set(xlabel="measurements", ylabel="searches within 3% of the best (%)", ylim=(0, 102))
-    excess.set(xlabel="measurements", ylabel="mean time above the best (%)", ylim=(0, None))
-    close.legend(frameon=False)
-    figure.suptitle(title)
-    figure.savefig(file, dpi=110)
+    figure = Figure(figsize=(1.6 + 3.2 * len(curves), 5.2), layout="constrained")
+    panels = figure.subplots(2, len(curves), sharex=True, squeeze=False)
+    for (machine, strategies), (close, excess) in zip(curves.items(), panels.T, strict=True):
+        for name, runs in strategies.items():
+            counts = range(1, runs.shape[1] + 1)
+            close.plot(counts, 100 * (runs <= CLOSE).mean(0), label=name)
+            excess.plot(counts, 100 * (runs.mean(0) - 1))
+        close.set(title=machine, ylim=(0, 102))
+        excess.set(xlabel="measurements", ylim=(0, None))
+    panels[0, 0].set_ylabel("within 3% of the best (%)")
+    panels[1, 0].set_ylabel("mean time above the best (%)")
+    panels[0, 0].legend(frameon=False)
+    figure.savefig(file, dpi=80)
 
 
 def main(argv=None):
@@ -378,16 +410,17 @@ def main(argv=None):
     timer, replayer = modes.add_parser("time"), modes.add_parser("replay")
     for mode, run in ((timer, time_spaces), (replayer, replay)):
         mode.set_defaults(run=run)
-        mode.add_argument("file", type=Path)
         mode.add_argument("--jobs", type=int, default=max(2, len(os.sched_getaffinity(0)) - 2))
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    timer.add_argument("file", type=Path, help="JSON, compressed if it ends in .gz")
     timer.add_argument("--device", choices=PROBLEMS, default=device)
     timer.add_argument("--problem", action="append", help="as in softmax:4096x768:bf16")
     timer.add_argument("--points", type=int, default=220, help="the fewest legal points")
     timer.add_argument("--minutes", type=float, default=math.inf, help="start no problem after")
+    replayer.add_argument("files", type=Path, nargs="+")
     replayer.add_argument("--measurements", type=int, default=24)
     replayer.add_argument("--seeds", type=int, default=10)
-    replayer.add_argument("--batch", type=int, default=4, help="candidates that compile at once")
+    replayer.add_argument("--batch", type=int, default=MOST_WORKERS, help="compiled at once")
     replayer.add_argument("--plot", type=Path)
     options = parser.parse_args(argv)
     options.run(options)
