@@ -73,7 +73,11 @@ def is_size(node: Node) -> bool:
 def depends_on_data(node: Node) -> bool:
     """Whether the number, or the shape of the tensor, is known only once the graph runs."""
     found = value(node)
-    return bool(free_unbacked_symbols(found if isinstance(found, SYMBOLIC) else tensors(node)))
+    if not isinstance(found, SYMBOLIC):
+        found = [x for x in tensors(node) if x._has_symbolic_sizes_strides]
+        if not found:
+            return False
+    return bool(free_unbacked_symbols(found))
 
 
 def storage(node: Node) -> Node:
