@@ -39,14 +39,16 @@ class Compiled:
         self._written = trace.written
         inputs = trace.stand_ins()
         self._run: Callable[[list[Any]], Sequence[Any]]
-        if (
+        is_direct = not (
             (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
             or torch._C._is_any_autocast_enabled()
             or any(map(nodes.is_mutation, trace.graph.graph.nodes))
-        ):
-            self._run = self._through_autograd(inputs)
-        else:
+        )
+        if is_direct:
             self._run = self._forward(trace.graph, inputs)
+        else:
+            self._run = self._through_autograd(inputs)
+        self.is_one_fusion = is_direct and not by_hand and self.forward.is_one_fusion
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         tensors += self.trace.captured

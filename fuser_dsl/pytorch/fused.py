@@ -17,6 +17,7 @@ from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.pytorch.calls import Call, describe
 from fuser_dsl.pytorch.naming import namer
+from fuser_dsl.pytorch.shortcuts import Shortcut
 
 if TYPE_CHECKING:
     from fuser_dsl.frontend.definition import FusionDefinition
@@ -40,10 +41,13 @@ class Fused:
         self.function, self.schedule = function, schedule
         self._traces: list[tuple[object, Compiled]] = []  # each with the kind of call, newest last
         self._seen: dict[object, Compiled] = {}  # by the kind of call and its sizes
+        self._shortcut = Shortcut()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or namer.get() is not None:
             return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
+        if not kwargs and (result := self._shortcut.take(args)) is not None:
+            return result
         tensors: list[Tensor] = []
         kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
         sizes: list[Any] = []
@@ -60,7 +64,10 @@ class Fused:
                 if len(self._seen) >= _MOST_SHAPES:
                     self._seen.clear()
                 self._seen[key] = compiled
-        return compiled(tensors)
+        result = compiled(tensors)
+        if compiled.is_one_fusion and not kwargs:
+            self._shortcut.note(compiled, key, args)
+        return result
 
     def definition(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> FusionDefinition:
         """The function on such arguments, as a new definition with no schedule.

@@ -25,18 +25,18 @@ aten = torch.ops.aten
 
 Runner = Callable[[Sequence[Any], torch.device], list[torch.Tensor]]
 
-_observers: list[list[Program]] = []  # not per thread: a backward pass on CUDA runs on another
+observers: list[list[Program]] = []  # not per thread: a backward pass on CUDA runs on another
 
 
 @contextmanager
 def observing() -> Iterator[list[Program]]:
     """Collects each program that runs, as often as it runs."""
     seen: list[Program] = []
-    _observers.append(seen)
+    observers.append(seen)
     try:
         yield seen
     finally:
-        _observers[:] = [other for other in _observers if other is not seen]
+        observers[:] = [other for other in observers if other is not seen]
 
 
 class Program:
@@ -58,7 +58,7 @@ class Program:
         self.fusions: list[tuple[Region, Math]] = []
         self.library_calls: list[str] = []
         self._make_runner = runner
-        self._runners: dict[str, Runner] = {}  # the layers of a model share theirs
+        self.runners: dict[str, Runner] = {}  # the layers of a model share theirs
         self._symbols = rewrites.symbols(self.graph)
         self._partition = Partition(self.graph)
         self._host = Graph()
@@ -74,9 +74,22 @@ class Program:
         self._run = GraphModule(module, self._host).forward
 
     def __call__(self, inputs: list[Any]) -> Any:
-        for seen in _observers:
+        for seen in observers:
             seen.append(self)
         return self._run(inputs)
+
+    @property
+    def is_one_fusion(self) -> bool:
+        """Whether all that it does is to hand some of its inputs to a fusion."""
+        if self.library_calls or len(self.fusions) != 1:
+            return False
+        ((region, math),) = self.fusions
+        return (
+            not region.needs_seed(math)
+            and not any(check for node in region.nodes for check in checks_of(node))
+            and all(x.op == "placeholder" for x in region.inputs)
+            and all(y in region.outputs for y in nodes.results(self.graph))
+        )
 
     def _add_library_call(self, node: Node) -> None:
         self._copy(node)
@@ -109,10 +122,10 @@ class Program:
     def _launch(self, region: Region) -> None:
         with _reporting(region):
             math = translate(region)._builder.math()
-            if math.digest not in self._runners:
-                self._runners[math.digest] = self._make_runner(math)
+            if math.digest not in self.runners:
+                self.runners[math.digest] = self._make_runner(math)
         self.fusions.append((region, math))
-        run, device = self._runners[math.digest], region.device
+        run, device = self.runners[math.digest], region.device
 
         def fusion(*inputs: Any) -> list[torch.Tensor]:
             try:

@@ -20,6 +20,7 @@ from fuser_dsl.runtime.registry import Scheduler
 from fuser_dsl.runtime.stats import counts
 
 Function = Callable[..., list[torch.Tensor]]  # takes the device, then the program's arguments
+Allocator = Callable[[layouts.Shape, layouts.Shape, torch.dtype], torch.Tensor]
 
 
 class Run(NamedTuple):
@@ -33,6 +34,12 @@ class Run(NamedTuple):
 recorders: dict[int, list[Run]] = {}  # the open recordings of launches, by their ids
 
 
+def allocator(target: Target) -> Allocator:
+    """For the current device. It is `torch.empty_strided` without the dispatcher's host time."""
+    found: Allocator = getattr(torch._C._dynamo.guards, f"_empty_strided_{target.kind}")
+    return found
+
+
 def why_not(program: host.HostProgram, target: Target) -> str | None:
     """Why the program cannot run in this process."""
     if target.is_cuda and not torch.cuda.is_available():
@@ -43,12 +50,12 @@ def why_not(program: host.HostProgram, target: Target) -> str | None:
 def function_of(
     program: host.HostProgram,
     target: Target,
-    allocate: Callable[..., torch.Tensor] = torch.empty_strided,
+    allocate: Allocator | None = None,
 ) -> Function:
     """The program as a function. Its kernels are loaded now, and compiled if need be."""
     if reason := why_not(program, target):
         raise InputError(f"The program cannot run: {reason}.")
-    function = _Translator(allocate, target).function(program)
+    function = _Translator(allocate or allocator(target), target).function(program)
     switches = any(isinstance(statement, host.SetStream) for statement in program.statements)
     if not target.is_cuda or (torch.cuda.device_count() < 2 and not switches):
         return function
@@ -65,7 +72,7 @@ def function_of(
 
 
 class _Translator:
-    def __init__(self, allocate: Callable[..., torch.Tensor], target: Target) -> None:
+    def __init__(self, allocate: Allocator, target: Target) -> None:
         self._has_streams = target.is_cuda
         self._variables: dict[host.Variable, str] = {}
         self._scope: dict[str, Any] = {
@@ -98,7 +105,7 @@ class _Translator:
                 return [f"{name(scalar)} = {kind.__name__}({name(value)})"]
             case host.Allocate(tensor, strides):
                 shape, dtype = constant(tensor.shape), constant(tensor.dtype.torch_dtype)
-                call = f"allocate({shape}, {constant(strides)}, dtype={dtype}, device=device)"
+                call = f"allocate({shape}, {constant(strides)}, {dtype})"
                 return [f"{name(tensor)} = {call}"]
             case host.Counters(tensor):
                 return [f"{name(tensor)} = counters({constant(tensor.shape[0])}, device)"]

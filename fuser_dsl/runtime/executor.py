@@ -28,7 +28,7 @@ MAX_PLANS = 4096  # kept by one executor; the oldest goes first, and its kernels
 dumpers: dict[str, Callable[[host.Launch], str]] = {}
 
 _Plan = Callable[..., list[torch.Tensor]]
-_whole_recorders: dict[int, list[Run]] = {}
+whole_recorders: dict[int, list[Run]] = {}
 _remembering = threading.Lock()
 
 
@@ -54,9 +54,13 @@ class Executor:
             plan = self._plans[self._key(device, *args)]
         except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
             plan = None  # new arguments, or bad ones, which the checks will describe
-        if _whole_recorders and not self.spread:
+        if whole_recorders and not self.spread:
             self._record_whole(args, device)
         return (plan or self._plan(args, device))(*args)
+
+    def plan(self, args: Arguments, device: DeviceLike | None = None) -> _Plan:
+        """What runs arguments just like `args`, while `settings.state()` stays the same."""
+        return self._plans.get(self._key(device, *args)) or self._plan(args, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans hold loaded code, so a copy starts without them."""
@@ -117,7 +121,7 @@ class Executor:
             given[Ref(declared) if isinstance(declared, int) else declared] = x
         whole = Extractor(problem).whole()
         problem = whole.problem(lambda ref: problem.layouts[ref.stage], problem.target)
-        for runs in list(_whole_recorders.values()):
+        for runs in list(whole_recorders.values()):
             runs.append(Run(problem, None, [given[x] for x in whole.inputs]))
 
 
@@ -127,7 +131,7 @@ def recording(whole: bool = False) -> Iterator[list[Run]]:
 
     With `whole` it collects every call of a fusion instead, as one segment.
     """
-    recorders = _whole_recorders if whole else evaluator.recorders
+    recorders = whole_recorders if whole else evaluator.recorders
     runs: list[Run] = []
     recorders[id(runs)] = runs
     try:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from fuser_dsl import lowering
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import Problem, Target
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.runtime import binaries
 from fuser_dsl.runtime.arguments import Arguments
-from fuser_dsl.runtime.evaluator import function_of
+from fuser_dsl.runtime.evaluator import allocator, function_of
 from fuser_dsl.runtime.planner import Planner
 
 
@@ -24,12 +25,12 @@ def compiled(
     Nothing checks that the arguments fit `problem`. With `poison`, outputs and scratch start full
     of NaN or other junk, so that an element left unwritten shows.
     """
-    program = Planner(problem, schedule).program()
-    function = function_of(program, problem.target, _poisoned if poison else torch.empty_strided)
+    program, target = Planner(problem, schedule).program(), problem.target
+    function = function_of(program, target, partial(_poisoned, target) if poison else None)
 
     def run(args: Arguments) -> list[torch.Tensor]:
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
-        device = next(devices, None) or torch.empty(0, device=problem.target.kind).device
+        device = next(devices, None) or torch.empty(0, device=target.kind).device
         return function(device, *args)
 
     return run
@@ -40,8 +41,8 @@ def precompile(schedule: Schedule, problem: Problem) -> None:
     binaries.library(lowering.lower(schedule, problem))
 
 
-def _poisoned(*geometry: Any, **options: Any) -> torch.Tensor:
-    tensor = torch.empty_strided(*geometry, **options)
+def _poisoned(target: Target, *described: Any) -> torch.Tensor:
+    tensor = allocator(target)(*described)
     junk = 0xFF if tensor.is_floating_point() else 0x01 if tensor.dtype is torch.bool else 0xA5
     memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     memory.fill_(junk)

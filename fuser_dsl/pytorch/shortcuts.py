@@ -1,0 +1,94 @@
+"""Takes a repeated call of a fused function straight to its host program.
+
+The long way describes each tensor twice in Python: to find the trace, and then the plan. A shortcut
+is for a function that is one fusion. It compares the tensors with an earlier call's once, in C++.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fuser_dsl.ir.problem import MAX_ALIGNMENT
+from fuser_dsl.pytorch.calls import is_real
+from fuser_dsl.runtime import executor, settings
+
+if TYPE_CHECKING:
+    from fuser_dsl.pytorch.compiled import Compiled
+
+_REPEATS = 2  # of one call, after which its shortcut is made
+
+_SOURCE = """
+def take(args):
+    if len(args) == {count} and alike(*args) and circumstances() == before and is_current():
+        [{names}] = args
+        if {aligned} and not (observers or recorders):
+            y = plan({operands})
+            return assemble([{results}])
+"""
+
+
+class Shortcut:
+    def __init__(self) -> None:
+        # The result for these arguments; or None, unless they are like those of the repeated call.
+        self.take: Callable[[tuple[Any, ...]], Any] = lambda args: None
+        self._last: object = None
+        self._repeats = 0
+
+    def note(self, compiled: Compiled, key: object, args: Sequence[Any]) -> None:
+        """Hears of a call that has gone the long way."""
+        call = compiled, key, _circumstances()
+        self._last, self._repeats = call, self._repeats + 1 if call == self._last else 0
+        is_due = self._repeats == _REPEATS and args and not compiled.trace.captured
+        if is_due and all(is_real(x) and x.data_ptr() % MAX_ALIGNMENT == 0 for x in args):
+            self.take = _taker(compiled, args)
+
+
+def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
+    from fuser_dsl.pytorch import nodes, program
+
+    whole = compiled.forward
+    ((region, _),), (runner,) = whole.fusions, whole.runners.values()
+    assert isinstance(runner, executor.Executor)
+    operands = tuple(map(nodes.placeholders(whole.graph).index, region.inputs))
+    results = tuple(map(region.outputs.index, nodes.results(whole.graph)))
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *args,
+        dynamic_dims_sizes=[list(x.shape) for x in args],
+        dynamic_dims_strides=[list(x.stride()) for x in args],
+    )
+    scope: dict[str, Any] = {
+        "alike": guards.check,
+        "circumstances": _circumstances,
+        "before": _circumstances(),
+        "is_current": compiled.trace.is_current,
+        "observers": program.observers,
+        "recorders": executor.whole_recorders,
+        "plan": runner.plan([args[n] for n in operands], region.device),
+        "assemble": compiled.trace.assemble,
+    }
+    exec(_code(len(args), operands, results), scope)
+    return scope.pop("take")
+
+
+def _circumstances() -> tuple[object, ...]:
+    modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+    return modes, torch.get_default_dtype(), torch.get_num_threads(), settings.state()
+
+
+@cache
+def _code(count: int, operands: tuple[int, ...], results: tuple[int, ...]) -> CodeType:
+    aligned = (f"(p := x{n}.data_ptr()) and not p % {MAX_ALIGNMENT}" for n in range(count))
+    source = _SOURCE.format(
+        count=count,
+        names=", ".join(f"x{n}" for n in range(count)),
+        aligned=" and ".join(aligned),
+        operands=", ".join(f"x{n}" for n in operands),
+        results=", ".join(f"y[{n}]" for n in results),
+    )
+    return compile(source, "<shortcut>", "exec")

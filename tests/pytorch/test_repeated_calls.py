@@ -1,0 +1,67 @@
+"""A repeated call takes a shortcut, which must give way whenever anything differs."""
+
+import pytest
+import torch
+
+from fuser_dsl import InputError, fuse, stats, testing
+from fuser_dsl.pytorch import report
+
+SETTINGS = {"scale": 2.0}
+
+
+def function(x, unused, y):
+    return {"product": x * y * SETTINGS["scale"], "steps": torch.arange(4, device=x.device) / 2}
+
+
+@pytest.fixture
+def warm(device):
+    fused, args = fuse(function), [torch.randn(4, 4, device=device) for _ in range(3)]
+    for _ in range(4):
+        fused(*args)
+    assert fused._shortcut.take(tuple(args)) is not None
+    return fused, args
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        torch.clone,
+        torch.t,
+        torch.Tensor.double,
+        torch._neg_view,
+        lambda x: x[:1],
+        lambda x: torch.cat([x.flatten()] * 2)[1:17].view(4, 4),
+        lambda x: x.clone().requires_grad_(),
+        lambda x: 3.0 * torch.ones((), device=x.device),
+    ],
+)
+def test_other_tensors_get_their_own_answer(warm, changed):
+    fused, (x, *rest) = warm
+    got, expected = fused(changed(x), *rest), function(changed(x), *rest)
+    torch.testing.assert_close(got, expected)
+    assert got["product"].requires_grad == expected["product"].requires_grad
+
+
+def test_other_circumstances_are_noticed(warm, monkeypatch):
+    fused, args = warm
+    torch.testing.assert_close(fused(args[0], None, 2), function(args[0], None, 2))
+    torch.testing.assert_close(fused(*[args[0]] * 3), function(*[args[0]] * 3))
+    assert report(fused, *args).kernels
+    with testing.isolated_cache():
+        before = stats().compiles
+        fused(*args)
+        assert stats().compiles > before
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert fused(*args)["steps"].dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    monkeypatch.setitem(SETTINGS, "scale", 3.0)
+    torch.testing.assert_close(fused(*args), function(*args))
+
+
+def test_a_tensor_whose_memory_was_released_is_refused(warm):
+    fused, args = warm
+    args[0].untyped_storage().resize_(0)
+    with pytest.raises(InputError, match="expected a tensor with data"):
+        fused(*args)
