@@ -1,7 +1,7 @@
 """Elementwise fusions whose inputs lie in another order than their output.
 
 The work goes tile by tile. Those inputs are copied along their own order into a tile of shared
-memory, or of the CPU's cache, and read back across it.
+memory, and read back across it. On the CPU they are transposed on their way into a tile in cache.
 """
 
 from __future__ import annotations
@@ -28,6 +28,9 @@ class TransposeParams:
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
     padding: int = field(metadata=base.MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
+    # On the CPU, the side of the squares that are transposed in registers as a tile is filled.
+    # With 0 a tile lies as its input does, and is read an element at a time.
+    square: int = field(default=0, metadata=base.MAY_BE_ZERO)
 
 
 def _crosswise(problem: Problem) -> tuple[Expr | None, list[Stream]]:
@@ -67,7 +70,7 @@ class Transpose(Scheduler[TransposeParams]):
         flow = traffic(problem)
         if not problem.target.is_cuda:
             lanes, threads = 32, 1 + base.is_worth_threads(problem)
-            return TransposeParams(64, 256, lanes, threads, 8, base.outgrows_cache(problem))
+            return TransposeParams(64, 256, lanes, threads, 8, base.outgrows_cache(problem), 8)
         side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
         return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
 
@@ -79,6 +82,7 @@ class Transpose(Scheduler[TransposeParams]):
             "vector": powers(2, 16 // traffic(problem).itemsize) if cuda else powers(4, 32),
             "threads": powers(64, 512) if cuda else [1, 2],
             "padding": [0, 1, 2, 8] if cuda else [0, 8, 16],
+            "square": [0] if cuda else [0, 4, 8, 16],
             "stream": base.stream_choices(problem),
         }
 
@@ -112,6 +116,9 @@ class Transpose(Scheduler[TransposeParams]):
         cuda = problem.target.is_cuda
         for tile in tiles:
             tile.reorder(["column", "row"]).set_memory_type(MemoryType.shared)
+            if params.square and not cuda:
+                _turn_in_registers(tile, params)
+                continue
             tile.set_allocation_domain(["column", "row"], pad=params.padding)
             _sweep(tile, outside, params, flow.vector_width([across], streams), cuda)
         loops = _sweep(reference, outside, params, flow.vector_width([along]), cuda)
@@ -121,6 +128,13 @@ class Transpose(Scheduler[TransposeParams]):
         if params.stream:
             recipes.stream_outputs(fd, structure)
         return fd
+
+
+def _turn_in_registers(tile: TensorView, params: TransposeParams) -> None:
+    tile.set_allocation_domain(["row", "column"], pad=params.padding)
+    recipes.carve(tile, "column", lane=(params.square, ParallelType.vectorize))
+    recipes.carve(tile, "row", turn=(params.square, ParallelType.unroll))
+    recipes.arrange(tile, "batch", "rows", "columns", "column", "row", "turn", "lane")
 
 
 def _sweep(tv: TensorView, outside: int, params: TransposeParams, aligned: int, cuda: bool) -> int:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tvm import tirx
 from tvm.ir import StringImm
 
-from fuser_dsl.codegen import cpu_math
+from fuser_dsl.codegen import cpu_math, cpu_transposes
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index, scalar
@@ -17,7 +17,7 @@ from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
-from fuser_dsl.lowering.nest import Allocate, Body, Buffer, Launch, Program, Statement, Store
+from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, Launch, Program, Statement, Store
 
 STACK_BYTES = 128 * 1024  # for one buffer; a larger one goes on the heap
 CACHE_LINE = 64
@@ -91,6 +91,7 @@ class CpuExpressions(Expressions):
     def __init__(self, function: CpuFunction) -> None:
         super().__init__(function.index_dtype, function.variables, function.lines)
         self._buffers, self._slots = function.buffers, function.slots
+        self._columns = function.columns
 
     def bound(self, x: Tir) -> Tir:
         """TVM analyses each bound value with all earlier ones written out, in exponential time.
@@ -117,6 +118,8 @@ class CpuExpressions(Expressions):
     def special(self, node: Expr, args: Sequence[Value], lanes: int) -> Tir:
         if node.op == "lane":
             return tirx.Ramp(number(0, self.index_dtype), number(1, self.index_dtype), lanes)
+        if node.op == "column":
+            return self._columns[node.value]
         if node.op == "rare":
             operands = [self.named(self.spread(arg, lanes)) for arg in args[1:]]
             slow = self.function(node.value, node.dtype.value, operands, lanes)
@@ -203,6 +206,7 @@ class CpuFunction(Function):
         self._on_heap: list[Buffer] = []
         self._streamed: set[int] = set()
         self.slots: dict[str, Tir] = {}
+        self.columns: list[Tir] = []  # of transposed squares; a `column` node stands for each
 
     def build(self) -> Tir:
         function = super().build()
@@ -243,6 +247,19 @@ class CpuFunction(Function):
         while len(self._on_heap) > held:
             address = tirx.buffer_data(self.buffers[self._on_heap.pop()])
             self.lines.append(tirx.Evaluate(tirx.call_extern("void", "free", address)))
+
+    def loop(self, loop: For) -> None:
+        if not (squares := cpu_transposes.squares(loop)):
+            return super().loop(loop)
+        turns = [{loop.var: index.lift(turn)} for turn in range(loop.stop.value)]
+        for load, rows in squares.items():
+            expressions = self.expressions()
+            loaded = [row.tir for row in expressions.evaluate(rows)]
+            for turn, column in zip(turns, cpu_transposes.transposed(loaded, expressions.named), strict=True):
+                turn[load] = Expr("column", load.dtype, (nest.lane(len(rows)),), len(self.columns))
+                self.columns.append(column)
+        for turn in turns:
+            self.body(nest.rewritten(loop.body, Rewriter(turn)))
 
     def other(self, statement: Statement) -> None:
         assert isinstance(statement, Allocate)

@@ -139,7 +139,7 @@ class Expressions:
         op, dtype = node.op, node.dtype
         if op == "const":
             return self.constant(node.value, dtype)
-        if op in ("load", "lane", "shuffle", "words", "element", "rare"):
+        if op in ("load", "lane", "shuffle", "words", "element", "rare", "column"):
             return self.special(node, values, lanes)
         args = [self.spread(value, lanes) for value in values]
         operand = node.args[0].dtype

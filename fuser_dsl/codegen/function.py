@@ -145,11 +145,11 @@ class Function:
             otherwise = self.nested(statement.otherwise) if statement.otherwise else None
             self.lines.append(tirx.IfThenElse(condition, self.nested(statement.body), otherwise))
         elif isinstance(statement, For):
-            self._loop(statement)
+            self.loop(statement)
         else:
             self.other(statement)
 
-    def _loop(self, loop: For) -> None:
+    def loop(self, loop: For) -> None:
         count = self.scalar(index.sub(loop.stop, loop.start))
         variable = tirx.Var(loop.var.value, self.index_dtype)
         with self.block() as lines:
