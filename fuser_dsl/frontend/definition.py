@@ -351,6 +351,11 @@ class FusionDefinition(DefinitionExtras):
         return arguments.problem_for(self._needed(), given, target)
 
     def _adopt(self, scheduler: registry.Scheduler, problem: Problem, params: object) -> None:
+        if self._history.steps and self._history.schedule.is_spread:
+            raise ScheduleError(
+                "The fusion is spread over devices or streams, which a scheduler's steps would "
+                "undo. `execute` schedules its kernels, and reset_schedule() starts again."
+            )
         made, math = scheduler.apply(problem, params), self._builder.math()
         self._history.adopt(made if made.original is math else primitives.replay(math, made.steps))
         last_scheduled.set(self._history)

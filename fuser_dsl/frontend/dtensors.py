@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,12 +25,33 @@ from fuser_dsl.runtime.spreading.shardings import Division, Sharding
 _KINDS = (ParallelType.mesh_y, ParallelType.mesh_x)  # of a mesh's dimensions, in PyTorch's order
 
 
-class _Prepared(NamedTuple):
-    definition: FusionDefinition
-    outputs: list[tuple[DeviceMesh, list[Placement]]]
+class _Sharded:
+    """A copy of a definition, sharded as some DTensors are."""
+
+    def __init__(self, definition: FusionDefinition, inputs: Sequence[Any]) -> None:
+        self._definition, self._meshes = definition.copy(), dict[Mesh, DeviceMesh]()
+        self._places: dict[object, list[tuple[DeviceMesh, list[Placement]]]] = {}  # by plan
+        flat = [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
+        with scheduling(None):
+            for tv, given in zip(self._definition.fusion.inputs(), flat, strict=False):
+                if (
+                    isinstance(given, DTensor)
+                    and isinstance(tv, TensorView)
+                    and tv.ndim == given.ndim
+                ):
+                    self._meshes[_declare(tv, given)] = given.device_mesh
+
+    def __call__(self, shards: Sequence[Any]) -> list[DTensor]:
+        executor, args = self._definition._executor(), self._definition._arguments(shards)
+        if (plan := executor.plan(args)) not in self._places:
+            shardings = output_shardings(executor, executor.problem(args))
+            outputs = zip(self._definition.fusion.outputs(), shardings, strict=True)
+            self._places[plan] = [_placed(tv.name, x, self._meshes) for tv, x in outputs]
+        results = zip(plan(*args), self._places[plan], strict=True)
+        return [DTensor.from_local(shard, *place) for shard, place in results]
 
 
-_prepared: WeakKeyDictionary[Executor, dict[object, _Prepared]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Executor, dict[object, _Sharded]] = WeakKeyDictionary()
 
 
 def execute(definition: FusionDefinition, inputs: Sequence[Any]) -> list[DTensor]:
@@ -38,33 +59,11 @@ def execute(definition: FusionDefinition, inputs: Sequence[Any]) -> list[DTensor
         raise InputError(
             "execute_with_dtensors: expected a list of arguments with a DTensor in it."
         )
-    shards = [x.to_local() if isinstance(x, DTensor) else x for x in inputs]
-    known = _prepared.setdefault(definition._executor(), {})
-    key = tuple(
-        (x.device_mesh, x.placements, x.shape)
-        if isinstance(x, DTensor)
-        else getattr(x, "shape", None)
-        for x in inputs
-    )
+    known = _known.setdefault(definition._executor(), {})
+    key = tuple(isinstance(x, DTensor) and (x.device_mesh, x.placements, x.shape) for x in inputs)
     if key not in known:
-        known[key] = _prepare(definition.copy(), inputs, shards)
-    results = zip(known[key].definition.execute(shards), known[key].outputs, strict=True)
-    return [DTensor.from_local(shard, *where) for shard, where in results]
-
-
-def _prepare(
-    definition: FusionDefinition, inputs: Sequence[Any], shards: Sequence[Any]
-) -> _Prepared:
-    meshes: dict[Mesh, DeviceMesh] = {}
-    flat = [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
-    with scheduling(definition._history):
-        for tv, given in zip(definition.fusion.inputs(), flat, strict=False):
-            if isinstance(given, DTensor) and isinstance(tv, TensorView) and tv.ndim == given.ndim:
-                meshes[_declare(tv, given)] = given.device_mesh
-    executor = definition._executor()
-    problem = executor.problem(definition._arguments(shards, fresh_seed=False))
-    outputs = zip(definition.fusion.outputs(), output_shardings(executor, problem), strict=True)
-    return _Prepared(definition, [_placed(tv.name, sharding, meshes) for tv, sharding in outputs])
+        known[key] = _Sharded(definition, inputs)
+    return known[key]([x.to_local() if isinstance(x, DTensor) else x for x in inputs])
 
 
 def _declare(tv: TensorView, given: DTensor) -> Mesh:

@@ -89,6 +89,10 @@ class Placement:
         return Placement(tuple(Loop(axis, name) for name, axis in stage.named_loops))
 
     @property
+    def is_spread(self) -> bool:
+        return self.mesh is not None or any(loop.kind in SPREAD for loop in self.loops)
+
+    @property
     def axes(self) -> tuple[Expr, ...]:
         return tuple(loop.axis for loop in self.loops)
 
@@ -121,8 +125,7 @@ class Schedule:
     @property
     def is_spread(self) -> bool:
         """Whether it is over devices or streams, and so is no schedule of one kernel."""
-        placements = self.placements.values()
-        return any(x.mesh or any(loop.kind in SPREAD for loop in x.loops) for x in placements)
+        return any(placement.is_spread for placement in self.placements.values())
 
     def name(self, number: int) -> str:
         return self.math.stages[number].name

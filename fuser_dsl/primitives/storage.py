@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fuser_dsl.analysis import domains
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.schedule import MemoryType, Pipeline, Schedule
+from fuser_dsl.ir.schedule import SPREAD, MemoryType, Pipeline, Schedule
 from fuser_dsl.primitives.editing import loop_at, loops_of, require_computed
 
 MAX_STAGES = 32
@@ -29,6 +30,8 @@ def set_memory_type(schedule: Schedule, stage: int, memory: str) -> Schedule:
 def set_allocation_domain(
     schedule: Schedule, stage: int, loops: Sequence[int], pad: int
 ) -> Schedule:
+    if schedule.placements[stage].is_spread:
+        return _as_a_shard(schedule, stage, loops, pad)
     require_computed(schedule, stage)
     order = tuple(loop_at(schedule, stage, depth).axis for depth in loops)
     if len(set(order)) < len(order):
@@ -45,6 +48,19 @@ def set_allocation_domain(
                 f"in some order, without padding. Set it before splitting or merging them."
             )
     return schedule.placed(stage, allocation=order, padding=pad)
+
+
+def _as_a_shard(schedule: Schedule, stage: int, loops: Sequence[int], pad: int) -> Schedule:
+    """nvFuser's scripts say that a shard is stored in the order of its axes, as ours always are."""
+    given = (loop_at(schedule, stage, depth) for depth in loops)
+    terms = [loop.axis for loop in given if loop.kind not in SPREAD]
+    places = [(axes.leaves(term)[0].value, domains.significance(term)) for term in terms]
+    if pad or places != sorted(places):
+        raise ScheduleError(
+            f"{schedule.name(stage)} is sharded or streamed, so its axes are stored in their own "
+            f"order, without padding. ops.stride_order lays an output out otherwise."
+        )
+    return schedule
 
 
 def bypass_cache(schedule: Schedule, stage: int) -> Schedule:

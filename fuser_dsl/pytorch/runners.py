@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fuser_dsl.errors import ScheduleError
 from fuser_dsl.frontend.definition import FusionDefinition
 from fuser_dsl.frontend.history import scheduling
 from fuser_dsl.frontend.knobs import Knobs
@@ -50,6 +51,11 @@ def scheduled(
     with scheduling(fd._history):
         by_hand(fd, Knobs(args, target or problem_for(math, args).target))
     schedule = fd._history.schedule
+    if any(placement.mesh for placement in schedule.placements.values()):
+        raise ScheduleError(
+            "A fused function is traced on the tensors that it is given, so its schedule cannot "
+            "shard it. Shard a FusionDefinition, which declares the whole tensors."
+        )
     return Executor(schedule.original, schedule)
 
 

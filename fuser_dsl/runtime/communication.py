@@ -76,20 +76,27 @@ def start(timeout: float = TIMEOUT_SECONDS) -> None:
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **alone)
 
 
-def join(teams: Sequence[Team], device: torch.device) -> None:
-    """Makes a group of each team. Every process must, member or not, and in the same order."""
-    start()
+def _group(team: Team, device: torch.device) -> Any:
+    """A team's members form its group when they first need it. Others take no part."""
     world: Any = dist.group.WORLD
-    groups = _groups.setdefault(world, {frozenset(range(size())): None})
-    for members in map(frozenset, teams):
-        if members not in groups:
-            with _reporting(f"forming the team {sorted(members)}"):
-                timeout = world._get_backend(device).options._timeout
-                groups[members] = dist.new_group(sorted(members), timeout)
+    groups, members = _groups.setdefault(world, {frozenset(range(size())): None}), frozenset(team)
+    if members not in groups:
+        timeout = world._get_backend(device).options._timeout
+        with _apart_from(world, f"fuser_dsl{sorted(team)}"):
+            groups[members] = dist.new_group(sorted(team), timeout, use_local_synchronization=True)
+    return groups[members]
 
 
-def _group(team: Team) -> Any:
-    return _groups[dist.group.WORLD][frozenset(team)]
+@contextmanager
+def _apart_from(world: Any, name: str) -> Iterator[None]:
+    """PyTorch would name a group by how many its process has, and split it off all of `world`."""
+    c10d: Any = dist.distributed_c10d
+    usual = c10d._hash_ranks_to_str, world.bound_device_id
+    c10d._hash_ranks_to_str, world.bound_device_id = lambda ranks: name, None
+    try:
+        yield
+    finally:
+        c10d._hash_ranks_to_str, world.bound_device_id = usual
 
 
 @dataclass
@@ -112,7 +119,7 @@ class Pending:
     def outgoing(self, x: Tensor, order: list[int] | None = None) -> Tensor:
         """`x` as one run of memory, with its pieces in `order`."""
         self.tensors.append((x.detach() if order is None else x.detach()[order]).contiguous())
-        return self.tensors[-1].view(-1)
+        return _flat(self.tensors[-1])
 
     def incoming(self, x: Tensor, order: list[int] | None = None) -> Tensor:
         """One run of memory, whose pieces will go to those of `x` in `order`."""
@@ -121,7 +128,12 @@ class Pending:
             buffer = x.new_empty(x.shape)
             self.afterwards.append(partial(x.__setitem__, ... if order is None else order, buffer))
         self.tensors.append(buffer)
-        return buffer.view(-1)
+        return _flat(buffer)
+
+
+def _flat(x: Tensor) -> Tensor:
+    """Unlike `view`, it also sets the stride of a single element."""
+    return x.as_strided((x.numel(),), (1,))
 
 
 def collective(
@@ -154,12 +166,14 @@ def collective(
         if destination is None
         else pending.incoming(destination, order if kind in GATHERING else None)
     )
-    options: dict[str, Any] = {"group": _group(team), "async_op": True}
+    options: dict[str, Any] = {"async_op": True}
     if reducer:
         options["op"] = REDUCERS[reducer]
     else:  # as bytes, which every backend moves
         sent, got = (x if x is None else x.view(torch.uint8) for x in (sent, got))
+    start()
     with _reporting(pending.what):
+        options["group"] = _group(team, given.device)
         pending.works.append(_begin(kind, len(team), got, sent, leader, options))
     pending.tensors += [x for x in (sent, got) if x is not None]
     return pending
@@ -202,9 +216,11 @@ def exchange(team: Team | None, messages: Sequence[tuple[str, Tensor, int]]) -> 
         for kind, x, peer in messages
         if x.numel()
     ]
+    start()
     with _reporting(pending.what):
         if team and calls:
-            pending.works += dist.batch_isend_irecv([dist.P2POp(*x, _group(team)) for x in calls])
+            group = _group(team, calls[0][1].device)
+            pending.works += dist.batch_isend_irecv([dist.P2POp(*x, group) for x in calls])
         else:
             pending.works += [begin(x, peer) for begin, x, peer in calls]
     return pending

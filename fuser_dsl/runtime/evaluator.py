@@ -87,8 +87,6 @@ class _Translator:
     def function(self, program: host.HostProgram) -> Function:
         lines = [f"def program(device, {self._names(program.arguments)}):"]
         scalars = (host.Let(x, x) for x in program.arguments if isinstance(x, host.Scalar))
-        if program.teams:
-            lines += [f"    {self._constant(partial(communication.join, program.teams))}(device)"]
         exec(_code("\n".join(lines + self._block([*scalars, *program.body]))), self._scope)
         function: Function = self._scope.pop("program")
         return function

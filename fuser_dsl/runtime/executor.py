@@ -44,7 +44,7 @@ class Executor:
         self.math, self.schedule, self._streams = math, schedule, streams
         self.spread = Declarations(schedule) if schedule and schedule.is_spread else None
         self.latest: host.HostProgram | None = None  # the last that it planned in order to run
-        self.latest_problem: Problem | None = None
+        self.last_spread: Problem | None = None  # of the last call, if the schedule is spread
         self._key = arguments.key_function(math)
         self._plans: dict[Hashable, _Plan] = {}
 
@@ -60,6 +60,7 @@ class Executor:
 
     def plan(self, args: Arguments, device: DeviceLike | None = None) -> _Plan:
         """What runs arguments just like `args`, while `settings.state()` stays the same."""
+        arguments.check(self.math, args)
         return self._plans.get(self._key(device, *args)) or self._plan(args, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,13 +91,19 @@ class Executor:
         copied = self._copied(args, device)
         program = self._program(problem, variants.shared, copied)
         _dump(program, dumps)
-        self.latest, self.latest_problem = program, problem
-        plan = partial(function_of(program, problem.target), device)
+        self.latest = program
+        plan: _Plan = partial(function_of(program, problem.target), device)
+        if self.spread:
+            plan = partial(self._noting, problem, plan)
         with _remembering:
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             self._plans[key] = plan
         return plan
+
+    def _noting(self, problem: Problem, plan: _Plan, *args: Any) -> list[torch.Tensor]:
+        self.last_spread = problem
+        return plan(*args)
 
     def _program(self, problem: Problem, variant: Varying, copied: list[int]) -> host.HostProgram:
         if self.spread:

@@ -352,7 +352,6 @@ class HostProgram:
     arguments: tuple[Value, ...]
     body: Body
     processes: int = 1  # the least that must be running
-    teams: tuple[Team, ...] = ()  # of every process's collectives, in an order that all share
 
     @property
     def statements(self) -> list[Statement]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from support.pages import ROOT, examples
 from support.spreading import Drawn, kernels_interpreted
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn import functional
 
 from fuser_dsl import DataType, FusionDefinition, InputError, ParallelType, host, ops
@@ -196,6 +196,38 @@ def dtensors():
             execute_with_dtensors(fd, [x, w])
 
 
+def teams_that_only_their_members_know():
+    """Each half of the world has a mesh of its own."""
+    half = init_device_mesh("cpu", (2, D // 2), mesh_dim_names=("data", "tensor"))["tensor"]
+    with FusionDefinition() as fd:
+        fd.add_output(ops.sum(*inputs(fd, 1)))
+    x = DTensor.from_local(torch.tensor([10.0**RANK]), half, [Shard(0)])
+    (total,) = execute_with_dtensors(fd, [x])
+    assert total.to_local() == sum(10.0**rank for rank in half.mesh.tolist())
+
+
+def shardings_follow_the_sizes_of_each_call():
+    with FusionDefinition() as fd:
+        (x,) = inputs(fd, 1)
+        fd.add_output(ops.reshape(x, fd.define_vector(2)))
+    whole = torch.arange(2.0 * D)
+    given = distribute_tensor(whole, init_device_mesh("cpu", (D,)), [Shard(0)])
+    for shape in ([D, 2], [1, 2 * D]):
+        (y,) = execute_with_dtensors(fd, [given, shape])
+        assert torch.equal(y.full_tensor(), whole.view(shape))
+    place(x, ALL, 0)
+    for shape, axis in [([D, 2], 0), ([1, 2 * D], 1), ([D, 2], 0)]:
+        fd.execute([given.to_local(), shape])
+        assert fd.fec.get_output_shardings()[0].axis_sharded_on("mesh_x") == axis
+
+
+def a_strided_shard_of_one_element():
+    with FusionDefinition() as fd:
+        fd.add_output(place(ops.set(place(*inputs(fd, 1), ALL, 0)), ALL))
+    table = torch.randn(D, 3)
+    assert torch.equal(fd.execute([table[RANK : RANK + 1, 0]])[0], table[:, 0])
+
+
 def a_program_by_hand():
     program = host.Program()
     x = program.input([D, 2])
@@ -243,7 +275,15 @@ def random_shardings():
 CASES = [
     *(each_collective, tensor_parallel_mlp, sequence_parallel_layer_norm, attention_by_heads),
     *(allgather_then_matmul, matmul_then_reduce_scatter, reductions_keep_their_meaning),
-    *(updates_in_place, dtensors, a_program_by_hand, the_example_in_the_manual, random_shardings),
+    *(teams_that_only_their_members_know, shardings_follow_the_sizes_of_each_call),
+    *(
+        a_strided_shard_of_one_element,
+        updates_in_place,
+        dtensors,
+        a_program_by_hand,
+        the_example_in_the_manual,
+        random_shardings,
+    ),
 ]
 
 if __name__ == "__main__":

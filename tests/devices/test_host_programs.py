@@ -85,10 +85,16 @@ def compared_wrongly(program, x):
         pass
 
 
+def looping_in_a_group(program, x):
+    with program.coalesced(), program.loop(2) as i:
+        program.send(program.select(x, i), 1)
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
         (after_its_loop, "made in a block that has ended"),
+        (looping_in_a_group, "cannot be in a `loop` or `when` of their own"),
         (compared_wrongly, r"write `a.equals\(b\)`"),
         (lambda p, x: (p.free(x), p.output(x)), "x was freed"),
         (lambda p, x: p.output(p.allgather(x)), "Call `wait` first"),

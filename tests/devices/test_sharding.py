@@ -6,7 +6,7 @@ import torch.distributed as dist
 from support.spreading import Drawn
 
 import tuning
-from fuser_dsl import FusionDefinition, InputError, ScheduleError, ops, testing
+from fuser_dsl import FusionDefinition, InputError, ScheduleError, fuse, ops, testing
 from fuser_dsl.multidevice import Communicator, DeviceMesh, shard_tensor
 
 MESH = DeviceMesh([0, 1])
@@ -142,6 +142,18 @@ def test_a_sharded_rfactor_is_an_allreduce():
     partial = fd["total"].outer_split(1, 2).rfactor([2])
     partial.set_device_mesh(MESH).parallelize(1, "mesh_x")
     assert fd.explain([torch.ones(4, 8)]).collectives == ["allreduce"]
+
+
+def test_a_sharding_is_never_dropped_or_misread():
+    fd, x = row_sum(), torch.ones(4, 8)
+    shard(fd["x"], 1).set_allocation_domain(fd["x"].get_loop_domain(), True)
+    assert fd.explain([x]).collectives == ["allreduce"]
+    with pytest.raises(ScheduleError, match="stored in their own order"):
+        fd["x"].set_allocation_domain([1, 2, 0])
+    with pytest.raises(ScheduleError, match="spread over devices or streams"):
+        fd.auto_schedule([x])
+    with pytest.raises(ScheduleError, match="its schedule cannot shard it"):
+        fuse(lambda x: x.mean(0), schedule=lambda fd, _: shard(fd["x"], 0))(x)
 
 
 def test_the_schedule_is_in_the_repro_script():

@@ -40,8 +40,9 @@ class Blocks:
         return self._open[-1].statements
 
     @property
-    def is_outermost(self) -> bool:
-        return len(self._open) == 1
+    def depth(self) -> int:
+        """How many loops and branches are open."""
+        return len(self._open) - 1
 
     @contextmanager
     def block(self) -> Iterator[list[host.Statement]]:

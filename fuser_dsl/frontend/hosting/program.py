@@ -134,7 +134,6 @@ class Program(Teamwork):
         for tensor, result in zip(outputs, plan.results, strict=True):
             example = self._blocks.examples[result]
             self._blocks.lay_out(tensor, example.stride(), example.storage_offset())
-        self._teams += plan.teams
         self._processes = max(self._processes, plan.processes)
         self._blocks.add(host.Post(fusion.execute, tuple(args), tuple(outputs)))
         return outputs
@@ -242,9 +241,7 @@ class Program(Teamwork):
 
     def _program(self) -> host.HostProgram:
         body = (*self._blocks.statements, host.Return(tuple(self._outputs)))
-        return host.HostProgram(
-            tuple(self._inputs), body, self._processes, tuple(dict.fromkeys(self._teams))
-        )
+        return host.HostProgram(tuple(self._inputs), body, self._processes)
 
     def _given(self, declared: host.Value, x: Any, device: torch.device) -> Any:
         """An argument, laid out as the kernels were told."""
@@ -311,5 +308,5 @@ class Program(Teamwork):
         return self._blocks.use(stream, host.SavedStream)
 
     def _require_outermost(self, call: str) -> None:
-        if not self._blocks.is_outermost:
+        if self._blocks.depth:
             raise DefinitionError(f"{call} cannot be inside a loop or a branch.")

@@ -17,16 +17,15 @@ Ranks = Sequence[int] | None  # None: every process
 class Teamwork:
     """A collective returns a new tensor, to `wait` for. `root` is a place in the team.
 
-    A tensor with a piece for each member has them along its first axis. Every process writes the
+    A tensor with a piece for each member has them along its first axis. All members write the
     same collectives; one that gets nothing from a collective is left with unwritten memory.
     """
 
     def __init__(self) -> None:
         self._blocks = Blocks()
-        self._teams: list[Team] = []
         self._processes = 1
         self._written: set[host.Tensor] = set()
-        self._coalescing: tuple[host.Work, list[host.Message]] | None = None
+        self._coalescing: tuple[host.Work, list[host.Message], int] | None = None
 
     def allgather(self, x: host.Tensor, team: Ranks = None) -> host.Tensor:
         return self._collective("allgather", x, team)
@@ -73,7 +72,7 @@ class Teamwork:
         if self._coalescing:
             raise DefinitionError("coalesced blocks cannot be nested.")
         members, work, messages = self._team(team), self._work("coalesced"), list[host.Message]()
-        self._coalescing = work, messages
+        self._coalescing = work, messages, self._blocks.depth
         try:
             yield work
         finally:
@@ -128,17 +127,23 @@ class Teamwork:
 
     def _message(self, kind: str, x: host.Tensor, peer: host.Number) -> host.Work:
         message = host.Message(kind, self._blocks.tensor(x), self._blocks.number(peer))
-        self._team([peer] if isinstance(peer, int) else [1], forms_group=False)
+        self._team([peer] if isinstance(peer, int) else [1])
         if self._coalescing:
-            self._coalescing[1].append(message)
-            return self._coalescing[0]
+            work, messages, depth = self._coalescing
+            if depth != self._blocks.depth:
+                raise DefinitionError(
+                    f"{kind}: coalesced messages cannot be in a `loop` or `when` of their own. "
+                    f"Use Python's `for` and `if`, or put the whole group inside."
+                )
+            messages.append(message)
+            return work
         self._blocks.add(host.Exchange(work := self._work(kind), (message,)))
         return work
 
     def _work(self, kind: str) -> host.Work:
         return host.Work(self._blocks.name(kind))
 
-    def _team(self, ranks: Ranks, forms_group: bool = True) -> Team:
+    def _team(self, ranks: Ranks) -> Team:
         everyone = tuple(range(communication.size()))
         try:
             team = everyone if ranks is None else mesh_of(ranks).devices
@@ -146,6 +151,5 @@ class Teamwork:
             raise DefinitionError(
                 f"expected ranks of processes, each once, and got {ranks!r}."
             ) from None
-        self._teams.append(team if forms_group else everyone)
         self._processes = max(self._processes, 1 + max(team))
         return team

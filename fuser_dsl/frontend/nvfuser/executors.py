@@ -70,10 +70,12 @@ class FusionExecutorCache:
         return _scheduled_ir(Plan(program), tensor_transforms)
 
     def get_output_shardings(self) -> list[OutputSharding]:
-        """For the last inputs that needed a new plan. A fusion with no mesh has none."""
-        if (problem := (executor := self._executor()).latest_problem) is None:
+        """Those of the last call. A fusion with no mesh has none."""
+        if (executor := self._executor()).spread is None:
+            return []
+        if executor.last_spread is None:
             raise FuserError("The fusion has not run yet, and its shardings depend on sizes.")
-        return output_shardings(executor, problem)
+        return output_shardings(executor, executor.last_spread)
 
 
 def _scheduled_ir(plan: Plan, with_loops: bool) -> str:

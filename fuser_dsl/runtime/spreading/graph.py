@@ -60,24 +60,6 @@ class Graph:
         }
         self.nodes = sorted(self._nodes, key=lambda node: node.turn)
 
-    @property
-    def teams(self) -> tuple[Team, ...]:
-        """All that run a collective, and those of the processes that exchange messages."""
-        found: list[Team] = []
-        for node in self.nodes:
-            if node.move and node.move.kind == "send":
-                found.append(self.correspondents(*node.move.teams))
-            elif node.move:
-                found += node.move.teams
-            else:
-                found += [team for teams in self.folded(node.ref.stage) for team in teams]
-        return tuple(dict.fromkeys(found))
-
-    @staticmethod
-    def correspondents(senders: Team, receivers: Team) -> Team:
-        pairs = zip(senders, receivers, strict=True)
-        return tuple(sorted({rank for pair in pairs if pair[0] != pair[1] for rank in pair}))
-
     def folded(self, number: int) -> list[tuple[Team, ...]]:
         """For a reduction that no collective knows, the teams that gather its partial results."""
         stage, work = self.math.stages[number], self.propagation.work[number]

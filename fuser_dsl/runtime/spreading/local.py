@@ -132,7 +132,9 @@ class _Scope:
                 return None
             copy = partial(self.draft.read, self.ref(source))
             return self.draft.tabulate(self.name(node), "set", self.shape(node), lambda *x: copy(x))
-        action = Messages(self.graph.correspondents(senders, receivers), receiver, sender)
+        action = Messages(
+            tuple(sorted({rank for pair in pairs for rank in pair})), receiver, sender
+        )
         received = blank(self.name(node, "received"), self.shape(node), self.dtype(node))
         operands = [] if receiver is None else [self.ref(source)]
         return next(

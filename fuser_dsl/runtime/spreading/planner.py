@@ -41,7 +41,7 @@ def program(
         problem, math=draft.math(), layouts={numbers[n]: x for n, x in problem.layouts.items()}
     )
     planned = _StepPlanner(local, draft, variant, streams, [numbers[n] for n in copied]).program()
-    return replace(planned, processes=declarations.processes, teams=graph.teams)
+    return replace(planned, processes=declarations.processes)
 
 
 class _StepPlanner(Planner):
