@@ -18,7 +18,7 @@ from tuning.tasks import Task, Tunable, tasks_of
 
 
 def explore(fusion: Tunable, args: Sequence[Any], *, schedule: HandSchedule | None = None) -> Any:
-    """A widget with a menu for each knob, the loops that they give, and a button that times them.
+    """A widget with a menu for each knob. Each choice redraws the loops, and then times them.
 
     Without `schedule`, the knobs are the scheduler's params. Nothing is stored.
     """
@@ -47,7 +47,7 @@ def _panel(widgets: Any, task: Task) -> Any:
         candidate = task.space.candidate({name: menu.value for name, menu in menus.items()})
         return primitives.replay(task.problem.math, candidate.steps)
 
-    def redraw(_: object = None) -> None:
+    def redraw() -> None:
         try:
             text, button.disabled = loop_nest(current(), task.problem), False
         except ScheduleError as error:
@@ -58,8 +58,13 @@ def _panel(widgets: Any, task: Task) -> Any:
         times.value = "Timing..."
         times.value = _timed(task, current())
 
+    def update(change: object) -> None:
+        redraw()
+        if not button.disabled:
+            measure(change)
+
     for menu in menus.values():
-        menu.observe(redraw, "value")
+        menu.observe(update, "value")
     button.on_click(measure)
     redraw()
     return widgets.VBox([*menus.values(), widgets.HBox([button, times]), loops])

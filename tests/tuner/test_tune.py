@@ -280,6 +280,8 @@ def test_explore_redraws_as_knobs_turn():
     menu.value = 35
     assert "35" in loops.value
     assert "175" not in loops.value
+    assert "heuristic" in times.value
+    times.value = ""
     button.click()
     assert "heuristic" in times.value
     menu.value = -1

@@ -52,7 +52,7 @@ def lab(tmp_path):
             server.terminate()
 
 
-def test_a_control_redraws_the_loops_and_the_button_times_them(lab):
+def test_a_control_redraws_the_loops_and_times_them(lab):
     from playwright.sync_api import sync_playwright
 
     assert CHROMIUM, "chromium is not on the PATH"
@@ -68,6 +68,5 @@ def test_a_control_redraws_the_loops_and_the_button_times_them(lab):
         page.get_by_label("lanes", exact=True).select_option("16")
         loops.filter(has_text="in 16:  # vectorize").wait_for()
         assert "in 4:" not in loops.inner_text()
-        page.get_by_role("button", name="Time it").click()
         times = page.locator(".widget-label").filter(has_text="heuristic")
         assert "limit" in times.inner_text()
