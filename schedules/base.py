@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any, Generic, TypeVar
 
 from fuser_dsl import FusionDefinition, ScheduleError
-from fuser_dsl.frontend.history import last_scheduled
+from fuser_dsl.frontend.history import scheduling
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
@@ -18,7 +18,6 @@ P = TypeVar("P")
 Space = Mapping[str, Sequence[int | bool | str]]
 
 MAY_BE_ZERO = {"least": 0}  # metadata for a field of params
-WARP = 32
 SERIAL_BYTES = 96 * 1024  # on the CPU, less traffic than this is not worth waking other threads
 
 
@@ -56,11 +55,8 @@ class Scheduler(Generic[P]):
 
     def apply(self, problem: Problem, params: P) -> Schedule:
         _check(params)
-        users = last_scheduled.get()
-        try:
+        with scheduling(None):
             return self.schedule(problem, params)._history.schedule
-        finally:
-            last_scheduled.set(users)
 
 
 def _check(params: Any) -> None:

@@ -10,10 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import WARP, Problem
 from schedules import base, recipes
 from schedules.anatomy import Anatomy, Dimensions, anatomy, tensor
-from schedules.base import WARP, Scheduler, Space, ceil_div, floor_power, powers
+from schedules.base import Scheduler, Space, ceil_div, floor_power, powers
 from schedules.inner_persistent import threads_for
 from schedules.traffic import traffic
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import WARP, Problem
 from fuser_dsl.primitives.reductions import online_element
 from schedules import base, recipes
 from schedules.anatomy import Anatomy, anatomy, tensor
-from schedules.base import WARP, Scheduler, Space, ceil_div, ceil_power, powers, round_up
+from schedules.base import Scheduler, Space, ceil_div, ceil_power, powers, round_up
 from schedules.reduction import sizes
 from schedules.traffic import traffic
 

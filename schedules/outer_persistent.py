@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser_dsl import FusionDefinition
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import CPU_CACHE_LINE, Problem
 from schedules import base
 from schedules.anatomy import Anatomy, anatomy
 from schedules.base import Space, ceil_div, floor_power
@@ -18,7 +18,6 @@ from schedules.reduction import Reduction, ReductionParams, schedule_reductions,
 from schedules.traffic import traffic
 
 SMALL_BYTES = 1 << 18  # below this a second launch costs more than idle processors do
-CACHE_LINE = 64
 
 
 class OuterPersistent(Reduction):
@@ -53,13 +52,15 @@ class OuterPersistent(Reduction):
             fitting = target.cache_bytes // 2 // max(1, reduced * each)
             shared_out = ceil_div(kept, params.vector * target.processors)
             tile = max(
-                min(params.threads, floor_power(min(fitting, shared_out))), CACHE_LINE // each, 1
+                min(params.threads, floor_power(min(fitting, shared_out))),
+                CPU_CACHE_LINE // each,
+                1,
             )
             return replace(params, threads=tile)
         if params.rows == 1:
             return params
         shared_out = floor_power(kept // (params.vector * target.processors))
-        threads = min(params.threads, max(shared_out, CACHE_LINE // each, 1))
+        threads = min(params.threads, max(shared_out, CPU_CACHE_LINE // each, 1))
         rows = max(1, min(floor_power(512 // threads), floor_power(reduced // params.unroll)))
         return replace(params, threads=threads, rows=rows)
 

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from math import isqrt
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import GPU_CACHE_LINE, WARP, Problem
 from schedules import base, recipes
 from schedules.anatomy import Anatomy, anatomy, tensor
-from schedules.base import WARP, Scheduler, Space, ceil_div, ceil_power, floor_power, powers
+from schedules.base import Scheduler, Space, ceil_div, ceil_power, floor_power, powers
 from schedules.traffic import traffic
 
 CPU_RUN = 1024  # the most values that one accumulator adds up, which bounds the rounding error
 CPU_TILE_BYTES = 16 * 1024  # of accumulators
-CACHE_LINE_GPU = 128
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     vector = min(vector, 4)  # each lane has accumulators, and fewer leave room for more threads
     vectors = max(1, ceil_div(kept, vector))
     # One block adds up the pieces of each strip. Narrow strips have few, and more rows to do it.
-    line = max(1, CACHE_LINE_GPU // (vector * itemsize))
+    line = max(1, GPU_CACHE_LINE // (vector * itemsize))
     threads = max(line, min(WARP, floor_power(isqrt(vectors // 2))))
     if vector == 1 and any(stream.is_output for stream in traffic(problem).major):
         threads = 4 * WARP  # strips of odd rows begin in mid-line, which wide ones do least often

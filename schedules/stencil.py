@@ -19,11 +19,11 @@ from fuser_dsl import (
     TensorView,
     schedule,
 )
+from fuser_dsl.analysis import inlining
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.expr import Expr, find, postorder
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.rewrite import Rewriter
 from schedules import base, recipes
 from schedules.anatomy import tensor
 from schedules.base import Scheduler, Space, powers
@@ -54,7 +54,6 @@ class Reused:
 @lru_cache(maxsize=64)
 def reused_stages(math: Math) -> list[Reused]:
     """Those that compute something and are read at several indices, producers first."""
-    sites: dict[int, set[tuple[int, tuple[Expr, ...]]]] = {number: set() for number in math.stages}
     work = dict.fromkeys(math.stages, 0)
     computes: dict[int, bool] = {}
     for number, stage in math.stages.items():
@@ -63,18 +62,19 @@ def reused_stages(math: Math) -> list[Reused]:
             stage.op == "cast" and any(map(computes.__getitem__, stage.producers))
         )
     found = {}
-    for number, stage in reversed(list(math.stages.items())):
-        places = {indices for _, indices in sites[number]}
-        if computes[number] and len(places) > 1 and len(stage.axes) >= 2:
+
+    def is_stored(number: int, sites: set[inlining.Site]) -> bool:
+        places = {indices for _, indices in sites}
+        if computes[number] and len(places) > 1 and len(math.stages[number].axes) >= 2:
             found[number] = len(places), all(_is_shift(x) for indices in places for x in indices)
-        if number in found or number in math.output_stages:
-            sites[number] = {(number, stage.axes)}
-        for host, indices in sites[number]:
-            nodes = postorder(stage.values)
-            work[host] += sum(node.op in scalar.ELEMENTWISE for node in nodes) + stage.is_input
-            moved = Rewriter(dict(zip(stage.axes, indices, strict=True)))
-            for read in stage.reads:
-                sites[read.value.stage].add((host, moved.each(read.args[1:])))
+        return number in found or number in math.output_stages
+
+    for number, sites in inlining.sites(math, is_stored).items():
+        stage = math.stages[number]
+        own_work = sum(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
+        stored = number in found or number in math.output_stages
+        for host in [number] if stored else [host for host, _ in sites]:
+            work[host] += own_work + stage.is_input
     return [Reused(n, places, work[n], shift) for n, (places, shift) in reversed(found.items())]
 
 

@@ -7,7 +7,7 @@ from math import ceil, log2
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import TRUE, Expr, postorder
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import WARP, Problem
 from fuser_dsl.ir.scalar import ELEMENTWISE, TRANSCENDENTAL
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
 from fuser_dsl.lowering import nest
@@ -54,7 +54,7 @@ def kernel_features(problem: Problem, program: nest.Program) -> dict[str, float]
         shared = main.allocated[MemoryType.shared]
         resident = 1
         if target.is_cuda:
-            threads = nest.WARP * ceil(main.threads / nest.WARP)
+            threads = WARP * ceil(main.threads / WARP)
             fitting = [RESIDENT_THREADS / threads, REGISTERS / (registers * threads)]
             resident = max(1, int(min(RESIDENT_BLOCKS, target.near_bytes / (shared + 1), *fitting)))
         waves = max(1, main.blocks) / (resident * target.processors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,11 +12,28 @@ from fuser_dsl.ir.math import Math, Stage
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import Schedule
 
+Site = tuple[int, tuple[Expr, ...]]  # a stage that has loops, and indices in terms of its axes
+
 
 def computed(schedule: Schedule) -> Math:
     """The stages that have loops, reading only each other. Analyses work on this graph."""
     inlined = frozenset(n for n, placement in schedule.placements.items() if placement.inlined)
     return fold(schedule.math, inlined)
+
+
+def sites(math: Math, is_stored: Callable[[int, set[Site]], bool]) -> dict[int, set[Site]]:
+    """Where each stage is read, consumers first, when all but the stored are inlined.
+
+    `is_stored` is asked about each stage once it is known where that is read.
+    """
+    found: dict[int, set[Site]] = {number: set() for number in reversed(list(math.stages))}
+    for number, places in found.items():
+        stage = math.stages[number]
+        for host, indices in [(number, stage.axes)] if is_stored(number, places) else places:
+            moved = Rewriter(dict(zip(stage.axes, indices, strict=True)))
+            for read in stage.reads:
+                found[read.value.stage].add((host, moved.each(read.args[1:])))
+    return found
 
 
 @lru_cache(maxsize=32)

@@ -14,13 +14,13 @@ from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.problem import CPU_CACHE_LINE
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, Launch, Program, Statement, Store
 
 STACK_BYTES = 128 * 1024  # for one buffer; a larger one goes on the heap
-CACHE_LINE = 64
 
 _ON_THE_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
 # TIR cannot mark a store as non-temporal. The launcher fences once each thread is done.
@@ -255,7 +255,9 @@ class CpuFunction(Function):
         for load, rows in squares.items():
             expressions = self.expressions()
             loaded = [row.tir for row in expressions.evaluate(rows)]
-            for turn, column in zip(turns, cpu_transposes.transposed(loaded, expressions.named), strict=True):
+            for turn, column in zip(
+                turns, cpu_transposes.transposed(loaded, expressions.named), strict=True
+            ):
                 turn[load] = Expr("column", load.dtype, (nest.lane(len(rows)),), len(self.columns))
                 self.columns.append(column)
         for turn in turns:
@@ -265,14 +267,14 @@ class CpuFunction(Function):
         assert isinstance(statement, Allocate)
         buffer = statement.buffer
         if index.bounds(buffer.size)[1] * buffer.dtype.itemsize <= STACK_BYTES:
-            declared = self.declare(buffer, "local", CACHE_LINE)
+            declared = self.declare(buffer, "local", CPU_CACHE_LINE)
             self.lines.append(tirx.AllocBuffer(declared, annotations=_ON_THE_STACK))
             return
-        count = tirx.Cast("int64", self.scalar(index.ceildiv(buffer.size, CACHE_LINE)))
-        size = tirx.Mul(count, number(CACHE_LINE * buffer.dtype.itemsize, "int64"))
+        count = tirx.Cast("int64", self.scalar(index.ceildiv(buffer.size, CPU_CACHE_LINE)))
+        size = tirx.Mul(count, number(CPU_CACHE_LINE * buffer.dtype.itemsize, "int64"))
         self.view(
             buffer,
-            tirx.call_extern("handle", "aligned_alloc", number(CACHE_LINE, "int64"), size),
+            tirx.call_extern("handle", "aligned_alloc", number(CPU_CACHE_LINE, "int64"), size),
             "global",
         )
         self._on_heap.append(buffer)

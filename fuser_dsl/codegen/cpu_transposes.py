@@ -1,8 +1,8 @@
 """Transposes in the CPU's registers.
 
-In an unrolled loop with as many turns as its statement has lanes, a load may step by one element from
-turn to turn, and by a stride from lane to lane. That square is loaded as whole rows, and turned by
-shuffles, in place of one scalar load for each element.
+In an unrolled loop with as many turns as its statement has lanes, a load may step by one element
+from turn to turn, and by a stride from lane to lane. That square is loaded as whole rows and turned
+by shuffles, in place of one scalar load for each element.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from tvm import tirx
 from fuser_dsl.codegen.expressions import Tir
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr, find, postorder
+from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.rewrite import substitute
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.lowering import nest
@@ -39,7 +39,7 @@ def squares(loop: For) -> dict[Expr, list[Expr]]:
         if corner is None or stride < 2 or condition is not TRUE or buffer in store.buffers:
             continue
         first = substitute(corner, {loop.var: index.ZERO})
-        is_plain = buffer.dtype is not DataType.Bool and all(x.op != "load" for x in postorder([first]))
+        is_plain = buffer.dtype is not DataType.Bool and not find("load", first)
         if is_plain and index.sub(corner, first) is loop.var:
             rows = (index.add(first, stride * row, lane) for row in range(side))
             found[load] = [nest.load(buffer, row, width=side) for row in rows]
@@ -47,7 +47,7 @@ def squares(loop: For) -> dict[Expr, list[Expr]]:
 
 
 def transposed(rows: Sequence[Tir], named: Callable[[Tir], Tir]) -> list[Tir]:
-    """Swaps the two corners off the diagonal, first of the square, and then of ever smaller ones."""
+    """Swaps the two corners off the diagonal: of the square, and then of ever smaller ones."""
     rows, side, step = list(rows), len(rows), len(rows) // 2
     while step:
         upper = [side + k - step if k & step else k for k in range(side)]

@@ -15,7 +15,7 @@ from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr, find
-from fuser_dsl.ir.problem import MAX_ALIGNMENT
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, WARP
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import limits, nest
@@ -194,7 +194,7 @@ class CudaFunction(Function):
         return CudaExpressions(self)
 
     def launch(self, launch: Launch) -> None:
-        self.warp_mask = 2 ** min(launch.thread_count, nest.WARP) - 1
+        self.warp_mask = 2 ** min(launch.thread_count, WARP) - 1
         # CUDA's grid is short along y and z. A taller one is laid out along x.
         tall = any(index.bounds(block.args[0])[1] > MAX_GRID_YZ for block in launch.blocks[1:])
         blocks = (index.var("block", launch.block_count),) if tall else launch.blocks

@@ -53,7 +53,7 @@ class History:
 
 
 @contextmanager
-def scheduling(history: History) -> Iterator[None]:
+def scheduling(history: History | None) -> Iterator[None]:
     """Makes `history` the last scheduled for a while, and then forgets that it was."""
     token = last_scheduled.set(history)
     try:

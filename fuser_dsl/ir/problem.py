@@ -14,6 +14,8 @@ from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.rewrite import Rewriter
 
 MAX_ALIGNMENT = 16  # bytes: the widest access that needs any
+WARP = 32  # threads
+CPU_CACHE_LINE, GPU_CACHE_LINE = 64, 128  # bytes
 
 
 @dataclass(frozen=True)

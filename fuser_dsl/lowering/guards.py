@@ -125,6 +125,8 @@ def _tidy(body: Iterable[Statement], threads: Set[Expr]) -> Body:
             once = nest.rewritten(statement.body, Rewriter({statement.var: statement.start}))
             result += _scoped(_tidy(once, threads))
             continue
+        if isinstance(statement, For) and index.constant(statement.start):
+            statement = _part(statement, statement.start, statement.stop, statement.body)
         statement = nest.with_bodies(statement, lambda inner: _tidy(inner, threads))
         match statement:
             case Store() if statement.guard is FALSE:

@@ -28,8 +28,6 @@ from fuser_dsl.ir.problem import MAX_ALIGNMENT, Target
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
 
-WARP = 32
-
 
 @dataclass(frozen=True)
 class Buffer:

@@ -8,11 +8,12 @@ from math import gcd, prod
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.problem import WARP
 from fuser_dsl.ir.reducers import Reducer, Values
 from fuser_dsl.ir.rewrite import substitute
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
-from fuser_dsl.lowering.nest import WARP, Allocate, Body, Buffer, Store
+from fuser_dsl.lowering.nest import Allocate, Body, Buffer, Store
 from fuser_dsl.lowering.storage import Allocator
 
 SERIAL_PARTS = 8  # the most results of other threads that one thread reads for itself

@@ -57,10 +57,10 @@ def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
     assert isinstance(runner, executor.Executor)
     operands = tuple(map(nodes.placeholders(whole.graph).index, region.inputs))
     results = tuple(map(region.outputs.index, nodes.results(whole.graph)))
+    sizes: Any = [list(x.shape) for x in args]
+    strides: Any = [list(x.stride()) for x in args]
     guards = torch._C._dynamo.guards.TensorGuards(
-        *args,
-        dynamic_dims_sizes=[list(x.shape) for x in args],
-        dynamic_dims_strides=[list(x.stride()) for x in args],
+        *args, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
     scope: dict[str, Any] = {
         "alike": guards.check,

@@ -8,6 +8,7 @@ from math import prod
 import torch
 
 from fuser_dsl.ir import rewrite, scalar
+from fuser_dsl.ir.problem import WARP
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
 from support.simulator.memory import MAX_THREADS, Clock, Memory, describe, outside
@@ -108,7 +109,7 @@ def _check_limits(target, grid, block, shared):
 
 
 def _run_block(threads, clock, counters):
-    warps = [range(len(threads))[n : n + nest.WARP] for n in range(0, len(threads), nest.WARP)]
+    warps = [range(len(threads))[n : n + WARP] for n in range(0, len(threads), WARP)]
     reply = None
     while True:
         stops = [stop for warp in warps for stop in _run_warp(threads, warp, clock, reply)]
@@ -137,7 +138,7 @@ def _run_warp(threads, warp, clock, reply):
             return stops
         if len(sites) > 1:
             raise SimulationError(f"a divergent shuffle in block {clock.block}")
-        if len(warp) < min(len(threads), nest.WARP):  # the mask would name all 32
+        if len(warp) < min(len(threads), WARP):  # the mask would name all 32
             raise SimulationError(f"a shuffle in the ragged last warp of {len(threads)} threads")
         partners = [lane ^ stops[0][0].distance for lane in range(len(warp))]
         replies = [stops[lane][1] if lane < len(warp) else ABSENT for lane in partners]
