@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
+from math import inf
 from typing import Any, TypeVar
 
 from fuser_dsl import FuserError
@@ -19,6 +20,7 @@ from tuning.workers import Failure, Gone, Worker, Workers
 T = TypeVar("T")
 
 UNSCALED_SECONDS = 600.0  # the timeout until the heuristic has shown what to expect
+RESTART_SECONDS = 6.0  # about what a killed worker takes to import PyTorch and TVM again
 
 
 class Crew:
@@ -29,10 +31,9 @@ class Crew:
         self._calls: list[Future[Any]] = []
         self._hung: set[Worker] = set()  # stopped in their last call, and slow to start again
 
-    @property
-    def width(self) -> int:
-        """How many candidates it can build at once."""
-        return max(1, len(self._builders))
+    def width(self, seconds_left: float = inf) -> int:
+        """How many candidates it can build at once. With little time left, perhaps none."""
+        return len(self._fit_to_build(seconds_left)) if self._builders else 1
 
     def start(self) -> None:
         """Waits for every worker, so that none is still importing while another times."""
@@ -40,9 +41,13 @@ class Crew:
             with suppress(Gone):
                 future.result()
 
-    def build(self, problem: Problem, steps: Sequence[Step], timeout: float) -> Future[Binary]:
+    def build(
+        self, problem: Problem, steps: Sequence[Step], timeout: float, seconds_left: float = inf
+    ) -> Future[Binary]:
         arguments = (replace(problem), steps)  # a copy leaves its cached properties behind
-        return self._submit(self._builders, next(self._turns), None, "build", arguments, timeout)
+        team, fit = list(self._builders), self._fit_to_build(seconds_left)
+        turn = next(n for n in self._turns if not fit or team[n % len(team)] in fit)
+        return self._submit(self._builders, turn, None, "build", arguments, timeout)
 
     def time(
         self, job: Job, binaries: Sequence[Binary], timeout: float
@@ -74,6 +79,13 @@ class Crew:
                 worker.holding = None
                 with suppress(Failure):
                     worker.call("unload", (), UNSCALED_SECONDS)
+
+    def _fit_to_build(self, seconds_left: float) -> list[Worker]:
+        """Near the end there is no time to restart a worker, nor to risk a timer's life."""
+        unfit = set(self._hung) if seconds_left < 3 * RESTART_SECONDS else set()
+        if seconds_left < RESTART_SECONDS and len(self._builders) > 1:
+            unfit.update(self._timers)
+        return [worker for worker in self._builders if worker not in unfit]
 
     def _submit(self, team: list[Worker], turn: int, *call: Any) -> Future[Any]:
         """Queues `_call` with one of `team`. If that one is gone for good, another takes over."""

@@ -139,14 +139,15 @@ class _KernelSearch:
             # A hand schedule has no heuristic to fall back on: go on until some setting works.
             owed = max(fewest - done, 0 if any(t.seconds for t in self._trials) else 1)
             affordable = max(owed, (deadline - started) / pace)
-            if (size := int(min(self._crew.width, most - done, affordable))) < 1:
+            left = inf if owed else self._settings.deadline - started
+            if (size := int(min(self._crew.width(left), most - done, affordable))) < 1:
                 return "budget spent"
             # Choosing may take as long as measuring. With no deadline, it is never hurried.
             patience = each if deadline < inf else inf
             timeout, batch = self._compile_limit(deadline - started, bool(owed)), []
             for _ in range(size):
                 if candidate := search.ask(patience, inf if owed else deadline):
-                    building = self._crew.build(self._task.problem, candidate.steps, timeout)
+                    building = self._crew.build(self._task.problem, candidate.steps, timeout, left)
                     batch.append((candidate, building))
             if not batch:
                 return "space exhausted" if owed or time.monotonic() < deadline else "budget spent"

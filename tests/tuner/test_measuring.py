@@ -51,3 +51,13 @@ def test_timing_does_not_wait_for_a_worker_that_hung_to_start_again(timer_builds
     with employing(Workers([hung, other], [timer])) as crew:
         assert outcome(crew.build(problem, (), timeout=1)).cause == "hang"
         assert crew.ask(None, "baseline", timeout=1) is (other if timer_builds else timer)
+
+
+def test_near_the_deadline_neither_the_timer_nor_a_worker_that_hung_compiles():
+    problem, _, _ = launch_of(plus_one(), [torch.randn(64)])
+    timer, other = Stuck(), Stuck()
+    with employing(Workers([timer, other], [timer])) as crew:
+        assert (crew.width(seconds_left=100), crew.width(seconds_left=1)) == (2, 1)
+        outcome(crew.build(problem, (), timeout=1, seconds_left=1))
+        assert (crew.width(seconds_left=100), crew.width(seconds_left=1)) == (2, 0)
+        assert crew.ask(None, "baseline", timeout=1) is timer
