@@ -107,6 +107,9 @@ class CpuExpressions(Expressions):
         self.lines.append(tirx.BufferStore(self._slots[dtype], x, [0]))
         return super().bound(tirx.BufferLoad(self._slots[dtype], [0]))
 
+    def sealed(self, x: Tir) -> Tir:
+        return self.named(x)
+
     def truncated(self, x: Tir, source: str, dtype: str, lanes: int) -> Tir:
         """Out of range, LLVM's result is poison. PyTorch's is the least integer."""
         x, least = self.named(x), int(DataType(dtype).limits[0])

@@ -41,6 +41,12 @@ class CudaExpressions(Expressions):
         (bits,) = struct.unpack("q", struct.pack("d", value))
         return tirx.call_pure_extern("float64", "__longlong_as_double", number(bits, "int64"))
 
+    def sealed(self, x: Tir) -> Tir:
+        """It goes by way of local memory, which NVRTC turns into a register."""
+        slot = tirx.decl_buffer((1,), str(x.ty.dtype), "slot", scope="local", layout=None)
+        self.lines += [tirx.AllocBuffer(slot), tirx.BufferStore(slot, x, [0])]
+        return self.bound(tirx.BufferLoad(slot, [0]))
+
     def address(self, buffer: Buffer, offset: Tir) -> Tir:
         return tirx.address_of(tirx.BufferLoad(self._buffers[buffer], [offset]))
 

@@ -20,6 +20,7 @@ from fuser_dsl.ir.expr import Expr, postorder
 Tir = Any  # a TIR expression, statement or buffer
 
 _NESTING = 5  # deeper expressions are named, which keeps both the code and TVM's stack shallow
+_HEAVIEST = 2000  # TVM analyses a value with its names written out, so heavier ones are sealed
 _COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
 _ARITHMETIC = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}
 _BITWISE = {
@@ -34,7 +35,8 @@ _BITWISE = {
 class Value(NamedTuple):
     tir: Tir
     lanes: int = 1
-    depth: int = 0
+    depth: int = 0  # since the last name
+    weight: int = 1  # in nodes, with every name written out
 
 
 def vector(dtype: str, lanes: int) -> str:
@@ -84,6 +86,10 @@ class Expressions:
         """Between float32 and the bits of a half type."""
         raise NotImplementedError
 
+    def sealed(self, x: Tir) -> Tir:
+        """A name for `x` that TVM cannot see through."""
+        raise NotImplementedError
+
     def type(self, dtype: DataType) -> str:
         if dtype is DataType.Index:
             return self.index_dtype
@@ -123,7 +129,9 @@ class Expressions:
             shared = uses[node] > 1 and node.op not in ("lane", "linear")
             if shared or depth > _NESTING or node.op in ("load", "words", "shuffle"):
                 tir, depth = self.named(tir), 0
-            values[node] = Value(tir, lanes, depth)
+            if (weight := 1 + sum(arg.weight for arg in args)) > _HEAVIEST:
+                tir, depth, weight = self.sealed(tir), 0, 1
+            values[node] = Value(tir, lanes, depth, weight)
         return [values[root] for root in roots]
 
     def scalar(self, x: Expr) -> Tir:

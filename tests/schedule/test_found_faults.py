@@ -130,3 +130,19 @@ def test_avx512_code_never_takes_a_mask_from_sign_bits():
     code = fd.explain([torch.empty(300)], target=avx512).kernels[0].code
     assert "{%k" in code
     assert "movmsk" not in code
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_a_chain_that_reuses_its_values_compiles(dtype, device):
+    """Written out as a tree it has 2**60 nodes, and TVM would walk them all."""
+
+    def chain(a, b, where):
+        for _ in range(60):
+            a, b = where(b > a, b, a), a - b
+        return a
+
+    with FusionDefinition() as fd:
+        fd.add_output(chain(*(fd.define_tensor([-1], dtype=dtype) for _ in "ab"), ops.where))
+    args = [torch.randint(-9, 9, (100,), device=device).to(dtype) for _ in "ab"]
+    fd.explain(args, target="cuda").precompile()
+    torch.testing.assert_close(fd.execute(args)[0], chain(*args, torch.where))
