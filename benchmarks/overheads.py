@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from statistics import median
 
 import torch
 from torch import Tensor
@@ -66,7 +65,7 @@ def host(device: str) -> Iterator[str]:
 
 
 def cold(device: str) -> Iterator[str]:
-    """The first call in a new process with empty caches, lazy imports included (median of 3)"""
+    """The first call in a new process with empty caches, lazy imports included"""
 
     def once(name: str) -> float:
         with tempfile.TemporaryDirectory() as folder:
@@ -75,8 +74,8 @@ def cold(device: str) -> Iterator[str]:
             env = os.environ | dict.fromkeys(caches, folder)
             return float(subprocess.check_output(command, env=env, text=True).split()[-1])
 
-    rounds = [{name: once(name) for name in RIVALS} for _ in range(3)]
-    return compared({name: median(taken[name] for taken in rounds) for name in RIVALS}, 1, "s")
+    for _ in range(3):
+        yield from compared({name: once(name) for name in RIVALS}, 1, "s")
 
 
 def first_call(name: str, device: str) -> float:

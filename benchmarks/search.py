@@ -56,6 +56,7 @@ PROBLEMS = {
         transpose_add:4096x3001:bf16 rms_norm_backward:512x4096:bf16 softmax:8192x5120:bf16
         bias_gelu:4096x1600:bf16 row_sum:8192x3001:f32 layer_norm_backward:16384x1600:bf16
         column_sum:1048576x48:bf16 softmax:2048x1024:bf16 column_sum:2048x5120:bf16
+        layer_norm:512x4096:f32 softmax:1024x50257:f32 batch_norm_relu_nhwc:32x512x7x7:f32
     """.split(),  # noqa: SIM905
     "cpu": """
         bias_gelu:1024x1600:bf16 bias_gelu_backward:256x768:f32 rope:4x12x512x64:f32

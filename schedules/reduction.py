@@ -202,7 +202,8 @@ def _inner_on_cpu(problem: Problem) -> ReductionParams:
     threaded = base.is_worth_threads(problem)
     sharing = ceil_div(4 * problem.target.processors, max(1, kept)) if threaded else 1
     pieces = max(ceil_power(reduced // (vector * CPU_RUN * 4)), ceil_power(sharing))
-    return ReductionParams(vector, 1, 1, 1 + threaded, pieces, base.outgrows_cache(problem))
+    unroll = 4 if light and run >= 32 * vector * pieces else 1
+    return ReductionParams(vector, unroll, 1, 1 + threaded, pieces, base.outgrows_cache(problem))
 
 
 def _arrange_inner_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:

@@ -70,7 +70,8 @@ class Transpose(Scheduler[TransposeParams]):
         flow = traffic(problem)
         if not problem.target.is_cuda:
             lanes, threads = 32, 1 + base.is_worth_threads(problem)
-            return TransposeParams(64, 256, lanes, threads, 8, base.outgrows_cache(problem), 8)
+            square = {4: 8, 8: 4}.get(flow.itemsize, 0)  # narrower types gain nothing by it
+            return TransposeParams(64, 256, lanes, threads, 8, base.outgrows_cache(problem), square)
         side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
         return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
 
