@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fuser_dsl import FuserError
 from fuser_dsl.display import markup, timings
-from fuser_dsl.runtime.store_records import Point, Trial, Winner, show_shapes
+from fuser_dsl.runtime.store_records import MANUAL, Point, Trial, Winner, show_shapes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -52,6 +52,11 @@ class KernelResult:
     def limit_seconds(self) -> float:
         """The time of a plain copy of as many bytes."""
         return self._winner.limit_seconds
+
+    @property
+    def _ending(self) -> str:
+        is_unused = self.scheduler == MANUAL and not self._winner.beat_heuristic
+        return self.status + "; unused, as it did not beat the heuristic beyond noise" * is_unused
 
     @property
     def failures(self) -> dict[str, int]:
@@ -123,7 +128,7 @@ def show_params(params: Point) -> str:
 
 def _html(k: KernelResult) -> str:
     counts = [f"{k.measured} measured", *(f"{n} failed ({why})" for why, n in k.failures.items())]
-    title = f"{k.scheduler} on {show_shapes(k.shapes)}: {k.status}, {', '.join(counts)}"
+    title = f"{k.scheduler} on {show_shapes(k.shapes)}: {k._ending}, {', '.join(counts)}"
     rivals = {"heuristic": (k.heuristic_seconds, ""), "tuned": (k.seconds, show_params(k.params))}
     race = timings.race(rivals, k.limit_seconds)
     return markup.paragraph(title) + race + timings.params(k.trials)
@@ -136,7 +141,7 @@ def _table(kernels: Iterable[KernelResult]) -> str:
     for k in kernels:
         times = map(duration, (k.heuristic_seconds, k.seconds, k.limit_seconds))
         failed = ", ".join(f"{count} {cause}" for cause, count in k.failures.items()) or "0"
-        outcome = f"{k.heuristic_seconds / k.seconds:.2f}x", str(k.measured), failed, k.status
+        outcome = f"{k.heuristic_seconds / k.seconds:.2f}x", str(k.measured), failed, k._ending
         rows.append([show_shapes(k.shapes), k.scheduler, *times, *outcome, show_params(k.params)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib import import_module
 from math import inf, sqrt
 from pathlib import Path
 from statistics import median, quantiles
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fuser_dsl import lowering, primitives, timing
-from fuser_dsl.codegen import targets
+from fuser_dsl.codegen import compiler, targets
 from fuser_dsl.ir.problem import Problem, Target
 from fuser_dsl.ir.schedule import Step
 from fuser_dsl.lowering.nest import Program
@@ -71,7 +70,7 @@ class Final(NamedTuple):
 
 class Runner:
     def __init__(self) -> None:
-        import_module("fuser_dsl.codegen.cpu")  # and so TVM, before any timeout is running
+        compiler.import_tvm()  # before any timeout is running
         self._loaded: Loaded | None = None
 
     def hardware(self, wanted: Target | None) -> str:

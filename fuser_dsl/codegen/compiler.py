@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -15,6 +16,7 @@ from fuser_dsl.ir.problem import Target
 from fuser_dsl.lowering.nest import Program
 
 _PIPELINE = "fuser_dsl"
+_ABSENT = "tvm.runtime.disco"
 # Schedules say what is vectorized. LLVM's own attempts can be wrong: it has taken `i % 8` for a
 # consecutive index.
 _NO_LOOP_VECTORIZER = ["-vectorize-loops=false", "-interleave-loops=false"]
@@ -23,6 +25,7 @@ _llvm = threading.Lock()  # TVM sets those options for the whole process while i
 
 def to_tir(program: Program) -> Any:
     """The program as one `tvm.tirx.PrimFunc`."""
+    import_tvm()
     from fuser_dsl.codegen.cpu import CpuFunction
     from fuser_dsl.codegen.cuda import CudaFunction
 
@@ -42,10 +45,9 @@ def source(program: Program) -> str:
 
 def build(program: Program, path: Path | str) -> None:
     """Writes the kernel to `path`, as one shared library."""
-    import tvm
-
     from fuser_dsl.codegen import nvrtc
 
+    tvm = import_tvm()
     with _llvm:
         module = _module(program)
         module.export_library(
@@ -63,6 +65,7 @@ def load(path: Path | str, target: Target) -> Callable[..., None]:
     if target.is_cuda:
         from fuser_dsl.codegen import nvrtc
 
+        import_tvm()
         nvrtc.intercept()
     module = tvm_ffi.load_module(str(path))
     if not target.is_cuda:
@@ -80,12 +83,23 @@ def version() -> str:
     return digest.hexdigest()
 
 
-def _module(program: Program) -> Any:
-    from tvm import tirx
+@cache
+def import_tvm() -> Any:
+    """TVM's wheel lacks its distributed runtime, and would spend a second on a backtrace for it."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(_ABSENT, None)
+    try:
+        import tvm
+    finally:
+        if modules.get(_ABSENT) is None:
+            modules.pop(_ABSENT, None)
+    return tvm
 
+
+def _module(program: Program) -> Any:
     from fuser_dsl.codegen import nvrtc
 
-    target = program.target
+    tirx, target = import_tvm().tirx, program.target
     tirx.register_tir_pipeline(_PIPELINE, _passes)
     if target.is_cuda:
         nvrtc.intercept()

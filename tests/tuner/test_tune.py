@@ -127,7 +127,9 @@ def test_a_hand_schedule_can_replace_several_kernels(monkeypatch, seconds):
     fd, args = define(), [torch.randn(9, 33), torch.randn(5, 7)]
     automatic = [kernel.scheduler for kernel in fd.explain(args).kernels]
     assert len(automatic) > 1
-    assert tuning.tune(fd, args, schedule=by_hand).speedup == 1 / seconds
+    result = tuning.tune(fd, args, schedule=by_hand)
+    assert result.speedup == 1 / seconds
+    assert ("unused" in repr(result)) == (seconds >= 1)
     used = [kernel.scheduler for kernel in define().explain(args).kernels]
     assert used == (["manual"] if seconds < 1 else automatic)
     testing.assert_matches(fd, args)
