@@ -375,15 +375,16 @@ def joined(parts):
 
 
 def table(strategies):
-    """As Markdown. The second figure leaves out searches that start within 3% of the best."""
+    """As Markdown. The third figure leaves out searches that start within 3% of the best."""
     rows = [
-        "| Search | Within 3% of the best | Where the heuristic is not | Mean above the best |",
-        "|---|---|---|---|",
+        "| Search | Within 3%, halfway | At the end | Where the heuristic is not | Mean above |",
+        "|---|---|---|---|---|",
     ]
     for name, runs in strategies.items():
         close, is_hard = runs[:, -1] <= CLOSE, runs[:, 0] > CLOSE
         hard = f"{close[is_hard].mean():.0%}" if is_hard.any() else "-"
-        rows.append(f"| {name} | {close.mean():.0%} | {hard} | {runs[:, -1].mean() - 1:.1%} |")
+        early, excess = (runs[:, runs.shape[1] // 2 - 1] <= CLOSE).mean(), runs[:, -1].mean() - 1
+        rows.append(f"| {name} | {early:.0%} | {close.mean():.0%} | {hard} | {excess:.1%} |")
     return "\n".join(rows)
 
 
@@ -396,12 +397,12 @@ def plot(curves, file):
         for name, runs in strategies.items():
             counts = range(1, runs.shape[1] + 1)
             close.plot(counts, 100 * (runs <= CLOSE).mean(0), label=name)
-            excess.plot(counts, 100 * (runs.mean(0) - 1))
+            excess.plot(counts, 100 * (runs.mean(0) - 1), label=name)
         close.set(title=machine, ylim=(0, 102))
         excess.set(xlabel="measurements", ylim=(0, None))
     panels[0, 0].set_ylabel("within 3% of the best (%)")
     panels[1, 0].set_ylabel("mean time above the best (%)")
-    panels[0, 0].legend(frameon=False)
+    panels[1, -1].legend(frameon=False)
     figure.savefig(file, dpi=80)
 
 
@@ -420,7 +421,7 @@ def main(argv=None):
     timer.add_argument("--minutes", type=float, default=math.inf, help="start no problem after")
     replayer.add_argument("files", type=Path, nargs="+")
     replayer.add_argument("--measurements", type=int, default=24)
-    replayer.add_argument("--seeds", type=int, default=10)
+    replayer.add_argument("--seeds", type=int, default=20)
     replayer.add_argument("--batch", type=int, default=MOST_WORKERS, help="compiled at once")
     replayer.add_argument("--plot", type=Path)
     options = parser.parse_args(argv)

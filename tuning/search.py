@@ -8,11 +8,13 @@ from __future__ import annotations
 import itertools
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import inf, log
 from typing import NamedTuple
 
+import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
@@ -25,6 +27,7 @@ from tuning.spaces import Candidate, Space
 BREADTH = 4  # proposals lowered for each candidate that is timed: the search's main cost
 LEADERS = 2  # how many of the best trials have their neighbours proposed
 NEAR_TURNS = 2  # neighbours proposed for each far point
+CURIOSITY = 0.07  # what a value that is new to a knob adds to a score, where the leader's is 1
 FAILED = 10.0  # Optuna minimises log seconds, and is told this of a failure
 
 Position = tuple[int, ...]  # for each knob, the number of its value
@@ -54,6 +57,7 @@ class Search:
         self._proposed: dict[Candidate, _Proposal] = {}
         self._waiting: list[Candidate] = []
         self._trials: list[Trial] = []
+        self._tried: Counter[tuple[int, int]] = Counter()  # how often each knob had each value
         self.illegal = self.duplicates = 0
 
     def remember(self, trial: Trial) -> None:
@@ -61,6 +65,7 @@ class Search:
         position = self._position(trial.params)
         if position not in self._visited:
             self._visited.add(position)
+            self._tried.update(enumerate(position))
             self._report(_Proposal(position), trial)
         if trial.features:
             self._trials.append(trial)
@@ -72,6 +77,11 @@ class Search:
 
         Once it has a choice, it looks for more for at most `patience` seconds.
         """
+        if candidate := self._choice(patience, deadline):
+            self._tried.update(enumerate(self._proposed[candidate].position))
+        return candidate
+
+    def _choice(self, patience: float, deadline: float) -> Candidate | None:
         while self._starts:
             if start := self._lowered(_Proposal(self._position(self._starts.pop(0)))):
                 return start
@@ -88,7 +98,12 @@ class Search:
         if self._model is None:
             return self._waiting.pop()
         scores = self._model.scores([c.features for c in self._waiting], self._trials)
-        return self._waiting.pop(int(scores.argmax()))
+        novelties = [self._novelty(self._proposed[c].position) for c in self._waiting]
+        return self._waiting.pop(int((scores + CURIOSITY * np.array(novelties)).argmax()))
+
+    def _novelty(self, position: Position) -> float:
+        """Trees cannot foresee a knob's value that no trial has had, so that is worth a look."""
+        return sum(0.5 ** self._tried[turn] for turn in enumerate(position))
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         self._report(self._proposed.pop(candidate), trial)

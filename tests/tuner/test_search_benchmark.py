@@ -20,7 +20,8 @@ def test_spaces_are_timed_saved_and_replayed_by_machine(tmp_path, monkeypatch, c
     search.write(gpu, dict(list(search.read(H100_SPACES).items())[:2]))
     search.main(f"replay {cpu} {gpu} --seeds 1 --measurements 4 --plot {tmp_path}/a.png".split())
     _, on_cpu, on_gpu, together = capsys.readouterr().out.split("after 4 measurements")
-    assert on_cpu.count("| 100% |") == 4
+    rows = [line.split(" | ") for line in on_cpu.splitlines() if line.endswith("% |")]
+    assert [row[2] for row in rows] == ["100%"] * 4
     assert "| random |" in on_gpu and "| random |" in together
     assert (tmp_path / "a.png").stat().st_size
 
