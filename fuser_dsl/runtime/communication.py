@@ -63,11 +63,9 @@ def start(timeout: float = TIMEOUT_SECONDS) -> None:
     """Starts the process group, unless the user has. Outside torchrun it has one member."""
     if dist.is_initialized():
         return
-    alone: Any = (
-        {}
-        if "RANK" in os.environ
-        else {"store": torch._C._distributed_c10d.HashStore(), "rank": 0, "world_size": 1}
-    )
+    alone: dict[str, Any] = {}
+    if "RANK" not in os.environ:
+        alone = {"store": torch._C._distributed_c10d.HashStore(), "rank": 0, "world_size": 1}
     backend = "gloo"
     if torch.cuda.is_available():
         backend = "cpu:gloo,cuda:nccl"
@@ -158,14 +156,11 @@ def collective(
         source = None
     if kind in ("gather", "reduce") and me != leader and destination is not source:
         destination = None
-    sent: Any = (
-        None if source is None else pending.outgoing(source, order if kind in SCATTERING else None)
-    )
-    got: Any = (
-        None
-        if destination is None
-        else pending.incoming(destination, order if kind in GATHERING else None)
-    )
+    sent = got = None
+    if source is not None:
+        sent = pending.outgoing(source, order if kind in SCATTERING else None)
+    if destination is not None:
+        got = pending.incoming(destination, order if kind in GATHERING else None)
     options: dict[str, Any] = {"async_op": True}
     if reducer:
         options["op"] = REDUCERS[reducer]
@@ -175,7 +170,6 @@ def collective(
     with _reporting(pending.what):
         options["group"] = _group(team, given.device)
         pending.works.append(_begin(kind, len(team), got, sent, leader, options))
-    pending.tensors += [x for x in (sent, got) if x is not None]
     return pending
 
 

@@ -9,8 +9,8 @@ from itertools import groupby
 
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.math import Reduction, ScalarInput, Stage
+from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.math import ScalarInput, Stage
 from fuser_dsl.ir.mesh import Team
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import ParallelType
@@ -65,42 +65,35 @@ class _Scope:
         return node.sharding.local_shape(self.graph.math.stages[node.ref.stage].shape)
 
     def coordinates(self, sharding: Sharding) -> dict[ParallelType, Expr]:
-        mesh, lines = sharding.mesh, DIMENSIONS.items()
-        return (
-            {kind: index.lift(mesh.coordinate(self.rank, n)) for kind, n in lines} if mesh else {}
-        )
+        if (mesh := sharding.mesh) is None:
+            return {}
+        return {kind: index.lift(mesh.coordinate(self.rank, n)) for kind, n in DIMENSIONS.items()}
 
     def _compute(self, node: Node) -> int:
         number, propagation = node.ref.stage, self.graph.propagation
-        work, operands = (
-            propagation.work[number],
-            {x: self.ref(n) for x, n in node.operands.items()},
-        )
-        whole = propagation.accesses[number].stage
-        stage = propagation.accesses[number].local(work, self.coordinates(work), operands)
+        work, access = propagation.work[number], propagation.accesses[number]
+        operands = {read: self.ref(operand) for read, operand in node.operands.items()}
+        stage = access.local(work, self.coordinates(work), operands)
         if not work.stored(len(stage.axes)).partial:
             return self.draft.add(stage).stage
-        name, dtypes = f"{stage.name}.partial", self._accumulators(node)
-        made = self.draft.add(replace(stage, name=name, dtypes=dtypes)).stage
+        unfinished = replace(stage, name=f"{stage.name}.partial", dtypes=self._accumulators(node))
+        made = self.draft.add(unfinished).stage
         for turn, teams in enumerate(folds := self.graph.folded(number), start=1):
-            final = stage if turn == len(folds) else replace(stage, name=name, dtypes=dtypes)
-            assert whole.reduction is not None
-            made = self._fold(made, final, whole.reduction, self._team(teams))
+            made = self._fold(made, stage if turn == len(folds) else unfinished, self._team(teams))
         return made
 
-    def _fold(self, made: int, final: Stage, reduction: Reduction, team: Team | None) -> int:
+    def _fold(self, made: int, final: Stage, team: Team | None) -> int:
         """Gathers each value of a partial reduction, and reduces over the team in a kernel."""
-        assert team is not None
+        assert team and final.reduction
         member, values = axes.root(len(final.axes), len(team)), []
         for component, dtype in enumerate(self.draft.stages[made].dtypes):
             stack = blank(f"{final.name}.pieces", [axes.extent(member), *final.shape], dtype)
             action = Collective("allgather", team)
             (pieces,) = self.draft.step(action.kind, action, [Ref(made, component)], [stack])
             values.append(self.draft.read(pieces, [member, *final.axes]))
-        over_team = Reduction(reduction.reducer, (member,), partial=reduction.partial)
-        return self.draft.add(
-            replace(final, values=(*values,), reduction=over_team, loops=None)
-        ).stage
+        over_team = replace(final.reduction, axes=(member,), guard=TRUE)
+        folded = replace(final, values=tuple(values), reduction=over_team, loops=None)
+        return self.draft.add(folded).stage
 
     def _move(self, node: Node, source: Node, move: Move) -> Ref | None:
         if move.kind == "send":
@@ -132,14 +125,12 @@ class _Scope:
                 return None
             copy = partial(self.draft.read, self.ref(source))
             return self.draft.tabulate(self.name(node), "set", self.shape(node), lambda *x: copy(x))
-        action = Messages(
-            tuple(sorted({rank for pair in pairs for rank in pair})), receiver, sender
-        )
+        team = tuple(sorted({rank for pair in pairs for rank in pair}))
         received = blank(self.name(node, "received"), self.shape(node), self.dtype(node))
         operands = [] if receiver is None else [self.ref(source)]
-        return next(
-            iter(self.draft.step("send", action, operands, [received] * (sender is not None))), None
-        )
+        results = [] if sender is None else [received]
+        got = self.draft.step("send", Messages(team, receiver, sender), operands, results)
+        return got[0] if got else None
 
     def _collective(self, node: Node, source: Node, move: Move, team: Team) -> Ref | None:
         draft, have, want, dtype = self.draft, source.sharding, node.sharding, self.dtype(source)
@@ -195,9 +186,8 @@ class _Scope:
     def dtype(self, node: Node) -> DataType:
         """A partial result stays in the type in which it is accumulated."""
         stage = self.graph.math.stages[node.ref.stage]
-        return (self._accumulators(node) if node.sharding.partial else stage.dtypes)[
-            node.ref.component
-        ]
+        dtypes = self._accumulators(node) if node.sharding.partial else stage.dtypes
+        return dtypes[node.ref.component]
 
 
 class _Program(_Scope):
@@ -279,10 +269,8 @@ class _Loop(_Scope):
 
     def _take(self, node: Node, outside: Ref, pick: host.Number | None) -> Ref:
         self._operands.append((outside, pick))
-        shape, name = (
-            self._program.draft.shape(outside),
-            self.name(node, "" if pick is None else "chunk"),
-        )
+        shape = self._program.draft.shape(outside)
+        name = self.name(node, "" if pick is None else "chunk")
         return self.draft.input(name, shape if pick is None else shape[1:], self.dtype(node))
 
     def _contribution(self, source: Node, move: Move) -> Ref:
@@ -296,11 +284,9 @@ class _Loop(_Scope):
 
     def _turn(self, own: Division) -> tuple[host.Scalar | host.Formula, host.Number]:
         """Whose chunk this is, and which of theirs."""
-        return (
-            (self._index // own.count, self._index % own.count)
-            if own.count > 1
-            else (self._index, 0)
-        )
+        if own.count == 1:
+            return self._index, 0
+        return self._index // own.count, self._index % own.count
 
     def _owners(self, node: Node) -> Division | None:
         """Those who alone end up with each chunk."""
