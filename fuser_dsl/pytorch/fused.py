@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from fuser_dsl.errors import InputError
@@ -54,6 +55,8 @@ class Fused:
         describe(args, tensors, kind, sizes)
         if kwargs:
             describe([kwargs], tensors, kind, sizes)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
+            raise InputError(f"{self!r} has no forward-mode derivative. Call its .function.")
         if torch._C._is_any_autocast_enabled():
             kind += map(_autocast, ("cpu", "cuda"))
         key = (*kind, *sizes)
@@ -136,6 +139,10 @@ _TARGETS = (str, torch.device, Target, type(None))
 
 def _with_gradient(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.is_floating_point())
+
+
+def _has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _autocast(device: str) -> torch.dtype | None:

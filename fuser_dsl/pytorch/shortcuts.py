@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
 from fuser_dsl.pytorch.calls import is_real
@@ -45,6 +46,7 @@ class Shortcut:
         call = compiled, key, _circumstances()
         self._last, self._repeats = call, self._repeats + 1 if call == self._last else 0
         is_due = self._repeats == _REPEATS and args and not compiled.trace.captured
+        is_due = is_due and forward_ad._current_level < 0  # the guards do not see tangents
         if is_due and all(is_real(x) and x.data_ptr() % MAX_ALIGNMENT == 0 for x in args):
             self.take = _taker(compiled, args)
 
@@ -77,7 +79,7 @@ def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
 
 
 def _circumstances() -> tuple[object, ...]:
-    modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+    modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), forward_ad._current_level
     return modes, torch.get_default_dtype(), torch.get_num_threads(), settings.state()
 
 

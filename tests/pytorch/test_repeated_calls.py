@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from fuser_dsl import InputError, fuse, stats, testing
 from fuser_dsl.pytorch import report
@@ -65,3 +66,12 @@ def test_a_tensor_whose_memory_was_released_is_refused(warm):
     args[0].untyped_storage().resize_(0)
     with pytest.raises(InputError, match="expected a tensor with data"):
         fused(*args)
+
+
+def test_a_tangent_is_refused_rather_than_dropped(warm):
+    fused, (x, *rest) = warm
+    with forward_ad.dual_level():
+        for _ in range(4):
+            fused(x, *rest)
+        with pytest.raises(InputError, match="no forward-mode derivative"):
+            fused(forward_ad.make_dual(x, x), *rest)
