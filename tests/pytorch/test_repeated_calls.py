@@ -75,3 +75,12 @@ def test_a_tangent_is_refused_rather_than_dropped(warm):
             fused(x, *rest)
         with pytest.raises(InputError, match="no forward-mode derivative"):
             fused(forward_ad.make_dual(x, x), *rest)
+
+
+def test_a_kernel_that_used_threads_runs_in_a_forked_data_loader():
+    softmax, x = fuse(lambda x: x.softmax(1)), torch.randn(512, 512)
+    expected = softmax(x)
+    loader = torch.utils.data.DataLoader(
+        [x], None, num_workers=1, collate_fn=softmax, timeout=120, multiprocessing_context="fork"
+    )
+    torch.testing.assert_close(list(loader), [expected])
