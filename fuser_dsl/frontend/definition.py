@@ -321,7 +321,7 @@ class FusionDefinition(DefinitionExtras):
         """What the executor takes: `inputs` flattened, and then the seed of any random ops."""
         if not isinstance(inputs, list | tuple):
             return inputs
-        flat = [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
+        flat = arguments.flattened(inputs)
         if not self._builder.seeds:
             return flat
         if len(flat) != (expected := len(self._builder.inputs)):

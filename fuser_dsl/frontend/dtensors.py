@@ -18,6 +18,7 @@ from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir.mesh import Mesh
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.primitives.meshes import mesh_of
+from fuser_dsl.runtime.arguments import flattened
 from fuser_dsl.runtime.executor import Executor
 from fuser_dsl.runtime.spreading.declarations import Declarations
 from fuser_dsl.runtime.spreading.shardings import Division, Sharding
@@ -31,7 +32,7 @@ class _Sharded:
     def __init__(self, definition: FusionDefinition, inputs: Sequence[Any]) -> None:
         self._definition, self._meshes = definition.copy(), dict[Mesh, DeviceMesh]()
         self._places: dict[object, list[tuple[DeviceMesh, list[Placement]]]] = {}  # by plan
-        flat = [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
+        flat = flattened(inputs)
         with scheduling(None):
             for tv, given in zip(self._definition.fusion.inputs(), flat, strict=False):
                 if (

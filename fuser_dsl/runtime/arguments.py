@@ -35,6 +35,11 @@ def problem_for(math: Math, args: Arguments, target: TargetLike | None = None) -
     return problem
 
 
+def flattened(inputs: Arguments) -> list[Any]:
+    """A list among a user's inputs stands for its items, as a vector's does."""
+    return [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
+
+
 def layouts_of(math: Math, args: Arguments) -> dict[int, Layout]:
     """How kernels will find each input."""
     device = device_of(math, args)
