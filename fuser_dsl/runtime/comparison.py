@@ -36,6 +36,17 @@ def mismatch(
     return None
 
 
+def allowance(dtype: torch.dtype, exact: Tensor, native: Tensor | None) -> tuple[float, float]:
+    """The absolute and the relative error that a result of `dtype` may have."""
+    if not dtype.is_floating_point:
+        return 0.0, 0.0
+    relative = _TOLERANCES[dtype]
+    absolute = relative * _typical(exact) + torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    if native is not None:
+        absolute += _SLACK * _typical(native.double() - exact)
+    return absolute, relative
+
+
 def _fault(x: Tensor, exact: Tensor, native: Tensor | None) -> str | None:
     if x.shape != exact.shape:
         return f"has shape {tuple(x.shape)}, but should have {tuple(exact.shape)}"
@@ -45,10 +56,8 @@ def _fault(x: Tensor, exact: Tensor, native: Tensor | None) -> str | None:
     if not x.is_floating_point():
         right = (x == exact) if native is None else (x == exact) | (x == native)
     else:
-        tolerance, precise = _TOLERANCES[x.dtype], exact.double()
-        floor = tolerance * _typical(precise) + torch.finfo(x.dtype).tiny * torch.finfo(x.dtype).eps
-        if native is not None:
-            floor += _SLACK * _typical(native.double() - precise)
+        precise = exact.double()
+        floor, tolerance = allowance(x.dtype, precise, native)
         right = x == exact.to(x.dtype)  # it may overflow
         for wanted in [precise] if native is None else [precise, native.double()]:
             right |= torch.isclose(x.double(), wanted, tolerance, floor, equal_nan=True)

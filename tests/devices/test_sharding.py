@@ -1,12 +1,22 @@
 """What one process can check: plans, refusals, and a mesh of one device."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
 from support.spreading import Drawn
 
 import tuning
-from fuser_dsl import FusionDefinition, InputError, ScheduleError, fuse, ops, testing
+from fuser_dsl import (
+    FusionDefinition,
+    InputError,
+    ScheduleError,
+    fuse,
+    get_val_tolerances,
+    ops,
+    testing,
+)
 from fuser_dsl.multidevice import Communicator, DeviceMesh, shard_tensor
 
 MESH = DeviceMesh([0, 1])
@@ -154,6 +164,14 @@ def test_a_sharding_is_never_dropped_or_misread():
         fd.auto_schedule([x])
     with pytest.raises(ScheduleError, match="its schedule cannot shard it"):
         fuse(lambda x: x.mean(0), schedule=lambda fd, _: shard(fd["x"], 0))(x)
+
+
+def test_no_reference_is_worked_out_from_a_shard():
+    fd, x = row_sum(), torch.ones(4, 8)
+    shard(fd["x"], 1)
+    for ask in (fd.validate, partial(get_val_tolerances, fd.fusion)):
+        with pytest.raises(InputError, match="has only a part of its inputs"):
+            ask([x])
 
 
 def test_the_schedule_is_in_the_repro_script():

@@ -14,6 +14,7 @@ from fuser_dsl.frontend.nvfuser import profiler, repro
 from fuser_dsl.frontend.nvfuser.executors import FusionExecutorCache, KernelExecutor
 from fuser_dsl.frontend.nvfuser.fusion import Fusion
 from fuser_dsl.frontend.nvfuser.options import check_options
+from fuser_dsl.ir.math import Math
 from fuser_dsl.runtime import reference
 from fuser_dsl.runtime.arguments import Arguments, DeviceLike, check, running_device
 from fuser_dsl.runtime.comparison import mismatch
@@ -107,19 +108,35 @@ class DefinitionExtras:
     ) -> list[torch.Tensor]:
         self._note_options(inputs, **options)
         math, args, native = executor.math, self._self._arguments(inputs, device), None
-        check(math, args)
-        device = running_device(math, args, device)
-        executor.problem(args, device)  # bad sizes are refused before the reference meets them
+        device = self._checked_device(executor, args, device)
         overwritten = [args[math.inputs.index(number)] for number in math.updates]
         if expected is None:
-            self._self._require_whole_inputs()
             shown = replace(math, outputs=(*math.outputs, *math.updates.values()), updates={})
-            expected = reference.evaluate(shown, args, float64=True, device=device)
-            native = reference.evaluate(shown, args, float64=False, device=device)
+            expected, native = self._references(shown, args, device)
         outputs = executor(args, device)
         if fault := mismatch(outputs + (overwritten if native else []), expected, native):
             raise ValidationError(f"The fusion does not match its reference: {fault}.")
         return outputs
+
+    @staticmethod
+    def _checked_device(
+        executor: Executor, args: Arguments, asked: DeviceLike | None
+    ) -> torch.device:
+        """Where the call would run. Bad arguments are refused before a reference meets them."""
+        check(executor.math, args)
+        device = running_device(executor.math, args, asked)
+        executor.problem(args, device)
+        return device
+
+    def _references(
+        self, math: Math, args: Arguments, device: torch.device
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The outputs of `math`, op by op: in float64, and in their own types."""
+        self._self._require_whole_inputs()
+        return (
+            reference.evaluate(math, args, float64=True, device=device),
+            reference.evaluate(math, args, float64=False, device=device),
+        )
 
     def _note_options(
         self, inputs: Arguments, save_repro_inputs: bool = False, **options: Sequence[str]

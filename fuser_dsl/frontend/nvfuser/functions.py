@@ -12,8 +12,8 @@ from fuser_dsl.frontend.nvfuser import repro
 from fuser_dsl.frontend.nvfuser.extras import ValidationError
 from fuser_dsl.frontend.nvfuser.fusion import Fusion, definition_of
 from fuser_dsl.frontend.nvfuser.profiler import FusionProfile, profilers
-from fuser_dsl.runtime import comparison, reference
-from fuser_dsl.runtime.arguments import Arguments, check, problem_for, running_device
+from fuser_dsl.runtime import comparison
+from fuser_dsl.runtime.arguments import Arguments
 
 
 def translate_fusion(fusion: Fusion) -> str:
@@ -26,7 +26,8 @@ def translate_fusion(fusion: Fusion) -> str:
 
 def get_val_tolerances(fusion: Fusion, args: Arguments) -> list[tuple[float, float]]:
     """For each output, the absolute and the relative error that `validate` allows."""
-    return list(map(_tolerances, *_references(fusion, args)))
+    pairs = zip(*_references(fusion, args), strict=True)
+    return [comparison.allowance(native.dtype, exact, native) for exact, native in pairs]
 
 
 def validate_with_auto_inferred_outputs(
@@ -59,19 +60,6 @@ def reset_profiler() -> None:
 def _references(fusion: Fusion, inputs: Arguments) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs in float64, and in their own types."""
     definition = definition_of(fusion)
-    math, args = replace(definition._math(), updates={}), definition._arguments(inputs)
-    check(math, args)
-    device = running_device(math, args, None)
-    problem_for(math, args, device)  # bad sizes are refused before the reference meets them
-    return (
-        reference.evaluate(math, args, float64=True, device=device),
-        reference.evaluate(math, args, float64=False, device=device),
-    )
-
-
-def _tolerances(exact: Tensor, native: Tensor) -> tuple[float, float]:
-    if not native.is_floating_point():
-        return 0.0, 0.0
-    relative = comparison._TOLERANCES[native.dtype]
-    slack = comparison._SLACK * comparison._typical(native.double() - exact)
-    return relative * comparison._typical(exact) + slack, relative
+    args = definition._arguments(inputs)
+    device = definition._checked_device(definition._executor(), args, None)
+    return definition._references(replace(definition._math(), updates={}), args, device)
