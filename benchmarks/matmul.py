@@ -9,7 +9,8 @@ import sys
 
 import torch
 
-from fuser_dsl import FusionDefinition, ops, schedule, timing
+from fuser_dsl import FusionDefinition, ops, schedule
+from fuser_dsl.runtime import timing
 
 
 def matmul(stages=1, tile=128, depth=16):

@@ -25,8 +25,8 @@ from statistics import median
 import torch
 import transformers
 
-from fuser_dsl import timing
 from fuser_dsl.pytorch import report
+from fuser_dsl.runtime import timing
 
 BACKENDS = {"eager": None, "compile": "inductor", "ours": "fuser_dsl"}
 

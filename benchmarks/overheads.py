@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fuser_dsl import FusionDefinition, TensorView, fuse, ops, stats, testing, timing
-from fuser_dsl.runtime.arguments import resolve_target
+from fuser_dsl import FusionDefinition, TensorView, fuse, ops, stats, testing
+from fuser_dsl.planning.arguments import resolve_target
+from fuser_dsl.runtime import timing
 
 WIDTH = 768
 

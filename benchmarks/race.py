@@ -25,14 +25,15 @@ from torch._inductor import config as inductor
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 import fuser_dsl
-from fuser_dsl import testing, timing
+from fuser_dsl import settings, testing
 from fuser_dsl.codegen.targets import cpu_target
+from fuser_dsl.planning import variants
+from fuser_dsl.planning.choice import choose
 from fuser_dsl.pytorch.program import observing
-from fuser_dsl.runtime import settings, variants
-from fuser_dsl.runtime.choice import choose
+from fuser_dsl.runtime import timing
 from fuser_dsl.runtime.executor import recording
-from tuning import workloads
-from tuning.workloads import WORKLOADS
+from fuser_dsl.tuning import workloads
+from fuser_dsl.tuning.workloads import WORKLOADS
 
 OURS = ("heuristic", "tuned")
 THEIRS = ("eager", "compile", "max-autotune")
@@ -210,7 +211,7 @@ def measure(case, options, row):
         try:
             run = rival(name, case)
             if name == "tuned" and options.tune:
-                import tuning
+                from fuser_dsl import tuning
 
                 settings.tuning_override.set(None)
                 tuning.tune(fused(case.workload), args, seconds=options.tune)

@@ -30,16 +30,16 @@ import numpy as np
 import torch
 
 from fuser_dsl import ScheduleError, fuse
-from fuser_dsl.runtime.registry import schedulers
-from fuser_dsl.runtime.store_records import Trial, hardware
-from tuning.cli import reading
-from tuning.crew import UNSCALED_SECONDS, employing
-from tuning.features import param_features
-from tuning.runner import Job, Runner
-from tuning.spaces import Candidate, SchedulerSpace
-from tuning.tasks import tasks_of
-from tuning.workers import MOST_WORKERS, Failure, LocalWorker, Workers
-from tuning.workloads import WORKLOADS
+from fuser_dsl.planning.registry import schedulers
+from fuser_dsl.store.records import Trial, hardware
+from fuser_dsl.tuning.cli import reading
+from fuser_dsl.tuning.features import param_features
+from fuser_dsl.tuning.pool import UNSCALED_SECONDS, pooled
+from fuser_dsl.tuning.runner import Job, Runner
+from fuser_dsl.tuning.spaces import Candidate, SchedulerSpace
+from fuser_dsl.tuning.tasks import tasks_of
+from fuser_dsl.tuning.workers import MOST_WORKERS, Failure, LocalWorker, Workers
+from fuser_dsl.tuning.workloads import WORKLOADS
 
 VERSION = 1
 CLOSE = 1.03
@@ -145,7 +145,7 @@ class Survey:
         ]
         self._builds = builders.map("build", [(problem, c.steps) for c in self.kernels.values()])
 
-    def timed(self, crew):
+    def timed(self, pool):
         """The space as it is saved."""
         device, binaries, ratios = self.job.device.type, {}, {}
         # A GPU does not mind the compilers running beside it. The CPU does.
@@ -155,7 +155,7 @@ class Survey:
             try:
                 if isinstance(binary := binaries[digest], Failure):
                     raise binary
-                ratio = crew.ask(self.job, "time", binary, timeout=TIMEOUT)
+                ratio = pool.ask(self.job, "time", binary, timeout=TIMEOUT)
                 ratios.setdefault(digest, []).append(ratio)
             except Failure as failure:
                 ratios.pop(digest, None)
@@ -166,7 +166,7 @@ class Survey:
         deadline = time.monotonic() + RETIMING_SECONDS[device]
         while time.monotonic() < deadline and (digest := most_doubtful(ratios)):
             measure(digest)
-        baseline = crew.ask(self.job, "baseline", timeout=UNSCALED_SECONDS)
+        baseline = pool.ask(self.job, "baseline", timeout=UNSCALED_SECONDS)
         seconds = {d: float(f"{median(r) * baseline.seconds:.5g}") for d, r in ratios.items()}
         fastest, noise = min(seconds.values()), noise_of(ratios)
         timings = median(len(ratios[d]) for d in ratios if seconds[d] <= CLOSE * fastest)
@@ -232,14 +232,14 @@ def time_spaces(options):
     started, ahead = time.monotonic(), ThreadPoolExecutor(1)
     with (
         closing(Builders(options.jobs)) as builders,
-        employing(Workers([], [timer := new_worker()])) as crew,
+        pooled(Workers([], [timer := new_worker()])) as pool,
     ):
         survey = partial(
             Survey, device=options.device, fewest_points=options.points, builders=builders
         )
         try:
             for each in (ahead.map if options.device == "cuda" else map)(survey, labels):
-                spaces[each.label] = each.timed(crew)
+                spaces[each.label] = each.timed(pool)
                 write(options.file, spaces)
                 elapsed = time.monotonic() - started
                 print(f"{elapsed:4.0f} s  {SavedSpace(each.label, spaces[each.label])}", flush=True)
@@ -294,8 +294,8 @@ class SavedSpace:
 
 def searched(space, budget, seed, history=None, starts=(), batch=1):
     """The trials of one search. With no history, not even an empty one, it uses no model."""
-    from tuning.model import CostModel
-    from tuning.search import Search
+    from fuser_dsl.tuning.model import CostModel
+    from fuser_dsl.tuning.search import Search
 
     model = None if history is None else CostModel(history, seed)
     search, trials = Search(space, model, [space.first, *starts], seed), []
@@ -319,7 +319,7 @@ def at_random(space, budget, seed):
 
 def replay_seed(budget, batch, spaces, seed):
     """For each strategy and space, the best time after each measurement, over the best of all."""
-    from tuning.session import NEAR_STARTS
+    from fuser_dsl.tuning.session import NEAR_STARTS
 
     cold = {space: searched(space, budget, seed, [], batch=batch) for space in spaces}
 

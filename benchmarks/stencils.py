@@ -14,9 +14,8 @@ from statistics import geometric_mean
 import torch
 from pipelines import GAUSSIAN, PIPELINES, box, luminance, response, sobel, total
 
-import tuning
-from fuser_dsl import timing
-from fuser_dsl.runtime import settings
+from fuser_dsl import settings, tuning
+from fuser_dsl.runtime import timing
 
 IMAGE = 1536, 2560
 MARGIN = 64

@@ -2,7 +2,8 @@
 
 import torch
 
-from fuser_dsl import fuse, timing
+from fuser_dsl import fuse
+from fuser_dsl.runtime import timing
 
 softmax = fuse(lambda x: x.softmax(-1))
 rivals = {

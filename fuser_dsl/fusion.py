@@ -1,14 +1,14 @@
 """The names of nvFuser's first direct bindings, for `from fuser_dsl import fusion`."""
 
-from fuser_dsl.frontend import ops, schedule
-from fuser_dsl.frontend.nvfuser import fusion as _direct
-from fuser_dsl.frontend.nvfuser.domains import IterDomain, TensorDomain
-from fuser_dsl.frontend.nvfuser.executors import FusionExecutorCache, KernelExecutor
-from fuser_dsl.frontend.nvfuser.fusion import FusionGuard, TensorViewBuilder
-from fuser_dsl.frontend.nvfuser.options import CacheOp, LoadStoreOpType
-from fuser_dsl.frontend.tensor import TensorView
+from fuser_dsl.compat.builders import FusionGuard, TensorViewBuilder
+from fuser_dsl.compat.fusion import Fusion
+from fuser_dsl.compat.options import CacheOp, LoadStoreOpType
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
+from fuser_dsl.language import ops, schedule
+from fuser_dsl.language.executors import FusionExecutorCache, KernelExecutor
+from fuser_dsl.language.inspection.domains import IterDomain, TensorDomain
+from fuser_dsl.language.tensor import TensorView
 
 __all__ = [
     "CacheOp",
@@ -27,12 +27,3 @@ __all__ = [
     "ops",
     "schedule",
 ]
-
-
-class Fusion(_direct.Fusion):
-    """`fuser_dsl.Fusion`, except that `print_math` also prints."""
-
-    def print_math(self, from_outputs_only: bool = True) -> str:
-        text = super().print_math(from_outputs_only)
-        print(text.removesuffix("\n\n"))
-        return text

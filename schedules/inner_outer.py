@@ -10,12 +10,23 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
-from fuser_dsl.ir.problem import WARP, Problem
-from schedules import base, recipes
-from schedules.anatomy import Anatomy, Dimensions, anatomy, tensor
-from schedules.base import Scheduler, Space, ceil_div, floor_power, powers
-from schedules.inner_persistent import threads_for
-from schedules.traffic import traffic
+from fuser_dsl.scheduling import (
+    MAY_BE_ZERO,
+    WARP,
+    Dimensions,
+    Problem,
+    Scheduler,
+    Space,
+    Structure,
+    recipes,
+    sizing,
+    structure_of,
+    tensor,
+    traffic,
+)
+from fuser_dsl.scheduling.sizing import ceil_div, floor_power, powers
+
+from .inner_persistent import threads_for
 
 MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
 REGISTERS = 64 * 1024  # of a multiprocessor
@@ -28,16 +39,16 @@ class InnerOuterParams:
     threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
     blocks: int  # for each processor
     # Rows of each input in shared memory, as a circular buffer. With 0 a row is in registers.
-    stages: int = field(metadata=base.MAY_BE_ZERO)
+    stages: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 def _row_pattern(problem: Problem) -> Dimensions:
-    return next(filter(traffic(problem).is_innermost, anatomy(problem.math).patterns))
+    return next(filter(traffic(problem).is_innermost, structure_of(problem.math).patterns))
 
 
 def _column_sums(problem: Problem) -> list[int]:
-    structure = anatomy(problem.math)
+    structure = structure_of(problem.math)
     return [n for n in structure.reductions if structure.reduced(n) != _row_pattern(problem)]
 
 
@@ -50,7 +61,7 @@ def _sizes(problem: Problem) -> tuple[int, int, int]:
 class InnerOuterPersistent(Scheduler[InnerOuterParams]):
     name, priority = "inner_outer_persistent", 70
 
-    def objection(self, structure: Anatomy) -> str | None:
+    def objection(self, structure: Structure) -> str | None:
         patterns = structure.patterns
         if (
             len(patterns) != 2
@@ -61,7 +72,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         return None
 
     def why_not_for(self, problem: Problem) -> str | None:
-        structure, sums = anatomy(problem.math), _column_sums(problem)
+        structure, sums = structure_of(problem.math), _column_sums(problem)
         if any(map(structure.is_broadcast_back, sums)):
             return "a reduction along columns is broadcast back"
         values = sum(len(structure.skeleton.stages[number].values) for number in sums)
@@ -72,13 +83,13 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
     def suggest(self, problem: Problem) -> InnerOuterParams:
         (rows, columns, vector), target, flow = _sizes(problem), problem.target, traffic(problem)
         if not target.is_cuda:
-            threads = 1 + base.is_worth_threads(problem)
+            threads = 1 + sizing.is_worth_threads(problem)
             return InnerOuterParams(
-                base.cpu_lanes(problem, columns, registers=2),
+                sizing.cpu_lanes(problem, columns, registers=2),
                 threads,
                 2,
                 0,
-                base.outgrows_cache(problem),
+                sizing.outgrows_cache(problem),
             )
         vector = min(vector, floor_power(columns))
         # Every warp pays for each row's reductions, so each thread takes several vectors.
@@ -102,12 +113,12 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
     def space(self, problem: Problem) -> Space:
         (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
         if not problem.target.is_cuda:
-            vectors = sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector})
+            vectors = sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector})
             return {
                 "vector": vectors,
                 "threads": [1, 2],
                 "blocks": [1, 2, 4, 8, 16],
-                "stream": base.stream_choices(problem),
+                "stream": sizing.stream_choices(problem),
             }
         counts = {
             threads_for(ceil_div(columns, suggested.vector), each)
@@ -122,7 +133,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
 
     def schedule(self, problem: Problem, params: InnerOuterParams) -> FusionDefinition:
         cuda, flow, sums = problem.target.is_cuda, traffic(problem), _column_sums(problem)
-        structure = anatomy(problem.math).storing(statistics=True, costly=False)
+        structure = structure_of(problem.math).storing(statistics=True, costly=False)
         fd, model = structure.definition(), next(n for n in structure.reductions if n not in sums)
         reference, dimensions = tensor(fd, model), structure.terms[model]
         rows, columns = flow.separate(_row_pattern(problem))
@@ -143,20 +154,20 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             2, min(params.blocks * problem.target.processors, floor_power(flow.size(rows) // 2))
         )
         if cuda:
-            recipes.carve(reference, "rows", block=(blocks, ParallelType.serial))
+            recipes.split_inner(reference, "rows", block=(blocks, ParallelType.serial))
         else:
-            recipes.deal(reference, "rows", "block", blocks, ParallelType.serial)
-        recipes.spread(reference, recipes.arrange(reference, "block", "rows", "columns"), finals)
+            recipes.split_outer(reference, "rows", "block", blocks, ParallelType.serial)
+        recipes.propagate(reference, recipes.arrange(reference, "block", "rows", "columns"), finals)
         partials = {number: tensor(fd, number).rfactor([1]) for number in sums}
 
         if params.threads > 1 or cuda:
             recipes.bind(reference, block=ParallelType.grid_x)
-        recipes.carve(reference, "columns", lane=(params.vector, ParallelType.vectorize))
+        recipes.split_inner(reference, "columns", lane=(params.vector, ParallelType.vectorize))
         if cuda:
-            recipes.carve(reference, "columns", thread=(params.threads, ParallelType.block_x))
+            recipes.split_inner(reference, "columns", thread=(params.threads, ParallelType.block_x))
             recipes.bind(reference, columns=ParallelType.unroll)
         loops = recipes.arrange(reference, "block", "rows", "columns", "thread", "lane")
-        recipes.spread(reference, loops, [*by_row, *caches, *partials.values()])
+        recipes.propagate(reference, loops, [*by_row, *caches, *partials.values()])
         for members in structure.passes:
             recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
         recipes.sweep_together([*by_row, *partials.values()], 2)
@@ -176,11 +187,13 @@ def _finish(tv: TensorView, is_sum: bool, params: InnerOuterParams, cuda: bool) 
     """Schedules a stage of the second phase. Its loops are the blocks, if any, and the columns."""
     recipes.rename(tv, int(is_sum), "columns")
     if not cuda:
-        recipes.carve(tv, "columns", lane=(params.vector, ParallelType.vectorize))
+        recipes.split_inner(tv, "columns", lane=(params.vector, ParallelType.vectorize))
         return
     if is_sum:
         recipes.rename(tv, 0, "block")
-        recipes.carve(tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll))
-    recipes.carve(tv, "columns", thread=(WARP // 2, ParallelType.block_x))
+        recipes.split_inner(
+            tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll)
+        )
+    recipes.split_inner(tv, "columns", thread=(WARP // 2, ParallelType.block_x))
     recipes.bind(tv, columns=ParallelType.grid_x)
     recipes.arrange(tv, "columns", "thread", "row", "block", "turn")

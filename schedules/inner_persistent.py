@@ -7,16 +7,23 @@ the row stays in registers, in shared memory or in cache.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import product
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
-from fuser_dsl.ir.problem import WARP, Problem
-from fuser_dsl.primitives.reductions import online_element
-from schedules import base, recipes
-from schedules.anatomy import Anatomy, anatomy, tensor
-from schedules.base import Scheduler, Space, ceil_div, ceil_power, powers, round_up
-from schedules.reduction import sizes
-from schedules.traffic import traffic
+from fuser_dsl.scheduling import (
+    WARP,
+    Problem,
+    Scheduler,
+    Space,
+    Structure,
+    recipes,
+    sizing,
+    structure_of,
+    tensor,
+    traffic,
+)
+from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, powers, round_up
+
+from .reduction import sizes
 
 PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
@@ -35,7 +42,7 @@ class PersistentParams:
     stream: bool = False  # on the CPU, write large outputs past the caches
 
 
-def why_not_persistent(structure: Anatomy) -> str | None:
+def why_not_persistent(structure: Structure) -> str | None:
     if len(structure.patterns) != 1:
         return (
             "its reductions are over different axes"
@@ -64,14 +71,9 @@ def best_threads(vectors: int, ideal_each: float) -> int:
     return min(sorted({min(1024, threads_for(vectors, each)) for each in range(1, 65)}), key=cost)
 
 
-def _online_pair(structure: Anatomy) -> tuple[int, int] | None:
-    pairs = product(structure.reductions, structure.reductions)
-    return next((pair for pair in pairs if online_element(structure.math, *pair)), None)
-
-
 def _row_bytes(problem: Problem) -> list[int]:
     """For each input that a block could keep, the bytes of one row."""
-    structure, length = anatomy(problem.math), sizes(problem)[1]
+    structure, length = structure_of(problem.math), sizes(problem)[1]
     inputs = (number for number in structure.cacheable_inputs() if structure.is_full(number))
     return [length * structure.math.stages[number].dtypes[0].itemsize for number in inputs]
 
@@ -79,7 +81,7 @@ def _row_bytes(problem: Problem) -> list[int]:
 class InnerPersistent(Scheduler[PersistentParams]):
     name, priority = "inner_persistent", 50
 
-    def objection(self, structure: Anatomy) -> str | None:
+    def objection(self, structure: Structure) -> str | None:
         return why_not_persistent(structure)
 
     def why_not_for(self, problem: Problem) -> str | None:
@@ -92,23 +94,23 @@ class InnerPersistent(Scheduler[PersistentParams]):
 
     def suggest(self, problem: Problem) -> PersistentParams:
         rows, length, vector, _ = sizes(problem)
-        structure, target, flow = anatomy(problem.math), problem.target, traffic(problem)
+        structure, target, flow = structure_of(problem.math), problem.target, traffic(problem)
         if not target.is_cuda:
             run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[1]))
-            vector = base.cpu_lanes(problem, run, registers=4)
+            vector = sizing.cpu_lanes(problem, run, registers=4)
             return PersistentParams(
                 vector,
-                1 + base.is_worth_threads(problem),
+                1 + sizing.is_worth_threads(problem),
                 1,
                 "cache",
                 1,
                 True,
                 False,
-                base.outgrows_cache(problem),
+                sizing.outgrows_cache(problem),
             )
-        vector = min(vector, base.floor_power(length))
+        vector = min(vector, sizing.floor_power(length))
         vectors, kept = ceil_div(length, vector), _row_bytes(problem)
-        online, unroll = _online_pair(structure) is not None, 4 if vector > 2 else 8
+        online, unroll = structure.online_pair is not None, 4 if vector > 2 else 8
         if online and len(structure.passes) == 2:  # then one pass does it all
             vector = min(vector, 4)  # each lane keeps two running values
             threads = min(256, threads_for(ceil_div(length, vector), 2 * unroll))
@@ -128,16 +130,16 @@ class InnerPersistent(Scheduler[PersistentParams]):
 
     def space(self, problem: Problem) -> Space:
         _, length, aligned, _ = sizes(problem)
-        structure, suggested = anatomy(problem.math), self.suggest(problem)
+        structure, suggested = structure_of(problem.math), self.suggest(problem)
         choices: dict[str, list[int | bool | str]] = {
             "reuse": [False, True] if structure.is_transcendental else [suggested.reuse],
-            "online": [False, True] if _online_pair(structure) else [False],
+            "online": [False, True] if structure.online_pair else [False],
         }
         if not problem.target.is_cuda:
-            vectors = sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector})
+            vectors = sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector})
             return {
                 "vector": vectors,
-                "stream": base.stream_choices(problem),
+                "stream": sizing.stream_choices(problem),
                 "threads": [1, 2],
                 "rows": [1, 2, 4, 8],
                 "unroll": [1, 2, 3, 4],
@@ -163,15 +165,14 @@ class InnerPersistent(Scheduler[PersistentParams]):
     def schedule(self, problem: Problem, params: PersistentParams) -> FusionDefinition:
         cuda, flow = problem.target.is_cuda, traffic(problem)
         reuse = params.reuse and not params.online and (params.keep == "registers" or not cuda)
-        structure = anatomy(problem.math).storing(statistics=True, costly=reuse)
+        structure = structure_of(problem.math).storing(statistics=True, costly=reuse)
         fd = structure.definition()
-        passes, reference = structure.passes, tensor(fd, structure.reference)
-        if params.online and (pair := _online_pair(structure)):
-            maximum, total = recipes.tensors_of(fd, pair)
-            schedule.online(maximum, total)
+        passes, model = structure.passes, structure.reference
+        if params.online and (pair := structure.online_pair):
+            schedule.online(*recipes.tensors_of(fd, pair))
             passes = [[number for number in members if number != pair[0]] for members in passes]
-            reference = total if reference is maximum else reference
-        dimensions = structure.terms[reference._number]
+            model = pair[1] if model == pair[0] else model
+        reference, dimensions = tensor(fd, model), structure.terms[model]
         kept, reduced = (
             [dimensions[d] for d in part] for part in flow.separate(structure.patterns[0])
         )
@@ -190,7 +191,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
         loops = recipes.arrange(
             reference, "rows", "row", "slab", "columns", "turn", "thread", "lane"
         )
-        recipes.spread(reference, loops, stages)
+        recipes.propagate(reference, loops, stages)
         if cuda:
             for cache in caches:
                 cache.set_memory_type(
@@ -209,19 +210,19 @@ class InnerPersistent(Scheduler[PersistentParams]):
 
 
 def _for_gpu(tv: TensorView, params: PersistentParams) -> None:
-    recipes.carve(tv, "rows", row=(params.rows, ParallelType.block_y))
+    recipes.split_inner(tv, "rows", row=(params.rows, ParallelType.block_y))
     lanes = (params.vector, ParallelType.vectorize)
-    recipes.carve(tv, "columns", lane=lanes, thread=(params.threads, ParallelType.block_x))
+    recipes.split_inner(tv, "columns", lane=lanes, thread=(params.threads, ParallelType.block_x))
     if params.keep == "registers":
         recipes.bind(tv, columns=ParallelType.unroll)
     else:
-        recipes.carve(tv, "columns", turn=(params.unroll, ParallelType.unroll))
+        recipes.split_inner(tv, "columns", turn=(params.unroll, ParallelType.unroll))
     recipes.bind(tv, rows=ParallelType.grid_x)
 
 
 def _for_cpu(tv: TensorView, params: PersistentParams) -> None:
-    recipes.carve(tv, "rows", row=(params.rows, ParallelType.serial))
+    recipes.split_inner(tv, "rows", row=(params.rows, ParallelType.serial))
     lanes = (params.vector, ParallelType.vectorize)
-    recipes.carve(tv, "columns", lane=lanes, turn=(params.unroll, ParallelType.unroll))
+    recipes.split_inner(tv, "columns", lane=lanes, turn=(params.unroll, ParallelType.unroll))
     if params.threads > 1:
         recipes.bind(tv, rows=ParallelType.grid_x)

@@ -9,13 +9,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fuser_dsl import FusionDefinition
-from fuser_dsl.ir.problem import CPU_CACHE_LINE, Problem
-from schedules import base
-from schedules.anatomy import Anatomy, anatomy
-from schedules.base import Space, ceil_div, floor_power
-from schedules.inner_persistent import why_not_persistent
-from schedules.reduction import Reduction, ReductionParams, schedule_reductions, sizes
-from schedules.traffic import traffic
+from fuser_dsl.scheduling import (
+    CPU_CACHE_LINE,
+    Problem,
+    Space,
+    Structure,
+    sizing,
+    structure_of,
+    traffic,
+)
+from fuser_dsl.scheduling.sizing import ceil_div, floor_power
+
+from .inner_persistent import why_not_persistent
+from .reduction import Reduction, ReductionParams, schedule_reductions, sizes
 
 SMALL_BYTES = 1 << 18  # below this a second launch costs more than idle processors do
 
@@ -23,7 +29,7 @@ SMALL_BYTES = 1 << 18  # below this a second launch costs more than idle process
 class OuterPersistent(Reduction):
     name, priority = "outer_persistent", 60
 
-    def objection(self, structure: Anatomy) -> str | None:
+    def objection(self, structure: Structure) -> str | None:
         return why_not_persistent(structure)
 
     def why_not_for(self, problem: Problem) -> str | None:
@@ -65,9 +71,9 @@ class OuterPersistent(Reduction):
         return replace(params, threads=threads, rows=rows)
 
     def space(self, problem: Problem) -> Space:
-        rows = {"rows": base.powers(1, 512)} if problem.target.is_cuda else {}
+        rows = {"rows": sizing.powers(1, 512)} if problem.target.is_cuda else {}
         return {**super().space(problem), **rows, "pieces": [1]}
 
     def schedule(self, problem: Problem, params: ReductionParams) -> FusionDefinition:
-        structure = anatomy(problem.math).storing(statistics=True, costly=False)
+        structure = structure_of(problem.math).storing(statistics=True, costly=False)
         return schedule_reductions(structure, problem, params)

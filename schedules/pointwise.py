@@ -8,11 +8,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
-from fuser_dsl.ir.problem import Problem
-from schedules import base, recipes
-from schedules.anatomy import Anatomy, anatomy, tensor
-from schedules.base import Scheduler, Space, powers
-from schedules.traffic import Traffic, traffic
+from fuser_dsl.scheduling import (
+    MAY_BE_ZERO,
+    Problem,
+    Scheduler,
+    Space,
+    Structure,
+    Traffic,
+    recipes,
+    sizing,
+    structure_of,
+    tensor,
+    traffic,
+)
+from fuser_dsl.scheduling.sizing import powers
 
 CPU_CHUNK = 8192  # elements in one task
 
@@ -23,14 +32,14 @@ class PointwiseParams:
     unroll: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
     # How many of the innermost axes are swept as one. The rest choose the block.
-    inner_axes: int = field(metadata=base.MAY_BE_ZERO)
+    inner_axes: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
 
 
 class Pointwise(Scheduler[PointwiseParams]):
     name, priority = "pointwise", 40
 
-    def objection(self, structure: Anatomy) -> str | None:
+    def objection(self, structure: Structure) -> str | None:
         return "it has a reduction" if structure.reductions else None
 
     def suggest(self, problem: Problem) -> PointwiseParams:
@@ -39,19 +48,19 @@ class Pointwise(Scheduler[PointwiseParams]):
             inner = flow.contiguous_suffix(flow.order)
             if flow.size(inner) < 4:  # too short for a vector: gather instead
                 inner = flow.order
-            vector = base.cpu_lanes(problem, flow.size(inner), registers=2)
-            threads, stream = 1 + base.is_worth_threads(problem), base.outgrows_cache(problem)
+            vector = sizing.cpu_lanes(problem, flow.size(inner), registers=2)
+            threads, stream = 1 + sizing.is_worth_threads(problem), sizing.outgrows_cache(problem)
             return PointwiseParams(vector, 1, threads, len(inner), stream)
         elements = flow.size(flow.order)
         vector = min(
-            flow.vector_width(flow.order), base.floor_power(elements // (128 * target.processors))
+            flow.vector_width(flow.order), sizing.floor_power(elements // (128 * target.processors))
         )
         # Each thread keeps 32 bytes of loads in flight, as long as there are blocks to spare.
         loads = max(1, sum(not stream.is_output for stream in flow.major))
         wanted = 32 // (vector * flow.itemsize * loads)
         spare = elements // (vector * 128 * 32 * target.processors)
         return PointwiseParams(
-            vector, base.floor_power(min(wanted, spare, 8)), 128, len(flow.order)
+            vector, sizing.floor_power(min(wanted, spare, 8)), 128, len(flow.order)
         )
 
     def space(self, problem: Problem) -> Space:
@@ -63,23 +72,23 @@ class Pointwise(Scheduler[PointwiseParams]):
                 [64, 96, 128, 192, 256, 384, 512, 1024],
             )
         else:
-            vectors, threads = powers(1, 8 * base.register_lanes(problem)), [1, 2]
+            vectors, threads = powers(1, 8 * sizing.register_lanes(problem)), [1, 2]
         unroll = [1, 2, 3, 4, 6, 8]
         return {
             "vector": vectors,
             "unroll": unroll,
             "threads": threads,
             "inner_axes": inner_axes,
-            "stream": base.stream_choices(problem),
+            "stream": sizing.stream_choices(problem),
         }
 
     def schedule(self, problem: Problem, params: PointwiseParams) -> FusionDefinition:
-        structure, flow = anatomy(problem.math), traffic(problem)
+        structure, flow = structure_of(problem.math), traffic(problem)
         fd = structure.definition()
         reference = tensor(fd, structure.reference)
         arrange = _for_gpu if problem.target.is_cuda else _for_cpu
         loops = arrange(reference, flow, params)
-        recipes.spread(reference, loops, recipes.tensors_of(fd, structure.stages))
+        recipes.propagate(reference, loops, recipes.tensors_of(fd, structure.stages))
         recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
         if params.stream:
             recipes.stream_outputs(fd, structure)
@@ -94,7 +103,7 @@ def _merge(tv: TensorView, flow: Traffic, params: PointwiseParams) -> None:
 
 def _for_gpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
     _merge(tv, flow, params)
-    recipes.carve(
+    recipes.split_inner(
         tv,
         "inner",
         lane=(params.vector, ParallelType.vectorize),
@@ -102,7 +111,7 @@ def _for_gpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
         turn=(params.unroll, ParallelType.unroll),
     )
     if params.unroll > 1:  # so that a full tile's loads can all be issued first
-        recipes.carve(tv, "inner", tile=(1, ParallelType.unswitch))
+        recipes.split_inner(tv, "inner", tile=(1, ParallelType.unswitch))
     recipes.bind(tv, outer=ParallelType.grid_y, inner=ParallelType.grid_x)
     return recipes.arrange(tv, "outer", "inner", "tile", "turn", "thread", "lane")
 
@@ -113,7 +122,7 @@ def _for_cpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
         "lane": (params.vector, ParallelType.vectorize),
         "turn": (params.unroll, ParallelType.unroll),
     }
-    recipes.carve(tv, "inner", **lanes)
+    recipes.split_inner(tv, "inner", **lanes)
     if params.threads > 1:
         recipes.bind(tv, outer=ParallelType.grid_y)
         if (
@@ -121,6 +130,6 @@ def _for_cpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
             or "outer" not in tv.loop_names
         ):
             steps = max(1, CPU_CHUNK // (params.vector * params.unroll))
-            recipes.carve(tv, "inner", step=(steps, ParallelType.serial))
+            recipes.split_inner(tv, "inner", step=(steps, ParallelType.serial))
             recipes.bind(tv, inner=ParallelType.grid_x)
     return recipes.arrange(tv, "outer", "inner", "step", "turn", "lane")

@@ -1,7 +1,7 @@
 """Reductions over one set of axes, whose results are not broadcast back.
 
 Inner reductions fold the axis that is contiguous in memory, and outer ones fold across it. Either
-spreads over more blocks, which leave partial results, when there is too little else to spread.
+takes more blocks, which leave partial results, when there is too little else to share out.
 """
 
 from __future__ import annotations
@@ -10,11 +10,20 @@ from dataclasses import dataclass
 from math import isqrt
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
-from fuser_dsl.ir.problem import GPU_CACHE_LINE, WARP, Problem
-from schedules import base, recipes
-from schedules.anatomy import Anatomy, anatomy, tensor
-from schedules.base import Scheduler, Space, ceil_div, ceil_power, floor_power, powers
-from schedules.traffic import traffic
+from fuser_dsl.scheduling import (
+    GPU_CACHE_LINE,
+    WARP,
+    Problem,
+    Scheduler,
+    Space,
+    Structure,
+    recipes,
+    sizing,
+    structure_of,
+    tensor,
+    traffic,
+)
+from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers
 
 CPU_RUN = 1024  # the most values that one accumulator adds up, which bounds the rounding error
 CPU_TILE_BYTES = 16 * 1024  # of accumulators
@@ -32,21 +41,21 @@ class ReductionParams:
 
 def sizes(problem: Problem) -> tuple[int, int, int, bool]:
     """The kept and the reduced extent, the widest aligned vector, and whether it is inner."""
-    flow, (pattern,) = traffic(problem), anatomy(problem.math).patterns
+    flow, (pattern,) = traffic(problem), structure_of(problem.math).patterns
     (kept, reduced), inner = flow.separate(pattern), flow.is_innermost(pattern)
     return flow.size(kept), flow.size(reduced), flow.vector_width(reduced if inner else kept), inner
 
 
 def running_values(problem: Problem) -> int:
     """How many accumulators each lane has."""
-    structure = anatomy(problem.math)
+    structure = structure_of(problem.math)
     return sum(len(structure.skeleton.stages[number].values) for number in structure.reductions)
 
 
 class Reduction(Scheduler[ReductionParams]):
     name, priority = "reduction", 20
 
-    def objection(self, structure: Anatomy) -> str | None:
+    def objection(self, structure: Structure) -> str | None:
         if len(structure.patterns) != 1:
             return (
                 "its reductions are over different axes"
@@ -77,20 +86,20 @@ class Reduction(Scheduler[ReductionParams]):
             }
         tiles = [1] if inner else sorted({*powers(8, 1024), suggested.threads})
         return {
-            "vector": sorted({*powers(4, 8 * base.register_lanes(problem)), suggested.vector}),
+            "vector": sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector}),
             "unroll": sorted({1, 2, 3, 4, 6, 8, suggested.unroll}),
             "threads": tiles,
             "rows": [1, 2],
-            "stream": base.stream_choices(problem),
+            "stream": sizing.stream_choices(problem),
             "pieces": sorted(scaled),
         }
 
     def schedule(self, problem: Problem, params: ReductionParams) -> FusionDefinition:
-        return schedule_reductions(anatomy(problem.math), problem, params)
+        return schedule_reductions(structure_of(problem.math), problem, params)
 
 
 def schedule_reductions(
-    structure: Anatomy, problem: Problem, params: ReductionParams
+    structure: Structure, problem: Problem, params: ReductionParams
 ) -> FusionDefinition:
     flow, fd = traffic(problem), structure.definition()
     reference, stages = tensor(fd, structure.reference), recipes.tensors_of(fd, structure.stages)
@@ -108,7 +117,7 @@ def schedule_reductions(
     else:
         arrange = _arrange_outer_gpu if problem.target.is_cuda else _arrange_outer_cpu
     outside, loops = arrange(reference, params)
-    recipes.spread(reference, loops, stages)
+    recipes.propagate(reference, loops, stages)
     for members in structure.passes:
         recipes.sweep_together(recipes.tensors_of(fd, members), loops)
     recipes.inline(reference, outside, stages)
@@ -139,8 +148,8 @@ def _inner_on_gpu(problem: Problem) -> ReductionParams:
 
 
 def _arrange_inner_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
-    recipes.carve(tv, "kept", row=(params.rows, ParallelType.block_y))
-    recipes.carve(
+    recipes.split_inner(tv, "kept", row=(params.rows, ParallelType.block_y))
+    recipes.split_inner(
         tv,
         "reduced",
         lane=(params.vector, ParallelType.vectorize),
@@ -170,7 +179,7 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     rows = max(1, min(floor_power(block // threads), floor_power(reduced // 2)))
     unroll = min(4 if wide else 8, floor_power(reduced // rows))
     heavy = running_values(problem) > 2 or (
-        vector * itemsize > 8 and anatomy(problem.math).is_transcendental
+        vector * itemsize > 8 and structure_of(problem.math).is_transcendental
     )
     resident = (1024 if heavy else 1536) // block
     pieces = _pieces(problem, ceil_div(vectors, threads), reduced // rows // unroll * 2, resident)
@@ -179,8 +188,8 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
 
 def _arrange_outer_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
     lanes = (params.vector, ParallelType.vectorize)
-    recipes.carve(tv, "kept", lane=lanes, thread=(params.threads, ParallelType.block_x))
-    recipes.carve(
+    recipes.split_inner(tv, "kept", lane=lanes, thread=(params.threads, ParallelType.block_x))
+    recipes.split_inner(
         tv,
         "reduced",
         row=(params.rows, ParallelType.block_y),
@@ -194,22 +203,25 @@ def _arrange_outer_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, in
 
 def _inner_on_cpu(problem: Problem) -> ReductionParams:
     (kept, reduced, _, _), flow = sizes(problem), traffic(problem)
-    run = flow.size(flow.contiguous_suffix(flow.separate(anatomy(problem.math).patterns[0])[1]))
-    light = (
-        len(anatomy(problem.math).reductions) == 1 and not anatomy(problem.math).is_transcendental
+    run = flow.size(
+        flow.contiguous_suffix(flow.separate(structure_of(problem.math).patterns[0])[1])
     )
-    vector = base.cpu_lanes(problem, run, registers=4 if light else 2)
-    threaded = base.is_worth_threads(problem)
+    light = (
+        len(structure_of(problem.math).reductions) == 1
+        and not structure_of(problem.math).is_transcendental
+    )
+    vector = sizing.cpu_lanes(problem, run, registers=4 if light else 2)
+    threaded = sizing.is_worth_threads(problem)
     sharing = ceil_div(4 * problem.target.processors, max(1, kept)) if threaded else 1
     pieces = max(ceil_power(reduced // (vector * CPU_RUN * 4)), ceil_power(sharing))
     unroll = 4 if light and run >= 32 * vector * pieces else 1
-    return ReductionParams(vector, unroll, 1, 1 + threaded, pieces, base.outgrows_cache(problem))
+    return ReductionParams(vector, unroll, 1, 1 + threaded, pieces, sizing.outgrows_cache(problem))
 
 
 def _arrange_inner_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
     lanes = (params.vector, ParallelType.vectorize)
-    recipes.carve(tv, "reduced", lane=lanes, turn=(params.unroll, ParallelType.unroll))
-    recipes.deal(
+    recipes.split_inner(tv, "reduced", lane=lanes, turn=(params.unroll, ParallelType.unroll))
+    recipes.split_outer(
         tv,
         "slab" if "slab" in tv.loop_names else "reduced",
         "piece",
@@ -223,18 +235,24 @@ def _arrange_inner_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, in
 
 
 def _outer_on_cpu(problem: Problem) -> ReductionParams:
-    (kept, reduced, _, _), flow, structure = sizes(problem), traffic(problem), anatomy(problem.math)
+    (kept, reduced, _, _), flow, structure = (
+        sizes(problem),
+        traffic(problem),
+        structure_of(problem.math),
+    )
     run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[0]))
-    vector = base.cpu_lanes(problem, run, registers=2)
+    vector = sizing.cpu_lanes(problem, run, registers=2)
     if reduced <= 8:  # few enough streams to read side by side, into registers
-        threads = 1 + base.is_worth_threads(problem)
-        vector = base.cpu_lanes(problem, run, registers=4)
-        return ReductionParams(vector, max(1, reduced), 1, threads, 1, base.outgrows_cache(problem))
+        threads = 1 + sizing.is_worth_threads(problem)
+        vector = sizing.cpu_lanes(problem, run, registers=4)
+        return ReductionParams(
+            vector, max(1, reduced), 1, threads, 1, sizing.outgrows_cache(problem)
+        )
     values = running_values(problem)
     vectors = max(1, ceil_div(run, vector))
     tile = ceil_div(vectors, ceil_div(vectors * vector * 4 * values, CPU_TILE_BYTES))
     tasks = max(1, kept // max(1, run) * ceil_div(vectors, tile))
-    threaded, processors = base.is_worth_threads(problem), problem.target.processors
+    threaded, processors = sizing.is_worth_threads(problem), problem.target.processors
     sharing = processors if threaded and tasks < 4 * processors else 1
     pieces = sharing * ceil_power(reduced // (sharing * CPU_RUN))
     unroll = 1 if structure.is_transcendental else min(6, floor_power(reduced // pieces))
@@ -244,15 +262,15 @@ def _outer_on_cpu(problem: Problem) -> ReductionParams:
         tile,
         1 + threaded,
         max(1, min(pieces, reduced)),
-        base.outgrows_cache(problem),
+        sizing.outgrows_cache(problem),
     )
 
 
 def _arrange_outer_cpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
     lanes = (params.vector, ParallelType.vectorize)
-    recipes.carve(tv, "kept", lane=lanes, step=(params.threads, ParallelType.serial))
-    recipes.carve(tv, "reduced", turn=(params.unroll, ParallelType.unroll))
-    recipes.deal(tv, "reduced", "piece", params.pieces, ParallelType.grid_y)
+    recipes.split_inner(tv, "kept", lane=lanes, step=(params.threads, ParallelType.serial))
+    recipes.split_inner(tv, "reduced", turn=(params.unroll, ParallelType.unroll))
+    recipes.split_outer(tv, "reduced", "piece", params.pieces, ParallelType.grid_y)
     if params.rows > 1:
         recipes.bind(tv, slab=ParallelType.grid_z, kept=ParallelType.grid_x)
     loops = recipes.arrange(tv, "slab", "kept", "piece", "reduced", "step", "turn", "lane")

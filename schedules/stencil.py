@@ -7,7 +7,6 @@ it; computed for each tile, which repeats only its halo; or stored whole, which 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -19,14 +18,19 @@ from fuser_dsl import (
     TensorView,
     schedule,
 )
-from fuser_dsl.analysis import inlining
-from fuser_dsl.ir import index, scalar
-from fuser_dsl.ir.expr import Expr, find, postorder
-from fuser_dsl.ir.math import Math
-from fuser_dsl.ir.problem import Problem
-from schedules import base, recipes
-from schedules.anatomy import tensor
-from schedules.base import Scheduler, Space, powers
+from fuser_dsl.scheduling import (
+    Expr,
+    Math,
+    Problem,
+    Scheduler,
+    Space,
+    definition_of,
+    recipes,
+    reused_stages,
+    sizing,
+    tensor,
+)
+from fuser_dsl.scheduling.sizing import powers
 
 INLINED, TILED, WHOLE = "itw"
 MOST_STAGES = 24
@@ -41,50 +45,6 @@ class StencilParams:
     tile_columns: int
     vector: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
-
-
-@dataclass(frozen=True)
-class Reused:
-    stage: int
-    places: int  # at how many indices it is read for one element of its consumers
-    work: int  # its ops and reads, with what only it uses inlined
-    has_window: bool  # whether a tile of its consumers reads only a window of it
-
-
-@lru_cache(maxsize=64)
-def reused_stages(math: Math) -> list[Reused]:
-    """Those that compute something and are read at several indices, producers first."""
-    work = dict.fromkeys(math.stages, 0)
-    computes: dict[int, bool] = {}
-    for number, stage in math.stages.items():
-        own = any(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
-        computes[number] = own or (
-            stage.op == "cast" and any(map(computes.__getitem__, stage.producers))
-        )
-    found = {}
-
-    def is_stored(number: int, sites: set[inlining.Site]) -> bool:
-        places = {indices for _, indices in sites}
-        if computes[number] and len(places) > 1 and len(math.stages[number].axes) >= 2:
-            found[number] = len(places), all(_is_shift(x) for indices in places for x in indices)
-        return number in found or number in math.output_stages
-
-    for number, sites in inlining.sites(math, is_stored).items():
-        stage = math.stages[number]
-        own_work = sum(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
-        stored = number in found or number in math.output_stages
-        for host in [number] if stored else [host for host, _ in sites]:
-            work[host] += own_work + stage.is_input
-    return [Reused(n, places, work[n], shift) for n, (places, shift) in reversed(found.items())]
-
-
-def _is_shift(x: Expr) -> bool:
-    """Whether an index follows at most one axis steadily, edges aside."""
-    if x.op in ("least", "greatest"):
-        moving = [arg for arg in x.args if find("root", arg)]
-        return all(map(_is_shift, moving))
-    moving = [atom for atom in index.terms(x) if find("root", atom)]
-    return len(moving) <= 1 and all(a.op in ("root", "least", "greatest") for a in moving)
 
 
 class Stencil(Scheduler[StencilParams]):
@@ -113,7 +73,7 @@ class Stencil(Scheduler[StencilParams]):
         output = min(problem.math.output_stages)
         threads = 1 + (problem.target.processors > 1 and problem.elements(output) > 4096)
         # Long runs suit the hardware's prefetcher.
-        columns = min(4096, max(64, base.ceil_power(problem.shape(output)[-1])))
+        columns = min(4096, max(64, sizing.ceil_power(problem.shape(output)[-1])))
         return StencilParams(
             "".join(letters), 32, columns, problem.target.vector_bytes // 2, threads
         )
@@ -137,7 +97,7 @@ class Stencil(Scheduler[StencilParams]):
 
     def schedule(self, problem: Problem, params: StencilParams) -> FusionDefinition:
         math, cuda = problem.math, problem.target.is_cuda
-        fd, (output,) = FusionDefinition._of(math), math.output_stages
+        fd, (output,) = definition_of(math), math.output_stages
         if len(params.stages) != len(reused_stages(math)) or params.stages.strip("itw"):
             raise ScheduleError(
                 f"stages must be {len(reused_stages(math))} of the letters i, t, w."
@@ -174,8 +134,8 @@ def _tile(tv: TensorView, dimensions: tuple[Expr, ...], params: StencilParams, f
     recipes.merge_as(tv, "planes", dimensions[:-2])
     recipes.merge_as(tv, "rows", dimensions[-2:-1])
     recipes.merge_as(tv, "columns", dimensions[-1:])
-    recipes.carve(tv, "rows", row=(params.tile_rows, ParallelType.serial))
-    recipes.carve(tv, "columns", column=(params.tile_columns, ParallelType.serial))
+    recipes.split_inner(tv, "rows", row=(params.tile_rows, ParallelType.serial))
+    recipes.split_inner(tv, "columns", column=(params.tile_columns, ParallelType.serial))
     if params.threads > 1:
         grid = {"planes": ParallelType.grid_z, "rows": ParallelType.grid_y}
         recipes.bind(tv, **grid, columns=ParallelType.grid_x)
@@ -190,10 +150,10 @@ def _sweep(tv: TensorView, outside: int, params: StencilParams, cuda: bool) -> N
     if len(tv.loop_names) == outside:
         return
     recipes.rename(tv, len(tv.loop_names) - 1, "element")
-    recipes.carve(tv, "element", lane=(params.vector, ParallelType.vectorize))
+    recipes.split_inner(tv, "element", lane=(params.vector, ParallelType.vectorize))
     if cuda:
         while tv.loop_names.index("element") > outside:
             place = tv.loop_names.index("element") - 1
             recipes.rename(tv.merge(place), place, "element")
-        recipes.carve(tv, "element", thread=(params.threads, ParallelType.block_x))
+        recipes.split_inner(tv, "element", thread=(params.threads, ParallelType.block_x))
         recipes.bind(tv, element=ParallelType.unroll)

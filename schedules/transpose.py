@@ -9,12 +9,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
-from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.problem import Problem
-from schedules import base, recipes
-from schedules.anatomy import Anatomy, anatomy, tensor
-from schedules.base import Scheduler, Space, powers
-from schedules.traffic import Stream, traffic
+from fuser_dsl.scheduling import (
+    MAY_BE_ZERO,
+    Expr,
+    Problem,
+    Scheduler,
+    Space,
+    Stream,
+    Structure,
+    recipes,
+    sizing,
+    structure_of,
+    tensor,
+    traffic,
+)
+from fuser_dsl.scheduling.sizing import powers
 
 LEAST_SIDE = 16
 LEAST_ELEMENTS = 1 << 14
@@ -26,21 +35,21 @@ class TransposeParams:
     tile_columns: int  # along the output's
     vector: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
-    padding: int = field(metadata=base.MAY_BE_ZERO)
+    padding: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
     # On the CPU, the side of the squares that are transposed in registers as a tile is filled.
     # With 0 a tile lies as its input does, and is read an element at a time.
-    square: int = field(default=0, metadata=base.MAY_BE_ZERO)
+    square: int = field(default=0, metadata=MAY_BE_ZERO)
 
 
 def _crosswise(problem: Problem) -> tuple[Expr | None, list[Stream]]:
     """The dimension, not the output's innermost, along which major inputs are contiguous."""
-    flow, cacheable = traffic(problem), anatomy(problem.math).cacheable_inputs()
+    flow, cacheable = traffic(problem), structure_of(problem.math).cacheable_inputs()
     for dimension in reversed(flow.order[:-1]):
         streams = [
             stream
             for stream in flow.major
-            if stream.tensor in cacheable and anatomy(problem.math).is_full(stream.tensor)
+            if stream.tensor in cacheable and structure_of(problem.math).is_full(stream.tensor)
             if stream.strides[dimension] == 1 and stream.strides[flow.order[-1]] > 1
         ]
         if streams:
@@ -51,7 +60,7 @@ def _crosswise(problem: Problem) -> tuple[Expr | None, list[Stream]]:
 class Transpose(Scheduler[TransposeParams]):
     name, priority = "transpose", 30
 
-    def objection(self, structure: Anatomy) -> str | None:
+    def objection(self, structure: Structure) -> str | None:
         return "it has a reduction" if structure.reductions else None
 
     def why_not_for(self, problem: Problem) -> str | None:
@@ -69,9 +78,11 @@ class Transpose(Scheduler[TransposeParams]):
     def suggest(self, problem: Problem) -> TransposeParams:
         flow = traffic(problem)
         if not problem.target.is_cuda:
-            lanes, threads = 32, 1 + base.is_worth_threads(problem)
+            lanes, threads = 32, 1 + sizing.is_worth_threads(problem)
             square = {4: 8, 8: 4}.get(flow.itemsize, 0)  # narrower types gain nothing by it
-            return TransposeParams(64, 256, lanes, threads, 8, base.outgrows_cache(problem), square)
+            return TransposeParams(
+                64, 256, lanes, threads, 8, sizing.outgrows_cache(problem), square
+            )
         side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
         return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
 
@@ -84,12 +95,12 @@ class Transpose(Scheduler[TransposeParams]):
             "threads": powers(64, 512) if cuda else [1, 2],
             "padding": [0, 1, 2, 8] if cuda else [0, 8, 16],
             "square": [0] if cuda else [0, 4, 8, 16],
-            "stream": base.stream_choices(problem),
+            "stream": sizing.stream_choices(problem),
         }
 
     def schedule(self, problem: Problem, params: TransposeParams) -> FusionDefinition:
         structure, flow, (across, streams) = (
-            anatomy(problem.math),
+            structure_of(problem.math),
             traffic(problem),
             _crosswise(problem),
         )
@@ -106,13 +117,13 @@ class Transpose(Scheduler[TransposeParams]):
         recipes.merge_as(reference, "batch", [d for d in flow.order if d not in (across, along)])
         recipes.merge_as(reference, "rows", [across])
         recipes.merge_as(reference, "columns", [along])
-        recipes.carve(reference, "rows", row=(params.tile_rows, ParallelType.serial))
-        recipes.carve(reference, "columns", column=(params.tile_columns, ParallelType.serial))
+        recipes.split_inner(reference, "rows", row=(params.tile_rows, ParallelType.serial))
+        recipes.split_inner(reference, "columns", column=(params.tile_columns, ParallelType.serial))
         if params.threads > 1:
             grid = {"batch": ParallelType.grid_z, "rows": ParallelType.grid_y}
             recipes.bind(reference, **grid, columns=ParallelType.grid_x)
         outside = recipes.arrange(reference, "batch", "rows", "columns", "row", "column") - 2
-        recipes.spread(reference, outside + 2, stages + tiles)
+        recipes.propagate(reference, outside + 2, stages + tiles)
 
         cuda = problem.target.is_cuda
         for tile in tiles:
@@ -123,7 +134,7 @@ class Transpose(Scheduler[TransposeParams]):
             tile.set_allocation_domain(["column", "row"], pad=params.padding)
             _sweep(tile, outside, params, flow.vector_width([across], streams), cuda)
         loops = _sweep(reference, outside, params, flow.vector_width([along]), cuda)
-        recipes.spread(reference, loops, stages)
+        recipes.propagate(reference, loops, stages)
         recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
         recipes.inline(reference, outside, tiles)
         if params.stream:
@@ -133,8 +144,8 @@ class Transpose(Scheduler[TransposeParams]):
 
 def _turn_in_registers(tile: TensorView, params: TransposeParams) -> None:
     tile.set_allocation_domain(["row", "column"], pad=params.padding)
-    recipes.carve(tile, "column", lane=(params.square, ParallelType.vectorize))
-    recipes.carve(tile, "row", turn=(params.square, ParallelType.unroll))
+    recipes.split_inner(tile, "column", lane=(params.square, ParallelType.vectorize))
+    recipes.split_inner(tile, "row", turn=(params.square, ParallelType.unroll))
     recipes.arrange(tile, "batch", "rows", "columns", "column", "row", "turn", "lane")
 
 
@@ -144,8 +155,12 @@ def _sweep(tv: TensorView, outside: int, params: TransposeParams, aligned: int, 
     if cuda:
         recipes.rename(tv.merge(outside), outside, "element")
         lanes = (min(params.vector, aligned), ParallelType.vectorize)
-        recipes.carve(tv, "element", lane=lanes, thread=(params.threads, ParallelType.block_x))
+        recipes.split_inner(
+            tv, "element", lane=lanes, thread=(params.threads, ParallelType.block_x)
+        )
         recipes.bind(tv, element=ParallelType.unroll)
     else:
-        recipes.carve(tv, tv.loop_names[outside + 1], lane=(params.vector, ParallelType.vectorize))
+        recipes.split_inner(
+            tv, tv.loop_names[outside + 1], lane=(params.vector, ParallelType.vectorize)
+        )
     return outside + 2 + len(tv.loop_names) - before

@@ -1,4 +1,4 @@
-"""Print the coefficients in fuser_dsl/codegen/cpu_math.py.
+"""Print the coefficients in fuser_dsl/codegen/cpu/elementary.py.
 
 The fits are minimax in the relative error of the finished function, by Lawson's iteration: least
 squares, with each point's weight multiplied by its error every round.

@@ -10,15 +10,17 @@ from typing import Any
 
 from torch import Tensor
 
-from fuser_dsl import FusionDefinition, InputError
-from fuser_dsl.runtime import choice, kernels, settings
-from fuser_dsl.runtime.store import Store
-from fuser_dsl.runtime.store_records import Trial
-from tuning.crew import employing
-from tuning.results import KernelResult, Result, Results
-from tuning.spaces import HandSchedule
-from tuning.tasks import Task, Tunable, tasks_of
-from tuning.workers import Workers, local_workers
+from fuser_dsl import FusionDefinition, InputError, settings
+from fuser_dsl.planning import choice
+from fuser_dsl.runtime import kernels
+from fuser_dsl.store.database import Store
+from fuser_dsl.store.records import Trial
+
+from .pool import pooled
+from .results import KernelResult, Result, Results
+from .spaces import HandSchedule
+from .tasks import Task, Tunable, tasks_of
+from .workers import Workers, local_workers
 
 DEFAULT_SECONDS = 30.0
 
@@ -59,11 +61,11 @@ def tune(
             results[task.key] = KernelResult(winner, earlier, task.calls, "cached")
     if pending := [task for task in tasks if task.key not in results]:
         try:
-            with _workers(pending, ray) as workers, employing(workers) as crew:
-                from tuning import session  # Optuna and XGBoost load while the workers start
+            with _workers(pending, ray) as workers, pooled(workers) as pool:
+                from . import session  # Optuna and XGBoost load while the workers start
 
                 wishes = session.Settings(started + budget, trials, seed, force, on_trial)
-                results |= {r._winner.key: r for r in session.run(pending, crew, store, wishes)}
+                results |= {r._winner.key: r for r in session.run(pending, pool, store, wishes)}
         finally:
             settings.invalidate()
     answered = [(task, results[task.key]) for task in tasks if task.key in results]
@@ -90,7 +92,7 @@ def _workers(tasks: Sequence[Task], address: str | None) -> AbstractContextManag
             f"tune: ray must be the address of a running cluster, got {address!r}. Leave it out "
             "to use this machine."
         )
-    from tuning.cluster import ray_workers
+    from .cluster import ray_workers
 
     targets = {task.problem.target for task in tasks}
     if len(targets) > 1:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuser_dsl import reference
 from fuser_dsl.ir.math import Math
-from fuser_dsl.runtime import reference
+from fuser_dsl.runtime.timing import replica
 from fuser_dsl.testing import mismatch
-from fuser_dsl.timing import replica
-from tuning.binaries import Kernel
-from tuning.workers import Failure
+
+from .binaries import Kernel
+from .workers import Failure
 
 
 class Judge:

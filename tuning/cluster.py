@@ -10,9 +10,10 @@ from typing import Any
 
 from fuser_dsl import FuserError
 from fuser_dsl.ir.problem import Target
-from fuser_dsl.runtime.store_records import hardware
-from tuning import workers
-from tuning.workers import Failure, Gone, Workers
+from fuser_dsl.store.records import hardware
+
+from . import workers
+from .workers import Failure, Gone, Workers
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 

@@ -11,7 +11,7 @@ from fuser_dsl.ir.problem import WARP, Problem
 from fuser_dsl.ir.scalar import ELEMENTWISE, TRANSCENDENTAL
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
 from fuser_dsl.lowering import nest
-from fuser_dsl.runtime.store_records import Point
+from fuser_dsl.store.records import Point
 
 # What one multiprocessor holds, which has barely changed across generations.
 RESIDENT_THREADS, RESIDENT_BLOCKS, REGISTERS = 2048, 32, 65536

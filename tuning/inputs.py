@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
-from fuser_dsl.runtime.layouts import span
+from fuser_dsl.planning.layouts import span
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 import xgboost
 from numpy.typing import NDArray
 
-from fuser_dsl.runtime.store_records import Trial
+from fuser_dsl.store.records import Trial
 
 Features = Mapping[str, float]
 Vector = NDArray[np.float32]

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fuser_dsl import FuserError, InputError, ScheduleError, primitives, timing
+from fuser_dsl import FuserError, InputError, ScheduleError, primitives
 from fuser_dsl.display.listings import LoopNest
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.runtime import choice, kernels
+from fuser_dsl.planning import choice
+from fuser_dsl.runtime import kernels, timing
 from fuser_dsl.runtime.executor import Executor
-from tuning.features import io_bytes
-from tuning.results import duration
-from tuning.spaces import HandSchedule
-from tuning.tasks import Task, Tunable, tasks_of
+
+from .features import io_bytes
+from .results import duration
+from .spaces import HandSchedule
+from .tasks import Task, Tunable, tasks_of
 
 
 def explore(fusion: Tunable, args: Sequence[Any], *, schedule: HandSchedule | None = None) -> Any:

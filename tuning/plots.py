@@ -10,8 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from fuser_dsl.runtime.store_records import show_shapes
-from tuning.results import KernelResult
+from fuser_dsl.store.records import show_shapes
+
+from .results import KernelResult
 
 
 class _Shown(Figure):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fuser_dsl import FuserError
 from fuser_dsl.display import markup, timings
-from fuser_dsl.runtime.store_records import MANUAL, Point, Trial, Winner, show_shapes
+from fuser_dsl.store.records import MANUAL, Point, Trial, Winner, show_shapes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -99,7 +99,7 @@ class Result:
     def plot(self) -> Figure:
         """Each trial's time and the best so far, beside the heuristic and the copy limit."""
         try:
-            from tuning.plots import progress
+            from .plots import progress
         except ModuleNotFoundError as error:
             raise FuserError("Plots need Matplotlib: pip install 'fuser-dsl[notebook]'.") from error
         return progress(self.kernels)

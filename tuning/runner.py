@@ -15,19 +15,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuser_dsl import lowering, primitives, timing
+from fuser_dsl import lowering, primitives, settings
 from fuser_dsl.codegen import compiler, targets
 from fuser_dsl.ir.problem import Problem, Target
 from fuser_dsl.ir.schedule import Step
 from fuser_dsl.lowering.nest import Program
-from fuser_dsl.runtime import settings
+from fuser_dsl.runtime import timing
 from fuser_dsl.runtime.executor import Executor
-from fuser_dsl.runtime.store_records import hardware
-from tuning.binaries import Binary, Kernel
-from tuning.checking import Judge
-from tuning.features import io_bytes
-from tuning.inputs import Packed
-from tuning.workers import Failure, describe
+from fuser_dsl.store.records import hardware
+
+from .binaries import Binary, Kernel
+from .checking import Judge
+from .features import io_bytes
+from .inputs import Packed
+from .workers import Failure, describe
 
 ROUND_SECONDS, TRIAL_ROUND_SECONDS = 0.008, 0.002
 ROUNDS, FINAL_ROUNDS = 5, 15

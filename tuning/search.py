@@ -20,9 +20,10 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
 from fuser_dsl import ScheduleError
-from fuser_dsl.runtime.store_records import Point, Trial
-from tuning.model import CostModel
-from tuning.spaces import Candidate, Space
+from fuser_dsl.store.records import Point, Trial
+
+from .model import CostModel
+from .spaces import Candidate, Space
 
 BREADTH = 4  # proposals lowered for each candidate that is timed: the search's main cost
 LEADERS = 2  # how many of the best trials have their neighbours proposed

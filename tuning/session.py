@@ -9,18 +9,19 @@ from itertools import islice
 from math import inf
 
 from fuser_dsl import FuserError, ScheduleError
-from fuser_dsl.runtime import choice
-from fuser_dsl.runtime.store import Store
-from fuser_dsl.runtime.store_records import MANUAL, Point, Trial, Winner, show_shapes
-from tuning.binaries import Binary
-from tuning.crew import UNSCALED_SECONDS, Crew, outcome
-from tuning.model import CostModel
-from tuning.results import KernelResult
-from tuning.runner import FINAL_ROUNDS, ROUND_SECONDS, Baseline, Final, Job
-from tuning.search import Search
-from tuning.spaces import Candidate
-from tuning.tasks import Task
-from tuning.workers import Failure
+from fuser_dsl.planning import choice
+from fuser_dsl.store.database import Store
+from fuser_dsl.store.records import MANUAL, Point, Trial, Winner, show_shapes
+
+from .binaries import Binary
+from .model import CostModel
+from .pool import UNSCALED_SECONDS, Pool, outcome
+from .results import KernelResult
+from .runner import FINAL_ROUNDS, ROUND_SECONDS, Baseline, Final, Job
+from .search import Search
+from .spaces import Candidate
+from .tasks import Task
+from .workers import Failure
 
 AT_THE_LIMIT = 1.02  # a heuristic this close to a plain copy is left alone
 FEWEST_TRIALS = 4  # for the kernel with most to gain, however short the budget
@@ -40,10 +41,10 @@ class Settings:
     on_trial: Callable[[Trial], object] | None
 
 
-def run(tasks: Sequence[Task], crew: Crew, store: Store, settings: Settings) -> list[KernelResult]:
+def run(tasks: Sequence[Task], pool: Pool, store: Store, settings: Settings) -> list[KernelResult]:
     """After Ctrl-C, the results end with the best so far of the search that it interrupted."""
-    crew.start()
-    searches = [_KernelSearch(task, crew, store, settings) for task in tasks]
+    pool.start()
+    searches = [_KernelSearch(task, pool, store, settings) for task in tasks]
     searches.sort(key=lambda search: -search.gain)
     results = []
     for number, search in enumerate(searches):
@@ -57,9 +58,9 @@ def run(tasks: Sequence[Task], crew: Crew, store: Store, settings: Settings) -> 
 
 
 class _KernelSearch:
-    def __init__(self, task: Task, crew: Crew, store: Store, settings: Settings) -> None:
+    def __init__(self, task: Task, pool: Pool, store: Store, settings: Settings) -> None:
         """Checks and times the heuristic, which says what there is to gain and how long to wait."""
-        self._task, self._crew, self._store, self._settings = task, crew, store, settings
+        self._task, self._pool, self._store, self._settings = task, pool, store, settings
         self._trials = [] if settings.force else store.trials(task.key, task.space.name)
         self._built: dict[frozenset[object], tuple[Candidate, Binary]] = {}
         self._measured = 0
@@ -68,10 +69,10 @@ class _KernelSearch:
         try:
             self._binary = None
             if self._heuristic:
-                building = crew.build(task.problem, self._heuristic.steps, UNSCALED_SECONDS)
+                building = pool.build(task.problem, self._heuristic.steps, UNSCALED_SECONDS)
                 self._binary = building.result()
             self._job = Job.of(task.problem, task.args, self._binary)
-            self._baseline: Baseline = crew.ask(self._job, "baseline", timeout=UNSCALED_SECONDS)
+            self._baseline: Baseline = pool.ask(self._job, "baseline", timeout=UNSCALED_SECONDS)
         except Failure as failure:
             raise FuserError(f"Cannot tune {self}: the heuristic failed ({failure}).") from None
         baseline, building_seconds = self._baseline, self._baseline.build_seconds
@@ -140,14 +141,14 @@ class _KernelSearch:
             owed = max(fewest - done, 0 if any(t.seconds for t in self._trials) else 1)
             affordable = max(owed, (deadline - started) / pace)
             left = inf if owed else self._settings.deadline - started
-            if (size := int(min(self._crew.width(left), most - done, affordable))) < 1:
+            if (size := int(min(self._pool.width(left), most - done, affordable))) < 1:
                 return "budget spent"
             # Choosing may take as long as measuring. With no deadline, it is never hurried.
             patience = each if deadline < inf else inf
             timeout, batch = self._compile_limit(deadline - started, bool(owed)), []
             for _ in range(size):
                 if candidate := search.ask(patience, inf if owed else deadline):
-                    building = self._crew.build(self._task.problem, candidate.steps, timeout, left)
+                    building = self._pool.build(self._task.problem, candidate.steps, timeout, left)
                     batch.append((candidate, building))
             if not batch:
                 return "space exhausted" if owed or time.monotonic() < deadline else "budget spent"
@@ -177,7 +178,7 @@ class _KernelSearch:
             else:
                 built.append((candidate, binary))
         binaries = [binary for _, binary in built]
-        for number, ratio in self._crew.time(self._job, binaries, self._time_timeout):
+        for number, ratio in self._pool.time(self._job, binaries, self._time_timeout):
             candidate = built[number][0]
             self._built[_label(candidate.params)] = built[number]
             result = ratio if isinstance(ratio, Failure) else ratio * self._baseline.seconds
@@ -212,10 +213,10 @@ class _KernelSearch:
             raise ScheduleError(f"No setting that was tried works for {self}. The first: {failure}")
         try:
             binaries, timeout = [binary for _, binary in finalists], FINALISTS * self._time_timeout
-            final: Final = self._crew.ask(self._job, "final", binaries, timeout=timeout)
+            final: Final = self._pool.ask(self._job, "final", binaries, timeout=timeout)
         except Failure as failure:
             # The finalist at fault is unknown, so each must show again that it works.
-            outcomes = list(self._crew.time(self._job, binaries, self._time_timeout))
+            outcomes = list(self._pool.time(self._job, binaries, self._time_timeout))
             faulty = [(n, result) for n, result in outcomes if isinstance(result, Failure)]
             if not faulty:
                 raise FuserError(f"Re-timing the finalists of {self} failed ({failure}).") from None
@@ -242,8 +243,8 @@ class _KernelSearch:
         """An earlier run's trial, if it is still legal and right."""
         try:
             candidate = self._task.space.candidate(trial.params)
-            building = self._crew.build(self._task.problem, candidate.steps, self._build_timeout)
-            self._crew.ask(self._job, "time", building.result(), timeout=self._time_timeout)
+            building = self._pool.build(self._task.problem, candidate.steps, self._build_timeout)
+            self._pool.ask(self._job, "time", building.result(), timeout=self._time_timeout)
         except (ScheduleError, Failure):
             return None
         return candidate, building.result()

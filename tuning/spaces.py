@@ -10,12 +10,13 @@ from enum import Enum
 from typing import Any, Protocol
 
 from fuser_dsl import FusionDefinition, ScheduleError, lowering
-from fuser_dsl.frontend.knobs import Knobs
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule, Step
-from fuser_dsl.runtime.registry import Scheduler
-from fuser_dsl.runtime.store_records import MANUAL, Point, Value
-from tuning.features import kernel_features, param_features
+from fuser_dsl.language.knobs import Knobs
+from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.store.records import MANUAL, Point, Value
+
+from .features import kernel_features, param_features
 
 HandSchedule = Callable[[FusionDefinition, Knobs], object]
 

@@ -11,14 +11,15 @@ from torch.utils._pytree import tree_map_only
 
 from fuser_dsl import FusionDefinition, InputError, ScheduleError
 from fuser_dsl.ir.problem import Problem
+from fuser_dsl.planning import choice
+from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.pytorch.fused import Fused
-from fuser_dsl.runtime import choice
 from fuser_dsl.runtime.evaluator import Run
 from fuser_dsl.runtime.executor import recording
-from fuser_dsl.runtime.registry import Scheduler
-from fuser_dsl.runtime.store_records import Key, Winner
-from fuser_dsl.timing import replica
-from tuning.spaces import Candidate, HandSchedule, KnobSpace, SchedulerSpace, Space
+from fuser_dsl.runtime.timing import replica
+from fuser_dsl.store.records import Key, Winner
+
+from .spaces import Candidate, HandSchedule, KnobSpace, SchedulerSpace, Space
 
 Tunable = FusionDefinition | Callable[..., Any]
 

@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple, Protocol
 
 from fuser_dsl import FuserError
 
-RUNNER = "tuning.runner:Runner"  # whose methods a worker's calls go to
+RUNNER = "fuser_dsl.tuning.runner:Runner"  # whose methods a worker's calls go to
 MOST_WORKERS = 4
 START_SECONDS = 300
 IDLE_SECONDS = 60

@@ -1,6 +1,6 @@
 """How the axes of a producer and a consumer correspond.
 
-`viewpoint` is trusted: it says exactly which element of the producer a read means, and so decides
+`index_map` is trusted: it says exactly which element of the producer a read means, and so decides
 legality and addresses. `to_producer` and `to_consumer` only propose loops, which are then checked.
 """
 
@@ -25,7 +25,7 @@ def reads_of(consumer: Stage, producer: int) -> list[Expr]:
 
 
 @lru_cache(maxsize=4096)
-def viewpoint(
+def index_map(
     roots: tuple[Expr, ...], loops: tuple[Expr, ...], read: Expr, reader: tuple[Expr, ...]
 ) -> Rewriter:
     """Turns terms of a producer, with these `roots` and `loops`, into terms of a reader's axes.
@@ -82,7 +82,7 @@ def same_loop(
     if math.reduces(producer, loop):
         return False
     return axes.extent(loop) is index.ONE or all(
-        viewpoint(math.stages[producer].axes, loops, read, reader)(loop) is other
+        index_map(math.stages[producer].axes, loops, read, reader)(loop) is other
         for read in reads_of(math.stages[consumer], producer)
     )
 

@@ -7,9 +7,14 @@ from dataclasses import replace
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, nests
 from fuser_dsl.errors import ScheduleError
-from fuser_dsl.ir.schedule import BLOCK, GRID, SPREAD, MemoryType, ParallelType, Schedule
+from fuser_dsl.ir.schedule import BLOCK, DISTRIBUTED, GRID, MemoryType, ParallelType, Schedule
 
-EXCLUSIVE = (*GRID, *BLOCK, *SPREAD, ParallelType.vectorize)  # a stage may have one loop of each
+EXCLUSIVE = (
+    *GRID,
+    *BLOCK,
+    *DISTRIBUTED,
+    ParallelType.vectorize,
+)  # a stage may have one loop of each
 
 
 def checked(schedule: Schedule) -> Schedule:
@@ -20,7 +25,7 @@ def checked(schedule: Schedule) -> Schedule:
         _check_groups(schedule)
         _check_siblings(schedule)
         tree = loop_tree(schedule)
-        schedule = _spread_bindings(schedule, tree)
+        schedule = _unify_bindings(schedule, tree)
         _check_pipelines(schedule, tree)
     for number, placement in schedule.placements.items():
         _check_bindings(schedule, number)
@@ -58,7 +63,7 @@ def outline(schedule: Schedule, number: int) -> list[tuple[object, bool]]:
     return [(loop.extent, schedule.math.reduces(number, loop.axis)) for loop in loops]
 
 
-def _spread_bindings(schedule: Schedule, tree: Tree) -> Schedule:
+def _unify_bindings(schedule: Schedule, tree: Tree) -> Schedule:
     for nest in nests(tree):
         kinds = {schedule.placements[m].loops[nest.depth].kind: m for m in nest.members}
         if len(kinds) == 1:
@@ -89,7 +94,7 @@ def _check_bindings(schedule: Schedule, number: int) -> None:
     """A mesh may divide both a reduction and its result: that is a reduce-scatter."""
     seen: dict[tuple[ParallelType, bool], str] = {}
     for loop in schedule.placements[number].loops:
-        use = loop.kind, loop.kind in SPREAD and schedule.math.reduces(number, loop.axis)
+        use = loop.kind, loop.kind in DISTRIBUTED and schedule.math.reduces(number, loop.axis)
         if use in seen and loop.kind in EXCLUSIVE:
             raise ScheduleError(
                 f"{schedule.name(number)} would have two loops bound to {loop.kind.name}, "

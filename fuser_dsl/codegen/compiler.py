@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from fuser_dsl.codegen import threads
+from fuser_dsl.codegen.cpu import threads
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.lowering.nest import Program
 
@@ -26,15 +26,15 @@ _llvm = threading.Lock()  # TVM sets those options for the whole process while i
 def to_tir(program: Program) -> Any:
     """The program as one `tvm.tirx.PrimFunc`."""
     import_tvm()
-    from fuser_dsl.codegen.cpu import CpuFunction
-    from fuser_dsl.codegen.cuda import CudaFunction
+    from fuser_dsl.codegen.cpu.function import CpuFunction
+    from fuser_dsl.codegen.cuda.function import CudaFunction
 
     return (CudaFunction if program.target.is_cuda else CpuFunction)(program).build()
 
 
 def source(program: Program) -> str:
     """CUDA, or the CPU's assembly."""
-    from fuser_dsl.codegen import nvrtc
+    from fuser_dsl.codegen.cuda import nvrtc
 
     with _llvm:
         module = _module(program)
@@ -45,7 +45,7 @@ def source(program: Program) -> str:
 
 def build(program: Program, path: Path | str) -> None:
     """Writes the kernel to `path`, as one shared library."""
-    from fuser_dsl.codegen import nvrtc
+    from fuser_dsl.codegen.cuda import nvrtc
 
     tvm = import_tvm()
     with _llvm:
@@ -63,7 +63,7 @@ def load(path: Path | str, target: Target) -> Callable[..., None]:
     import tvm_ffi
 
     if target.is_cuda:
-        from fuser_dsl.codegen import nvrtc
+        from fuser_dsl.codegen.cuda import nvrtc
 
         import_tvm()
         nvrtc.intercept()
@@ -78,7 +78,7 @@ def load(path: Path | str, target: Target) -> Callable[..., None]:
 def version() -> str:
     """Identifies whatever turns a program into machine code."""
     digest = hashlib.sha256(metadata.version("apache-tvm").encode())
-    for file in sorted(Path(__file__).parent.glob("*.py")):
+    for file in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
@@ -97,7 +97,7 @@ def import_tvm() -> Any:
 
 
 def _module(program: Program) -> Any:
-    from fuser_dsl.codegen import nvrtc
+    from fuser_dsl.codegen.cuda import nvrtc
 
     tirx, target = import_tvm().tirx, program.target
     tirx.register_tir_pipeline(_PIPELINE, _passes)

@@ -140,7 +140,7 @@ class Expressions:
         return value.tir
 
     @staticmethod
-    def spread(value: Value, lanes: int) -> Tir:
+    def broadcast(value: Value, lanes: int) -> Tir:
         return value.tir if value.lanes == lanes else splat(value.tir, lanes)
 
     def _node(self, node: Expr, values: Sequence[Value], lanes: int) -> Tir:
@@ -149,7 +149,7 @@ class Expressions:
             return self.constant(node.value, dtype)
         if op in ("load", "lane", "shuffle", "words", "element", "rare", "column"):
             return self.special(node, values, lanes)
-        args = [self.spread(value, lanes) for value in values]
+        args = [self.broadcast(value, lanes) for value in values]
         operand = node.args[0].dtype
         if op == "where":
             return tirx.Select(*args)

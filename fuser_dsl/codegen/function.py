@@ -116,7 +116,7 @@ class Function:
     def scalar(self, x: Expr) -> Tir:
         return self.expressions().scalar(x)
 
-    def spread_over(self, blocks: Sequence[Expr], flat: Expr) -> None:
+    def unflatten(self, blocks: Sequence[Expr], flat: Expr) -> None:
         """Derives the three indices of a block from its number."""
         for variable in blocks:
             expressions = self.expressions()

@@ -1,0 +1,1 @@
+"""Schedules, plans and timings as text, graphs and notebook views."""

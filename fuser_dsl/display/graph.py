@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fuser_dsl.display.markup import NEUTRAL, fill
 from fuser_dsl.ir.math import Math, Stage
-from fuser_dsl.runtime import host
+from fuser_dsl.planning import host
 
 OUTSIDE = "#ffffff"  # the fill of inputs and views, which nothing computes
 

@@ -85,21 +85,21 @@ def _line(step: Step, names: dict[int, str]) -> str:
             return function(selected())
         case "online":
             return function(tensor("maximum"), tensor("total"))
-    spread = tensor("reference"), f"pos={given['position']}"
+    anchor = tensor("reference"), f"pos={given['position']}"
     match step.primitive:
         case "transform_like":
-            return function(*spread, selected())
+            return function(*anchor, selected())
         case "parallelize_like":
-            return function(*spread, selected(), unless(None, "kinds", "selected_parallel_types"))
+            return function(*anchor, selected(), unless(None, "kinds", "selected_parallel_types"))
         case "inline_at":
-            return function(*spread, unless(False, "best_effort", "best_effort"), selected())
+            return function(*anchor, unless(False, "best_effort", "best_effort"), selected())
     assert step.primitive == "bounded_transform", step.primitive
     ends = f"backward_to={tensors('backward')}", f"forward_to={tensors('forward')}"
     flags = (
         unless(False, "bindings", "propagate_parallel_type"),
         unless(False, "boundary", "transform_boundary"),
     )
-    return function(*spread, *ends, *flags, name="bounded_transform_both")
+    return function(*anchor, *ends, *flags, name="bounded_transform_both")
 
 
 def _listed(arguments: tuple[object, ...]) -> str:

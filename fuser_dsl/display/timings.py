@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from fuser_dsl.display.markup import BLUE, GREY, bar, table
-from fuser_dsl.runtime.store_records import Trial
+from fuser_dsl.store.records import Trial
 
 
 def race(rivals: Mapping[str, tuple[float, str]], limit: float | None) -> str:

@@ -40,8 +40,8 @@ def _welford(a: Values, b: Values) -> Values:
     share = apply("reciprocal", count)
     step = apply("mul", delta, share if single else apply("mul", share, b[2]))
     before = a[1] if single else apply("add", a[1], b[1])
-    spread = apply("fma", step, apply("mul", delta, a[2]), before)
-    merged: Values = apply("add", a[0], step), spread
+    m2 = apply("fma", step, apply("mul", delta, a[2]), before)
+    merged: Values = apply("add", a[0], step), m2
     if not single:
         merged = tuple(
             where(apply("eq", b[2], 0), mine, where(apply("eq", a[2], 0), theirs, both))
@@ -51,8 +51,8 @@ def _welford(a: Values, b: Values) -> Values:
 
 
 def _finish_welford(values: Values) -> Values:
-    mean, spread, count = values
-    return where(apply("eq", count, 0), const(nan, mean.dtype), mean), spread, count
+    mean, m2, count = values
+    return where(apply("eq", count, 0), const(nan, mean.dtype), mean), m2, count
 
 
 def _extreme_position(largest: bool) -> Callable[[Values, Values], Values]:

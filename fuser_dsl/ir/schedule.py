@@ -36,7 +36,11 @@ class ParallelType(Enum):
 
 GRID = (ParallelType.grid_x, ParallelType.grid_y, ParallelType.grid_z)
 BLOCK = (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z)
-SPREAD = (ParallelType.mesh_x, ParallelType.mesh_y, ParallelType.stream)  # these run on the host
+DISTRIBUTED = (
+    ParallelType.mesh_x,
+    ParallelType.mesh_y,
+    ParallelType.stream,
+)  # these run on the host
 
 
 class MemoryType(Enum):
@@ -89,8 +93,8 @@ class Placement:
         return Placement(tuple(Loop(axis, name) for name, axis in stage.named_loops))
 
     @property
-    def is_spread(self) -> bool:
-        return self.mesh is not None or any(loop.kind in SPREAD for loop in self.loops)
+    def is_distributed(self) -> bool:
+        return self.mesh is not None or any(loop.kind in DISTRIBUTED for loop in self.loops)
 
     @property
     def axes(self) -> tuple[Expr, ...]:
@@ -123,9 +127,9 @@ class Schedule:
         return Schedule(math, math, placements)
 
     @property
-    def is_spread(self) -> bool:
+    def is_distributed(self) -> bool:
         """Whether it is over devices or streams, and so is no schedule of one kernel."""
-        return any(placement.is_spread for placement in self.placements.values())
+        return any(placement.is_distributed for placement in self.placements.values())
 
     def name(self, number: int) -> str:
         return self.math.stages[number].name

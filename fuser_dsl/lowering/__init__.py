@@ -19,7 +19,7 @@ from fuser_dsl.lowering.windows import narrowed
 
 def lower(schedule: Schedule, problem: Problem) -> Program:
     """The kernel that runs `schedule`, or `ScheduleError` for what only sizes and target reveal."""
-    if schedule.is_spread:
+    if schedule.is_distributed:
         raise ScheduleError("The schedule is over devices or streams, so it is not one kernel.")
     for number in sorted(schedule.math.upstream(schedule.math.output_stages)):
         if (stage := schedule.math.stages[number]).library:

@@ -52,7 +52,7 @@ class Context:
         """The depth of each of the stage's loops that is bound to hardware."""
         return {x.kind: d for d, x in enumerate(self.loops(stage)) if x.kind in self.hardware}
 
-    def spread(self, stage: int) -> dict[ParallelType, int]:
+    def partitioned(self, stage: int) -> dict[ParallelType, int]:
         """Those of them that share its elements out, rather than reduce."""
         return {k: d for k, d in self.bound(stage).items() if not self.reduces(stage, d)}
 

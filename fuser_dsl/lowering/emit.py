@@ -19,14 +19,14 @@ from fuser_dsl.lowering.nest import Allocate, Body, For, LastBlock, Launch, Stat
 from fuser_dsl.lowering.phases import Run
 from fuser_dsl.lowering.pipelining import pipeline
 from fuser_dsl.lowering.reductions import Partial, across_lanes, across_threads
-from fuser_dsl.lowering.storage import Allocator, Home
+from fuser_dsl.lowering.storage import Allocation, Allocator
 
 Values = tuple[Expr, ...]  # of the loops that enclose a statement, outermost first
 
 
 @dataclass(frozen=True)
 class _Accumulator:
-    home: Home
+    allocation: Allocation
     depths: tuple[int, ...]  # the loops that it covers, lanes aside
 
 
@@ -64,7 +64,7 @@ class Emitter:
             members = members_of(item)
             for stage in members:
                 if self._allocation_depth(stage) == len(outer):
-                    statements += map(Allocate, self._storage.homes[stage].buffers)
+                    statements += map(Allocate, self._storage.allocations[stage].buffers)
             reductions = [stage for stage in members if self._reduction_depth(stage) == len(outer)]
             for stage in reductions:
                 statements += self._initialise(stage, outer)
@@ -75,10 +75,10 @@ class Emitter:
         return tuple(statements)
 
     def _allocation_depth(self, stage: int) -> int | None:
-        home = self._storage.homes[stage]
-        if home.memory is MemoryType.global_:
+        allocation = self._storage.allocations[stage]
+        if allocation.memory is MemoryType.global_:
             return None
-        return self._context.position(stage) - (home.slots > 1)
+        return self._context.position(stage) - (allocation.slots > 1)
 
     def _reduction_depth(self, stage: int) -> int | None:
         """That of the outermost reduction loop."""
@@ -107,12 +107,12 @@ class Emitter:
         return (For(variable, index.ZERO, variable.args[0], body, kind),)
 
     def _loop(self, item: Nest, outer: Values) -> Body:
-        context, homes = self._context, self._storage.homes
+        context, allocations = self._context, self._storage.allocations
         loop = context.loops(item.members[0])[item.depth]
         ahead = [
             stage
             for stage in item.members
-            if homes[stage].slots > 1 and self._allocation_depth(stage) == item.depth
+            if allocations[stage].slots > 1 and self._allocation_depth(stage) == item.depth
         ]
         if not ahead:
             variable = self._variable(loop, item.depth)
@@ -128,16 +128,18 @@ class Emitter:
             lambda turn: self._body(rest, (*outer, turn)),
             asynchronous=any(map(self._is_asynchronous, ahead)),
             exchanged=not self._storage.shared_across_threads.isdisjoint(ahead),
-            in_registers=any(homes[stage].memory is MemoryType.local for stage in ahead),
+            in_registers=any(allocations[stage].memory is MemoryType.local for stage in ahead),
             repeated=any(
                 x.kind not in context.hardware for x in context.loops(ahead[0])[: item.depth]
             ),
         )
 
     def _is_asynchronous(self, stage: int) -> bool:
-        homes, producers = self._storage.homes, self._context.stages[stage].producers
-        to_shared = homes[stage].slots > 1 and homes[stage].memory is MemoryType.shared
-        from_global = all(homes[producer].memory is MemoryType.global_ for producer in producers)
+        allocations, producers = self._storage.allocations, self._context.stages[stage].producers
+        to_shared = allocations[stage].slots > 1 and allocations[stage].memory is MemoryType.shared
+        from_global = all(
+            allocations[producer].memory is MemoryType.global_ for producer in producers
+        )
         values = self._context.stages[stage].values  # with what is inlined, more than a copy
         plain = all(value.op == "read" and value.args[0] is TRUE for value in values)
         return self._context.target.is_cuda and to_shared and from_global and plain
@@ -162,41 +164,43 @@ class Emitter:
         return index.all_of(*(index.less(self._hardware[kind], 1) for kind in idle))
 
     def _compute(self, stage: int, values: Values) -> Body:
-        context, homes = self._context, self._storage.homes
+        context, allocations = self._context, self._storage.allocations
         point = Point(context, stage, values)
         if (reduction := context.stages[stage].reduction) is None:
-            return self._store(stage, point, point.values(homes))
-        running = self._accumulators[stage].home
+            return self._store(stage, point, point.values(allocations))
+        running = self._accumulators[stage].allocation
         offset = self._accumulated_at(stage, values)
         before = tuple(nest.load(buffer, offset) for buffer in running.buffers)
-        after = REDUCERS[reduction.reducer].combine(before, point.values(homes))
+        after = REDUCERS[reduction.reducer].combine(before, point.values(allocations))
         guard = index.all_of(
             point.guard(reduction=False),
             point.guard(reduction=True),
             point.at(reduction.guard),
-            self._owner(homes[stage].memory, context.bound(stage)),
+            self._owner(allocations[stage].memory, context.bound(stage)),
         )
         return (Store(running.buffers, offset, after, guard, self._vector(stage)),)
 
     def _store(self, stage: int, point: Point, values: Sequence[Expr]) -> Body:
-        """Writes finished values to the stage's home, and from there to any separate output."""
-        context, home = self._context, self._storage.homes[stage]
-        lanes, spread = self._vector(stage, reduction=False), context.spread(stage)
-        real, offset = point.guard(reduction=False), home.offset(point.at)
+        """Stores finished values, and copies them to any separate output."""
+        context, allocation = self._context, self._storage.allocations[stage]
+        lanes, partitioned = self._vector(stage, reduction=False), context.partitioned(stage)
+        real, offset = point.guard(reduction=False), allocation.offset(point.at)
         only_once = index.all_of(
-            real, self._owner(MemoryType.global_, spread), point.is_first_copy()
+            real, self._owner(MemoryType.global_, partitioned), point.is_first_copy()
         )
         exports = [
-            (home.buffers[ref.component], export)
+            (allocation.buffers[ref.component], export)
             for ref, export in self._storage.exports.items()
             if ref.stage == stage
         ]
         direct = any(kept == export.buffers[0] for kept, export in exports)
-        guard = only_once if direct else index.all_of(real, self._owner(home.memory, spread))
+        guard = (
+            only_once if direct else index.all_of(real, self._owner(allocation.memory, partitioned))
+        )
         cast = tuple(map(scalar.cast, values, context.stages[stage].dtypes))
         streaming = direct and context.schedule.placements[stage].streaming
         asynchronous = self._is_asynchronous(stage)
-        store = Store(home.buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
+        store = Store(allocation.buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
         copies = (
             Store(
                 export.buffers,
@@ -213,7 +217,7 @@ class Emitter:
         accumulator, lanes = self._accumulators[stage], self._vector(stage)
         coordinates = [values[depth] for depth in accumulator.depths]
         coordinates.append(nest.lane(lanes) if lanes > 1 else index.ZERO)
-        return index.add(*map(index.mul, coordinates, accumulator.home.strides))
+        return index.add(*map(index.mul, coordinates, accumulator.allocation.strides))
 
     def _each_element(self, stage: int, outer: Values) -> Values:
         """Values for all of a reduction's loops, outside those that reduce."""
@@ -243,7 +247,9 @@ class Emitter:
         dtypes = tuple(value.dtype for value in described.values)
         name, size = f"{described.name}.running", index.mul(*shape)
         buffers = self._storage.temporaries(name, dtypes, MemoryType.local, size)
-        self._accumulators[stage] = _Accumulator(Home(buffers, (), dense_strides(shape)), depths)
+        self._accumulators[stage] = _Accumulator(
+            Allocation(buffers, (), dense_strides(shape)), depths
+        )
         values = self._each_element(stage, outer)
         identity = REDUCERS[described.reduction.reducer].identity(dtypes)
         store = Store(buffers, self._accumulated_at(stage, values), identity, lanes=lanes)
@@ -267,7 +273,7 @@ class Emitter:
         context, reduction = self._context, self._context.stages[stage].reduction
         assert reduction is not None
         reducer, values = REDUCERS[reduction.reducer], self._each_element(stage, outer)
-        buffers = self._accumulators[stage].home.buffers
+        buffers = self._accumulators[stage].allocation.buffers
         partial = Partial(
             reducer, buffers, self._accumulated_at(stage, values), self._vector(stage)
         )
@@ -276,11 +282,14 @@ class Emitter:
             folding, partial = across_lanes(partial)
             steps.append(folding)
         reduced = [
-            kind in context.bound(stage) and kind not in context.spread(stage) for kind in BLOCK
+            kind in context.bound(stage) and kind not in context.partitioned(stage)
+            for kind in BLOCK
         ]
         if any(reduced):
             threads = [self._hardware[kind] for kind in BLOCK]
-            wanted = self._owner(self._storage.homes[stage].memory, context.spread(stage))
+            wanted = self._owner(
+                self._storage.allocations[stage].memory, context.partitioned(stage)
+            )
             steps += across_threads(partial, threads, reduced, wanted, self._storage)
         result = partial.values() if reduction.partial else reducer.finish(partial.values())
         return [*steps, self._store(stage, Point(context, stage, values), result)]

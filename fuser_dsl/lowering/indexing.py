@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from fuser_dsl.analysis.axis_maps import viewpoint
+from fuser_dsl.analysis.axis_maps import index_map
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
-from fuser_dsl.lowering.storage import Home
+from fuser_dsl.lowering.storage import Allocation
 
 
 class Point:
@@ -45,16 +45,16 @@ class Point:
             *(index.less(self.at(x), 1) for x in self._context.phantoms(self._stage))
         )
 
-    def values(self, homes: Mapping[int, Home]) -> tuple[Expr, ...]:
-        """The stage's values, with each read turned into a load from its producer's home."""
+    def values(self, allocations: Mapping[int, Allocation]) -> tuple[Expr, ...]:
+        """The stage's values, with each read turned into a load from its producer's allocation."""
         context, stage = self._context, self._context.stages[self._stage]
         for read in stage.reads:  # a read that indexes another comes before it
-            producer, home = read.value.stage, homes[read.value.stage]
+            producer, allocation = read.value.stage, allocations[read.value.stage]
             loops = (
                 () if producer not in context.stages else context.schedule.placements[producer].axes
             )
-            seen = viewpoint(context.math.stages[producer].axes, loops, read, self._loops)
-            offset = home.offset(lambda axis: self.at(seen(axis)))  # noqa: B023
-            buffer = home.buffers[read.value.component]
+            seen = index_map(context.math.stages[producer].axes, loops, read, self._loops)
+            offset = allocation.offset(lambda axis: self.at(seen(axis)))  # noqa: B023
+            buffer = allocation.buffers[read.value.component]
             self.at.define(read, nest.load(buffer, offset, self.at(read.args[0])))
         return self.at.each(stage.values)

@@ -46,21 +46,21 @@ def cut_grid_reductions(schedule: Schedule, target: Target) -> Schedule:
         across = [d for d, loop in enumerate(rest) if schedule.math.reduces(stage, loop.axis)]
         for depth in across:
             rest[depth] = replace(rest[depth], kind=ParallelType.serial)
-        team = next((loops[d] for d in within if loops[d].kind in BLOCK), None)
-        if target.is_cuda and team:
-            rest[across[-1] : across[-1] + 1] = _shared_out(rest[across[-1]], team)
+        threads = next((loops[d] for d in within if loops[d].kind in BLOCK), None)
+        if target.is_cuda and threads:
+            rest[across[-1] : across[-1] + 1] = _shared_out(rest[across[-1]], threads)
         schedule = schedule.placed(stage, loops=tuple(rest))
     groups = [tuple(map(partials.__getitem__, g)) for g in schedule.groups if g[0] in partials]
     return replace(schedule, groups=(*schedule.groups, *groups))
 
 
-def _shared_out(loop: Loop, team: Loop) -> tuple[Loop, Loop]:
+def _shared_out(loop: Loop, threads: Loop) -> tuple[Loop, Loop]:
     """The threads that reduced within a block also take turns at the blocks' partial results."""
-    turns = index.ceildiv(loop.extent, team.extent)
-    outer, inner = axes.split(loop.axis, turns, team.extent)
+    turns = index.ceildiv(loop.extent, threads.extent)
+    outer, inner = axes.split(loop.axis, turns, threads.extent)
     few = index.constant(turns) in range(UNROLLED_TURNS + 1)
     kind = ParallelType.unroll if few else ParallelType.serial
-    return Loop(outer, loop.name, kind), replace(team, axis=inner)
+    return Loop(outer, loop.name, kind), replace(threads, axis=inner)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Phases:
         bound = context.bound(consumer)
         return frozenset(
             kind
-            for kind, depth in context.spread(producer).items()
+            for kind, depth in context.partitioned(producer).items()
             if kind not in bound
             or not same_loop(context.math, producer, mine, depth, consumer, theirs, bound[kind])
         )
@@ -120,7 +120,7 @@ class Phases:
         """`_scattered`, and the bindings along which only index 0 writes but others read."""
         if self.memory[producer] is MemoryType.local:
             return frozenset()
-        lacking = self._used.difference(self._context.spread(producer))
+        lacking = self._used.difference(self._context.partitioned(producer))
         if self.memory[consumer] is MemoryType.global_:
             lacking = lacking.intersection(self._context.bound(consumer))
         return self._scattered[producer, consumer] | lacking
@@ -135,7 +135,7 @@ class Phases:
         for kinds, wider in ((BLOCK, MemoryType.shared), (GRID, MemoryType.global_)):
             for consumer in context.consumers(stage):
                 for kind in self._scattered[stage, consumer].intersection(kinds):
-                    loop = placement.loops[context.spread(stage)[kind]]
+                    loop = placement.loops[context.partitioned(stage)[kind]]
                     reason = (
                         f"{context.schedule.name(consumer)} reads it across its loop "
                         f"{loop.name!r}, which is bound to {kind.name}"
@@ -203,7 +203,7 @@ class Phases:
         before, after = (self.kinds(stages).intersection(GRID) for stages in (first, second))
         edges = [(p, c) for p, c in self._scattered if p in first and c in second]
         aligned = all(
-            after <= set(self._context.spread(p)) and after.isdisjoint(self._scattered[p, c])
+            after <= set(self._context.partitioned(p)) and after.isdisjoint(self._scattered[p, c])
             for p, c in edges
         )
         return self._context.target.is_cuda and after < before and aligned

@@ -63,27 +63,30 @@ def across_threads(
 ) -> list[Body]:
     """Leaves the whole result in the threads where it is `wanted`. Barriers fall between steps.
 
-    Threads that are neighbours in a warp combine by shuffles. One of each such team then publishes
-    its result in shared memory, and each team reads them all back.
+    Threads that are neighbours in a warp form a subgroup, and combine by shuffles. One thread of
+    each then publishes its result in shared memory, and each subgroup reads them all back.
     """
     sizes = [int(thread.args[0].value) for thread in threads]
     along = [n for n in range(3) if reduced[n] and sizes[n] > 1]
     if not along:
         return []
-    team, distance = _team(sizes, along)
+    subgroup, distance = _subgroup(sizes, along)
     butterfly = tuple(
         partial.absorb(tuple(nest.shuffle(value, distance << n) for value in partial.values()))
-        for n in range(team.bit_length() - 1)
+        for n in range(subgroup.bit_length() - 1)
     )
-    teams = prod(sizes[n] for n in along) // team
-    if teams == 1:
+    subgroups = prod(sizes[n] for n in along) // subgroup
+    if subgroups == 1:
         return [butterfly]
 
     apart = [n for n in range(3) if n not in along]
     member, row = _number(threads, along), _number(threads, apart)
     rows = prod(sizes[n] for n in apart)
-    size = index.lift(teams * rows * partial.lanes)
-    name, dtypes = f"{partial.buffers[0].name}.teams", [buffer.dtype for buffer in partial.buffers]
+    size = index.lift(subgroups * rows * partial.lanes)
+    name, dtypes = (
+        f"{partial.buffers[0].name}.subgroups",
+        [buffer.dtype for buffer in partial.buffers],
+    )
     board = storage.temporaries(name, dtypes, MemoryType.shared, size)
 
     def posted(number: Expr) -> Partial:
@@ -91,25 +94,25 @@ def across_threads(
         offset = index.add(index.mul(index.add(index.mul(number, rows), row), partial.lanes), lane)
         return replace(partial, buffers=board, offset=offset)
 
-    mine, rank = index.floordiv(member, team), index.mod(member, team)
+    mine, rank = index.floordiv(member, subgroup), index.mod(member, subgroup)
     leads = index.less(rank, 1)
     steps: list[Body] = [
         (*map(Allocate, board), *butterfly, posted(mine).set(partial.values(), leads))
     ]
-    while teams > SERIAL_PARTS * team:
-        half = teams // 2
-        upper = posted(index.add(mine, teams - half)).values()
+    while subgroups > SERIAL_PARTS * subgroup:
+        half = subgroups // 2
+        upper = posted(index.add(mine, subgroups - half)).values()
         steps.append((posted(mine).absorb(upper, index.all_of(leads, index.less(mine, half))),))
-        teams -= half
-    if teams <= SERIAL_PARTS:
-        first, *others = (posted(index.lift(number)).values() for number in range(teams))
+        subgroups -= half
+    if subgroups <= SERIAL_PARTS:
+        first, *others = (posted(index.lift(number)).values() for number in range(subgroups))
         return [*steps, (partial.set(first, wanted), *(partial.absorb(x, wanted) for x in others))]
-    turns = [index.add(rank, start) for start in range(0, teams, team)]
-    reads = (partial.absorb(posted(turn).values(), index.less(turn, teams)) for turn in turns)
+    turns = [index.add(rank, start) for start in range(0, subgroups, subgroup)]
+    reads = (partial.absorb(posted(turn).values(), index.less(turn, subgroups)) for turn in turns)
     return [*steps, (partial.set(partial.reducer.identity(tuple(dtypes))), *reads, *butterfly)]
 
 
-def _team(sizes: Sequence[int], along: Sequence[int]) -> tuple[int, int]:
+def _subgroup(sizes: Sequence[int], along: Sequence[int]) -> tuple[int, int]:
     """How many threads can combine by shuffles, and how far apart in their warp they are."""
     distance, total = prod(sizes[: along[0]]), prod(sizes)
     if WARP % distance or (total > WARP and total % WARP):

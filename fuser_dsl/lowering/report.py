@@ -23,11 +23,11 @@ def tensors(schedule: Schedule, context: Context, storage: Allocator) -> dict[in
         if stage.is_input:
             found[number] = Storage(MemoryType.global_, context.size.each(stage.shape), index.ZERO)
         elif number in context.stages:
-            home = storage.homes[number]
-            shape = [context.extent(axis) for axis in home.axes]
-            shape[: home.slots > 1] = [index.lift(home.slots)] * (home.slots > 1)
+            allocation = storage.allocations[number]
+            shape = [context.extent(axis) for axis in allocation.axes]
+            shape[: allocation.slots > 1] = [index.lift(allocation.slots)] * (allocation.slots > 1)
             computed = elements(context, [*context.stages[number].axes, *context.phantoms(number)])
-            found[number] = Storage(home.memory, tuple(shape), computed)
+            found[number] = Storage(allocation.memory, tuple(shape), computed)
         elif sites[number]:
             found[number] = Storage(
                 None, (), index.add(*(visits(host) for host, _ in sites[number]))

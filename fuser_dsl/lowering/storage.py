@@ -19,7 +19,7 @@ from fuser_dsl.lowering.phases import Phases
 
 
 @dataclass(frozen=True)
-class Home:
+class Allocation:
     """Where a stage's values are kept: a buffer for each, all laid out alike."""
 
     buffers: tuple[Buffer, ...]
@@ -44,18 +44,18 @@ class Allocator:
         self.scratch: list[Buffer] = []
         self.counters: Buffer | None = None
         self.exchanged: set[Buffer] = set()  # whose accesses the barrier pass must order
-        self.homes = {n: self._input(n) for n in context.math.inputs if isinstance(n, int)}
-        self.inputs = tuple(home.buffers[0] for home in self.homes.values())
+        self.allocations = {n: self._input(n) for n in context.math.inputs if isinstance(n, int)}
+        self.inputs = tuple(allocation.buffers[0] for allocation in self.allocations.values())
         self.exports = self._exports()  # the output tensors
         self.outputs = tuple(self._outputs())
         self.shared_across_threads = {n for n in context.stages if phases.is_exchanged(n)}
         for stage, memory in phases.memory.items():
-            self.homes[stage] = self._home(stage, memory)
+            self.allocations[stage] = self._allocation(stage, memory)
             if (
                 stage in self.shared_across_threads
                 and not context.schedule.placements[stage].pipeline
             ):
-                self.exchanged.update(self.homes[stage].buffers)
+                self.exchanged.update(self.allocations[stage].buffers)
 
     def buffer(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
         return Buffer(next(self._numbers), dtype, memory, size, MAX_ALIGNMENT, name)
@@ -65,7 +65,7 @@ class Allocator:
         size = index.maximum(needed, self.counters.size if self.counters else 0)
         self.counters = self.buffer("counters", DataType.Int32, MemoryType.global_, size)
 
-    def _input(self, number: int) -> Home:
+    def _input(self, number: int) -> Allocation:
         context, stage = self._context, self._context.math.stages[number]
         strides = context.problem.compiled_strides(number)
         shape = context.size.each(stage.shape)
@@ -75,9 +75,9 @@ class Allocator:
         size = index.ZERO if index.ZERO in shape else index.add(last, 1)
         buffer = self.buffer(stage.name, stage.dtypes[0], MemoryType.global_, size)
         alignment = min(context.problem.layouts[number].alignment, MAX_ALIGNMENT)
-        return Home((replace(buffer, alignment=alignment),), stage.axes, strides)
+        return Allocation((replace(buffer, alignment=alignment),), stage.axes, strides)
 
-    def _exports(self) -> dict[Ref, Home]:
+    def _exports(self) -> dict[Ref, Allocation]:
         context, math = self._context, self._context.math
         exports = {}
         for ref in dict.fromkeys((*math.outputs, *math.updates.values())):
@@ -87,7 +87,7 @@ class Allocator:
                 shape = context.size.each(stage.shape)
                 dtype, size = stage.dtypes[ref.component], index.mul(*shape)
                 buffer = self.buffer(stage.name, dtype, MemoryType.global_, size)
-                exports[ref] = Home(
+                exports[ref] = Allocation(
                     (buffer,), stage.axes, dense_strides(shape, order or stage.layout)
                 )
         return exports
@@ -102,11 +102,11 @@ class Allocator:
         originals = dict(asked)
         return [Output(originals[r], h.buffers[0], h.strides) for r, h in self.exports.items()]
 
-    def _home(self, number: int, memory: MemoryType) -> Home:
+    def _allocation(self, number: int, memory: MemoryType) -> Allocation:
         context, stage = self._context, self._context.stages[number]
         placement = context.schedule.placements[number]
         exports = [self.exports.get(Ref(number, k)) for k in range(len(stage.dtypes))]
-        # An output is its own home, unless its readers need a copy for each phantom index.
+        # An output is its own allocation, unless its readers need a copy for each phantom index.
         direct = memory is MemoryType.global_ and not (
             context.phantoms(number) and context.consumers(number)
         )
@@ -128,7 +128,7 @@ class Allocator:
             shape.insert(0, index.lift(slots))
         size = index.mul(*shape)
         buffers = (self._new(stage.name, dtype, memory, size) for dtype in stage.dtypes)
-        return Home(tuple(buffers), covered, dense_strides(shape), slots)
+        return Allocation(tuple(buffers), covered, dense_strides(shape), slots)
 
     def _new(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
         buffer = self.buffer(name, dtype, memory, size)

@@ -1,4 +1,4 @@
-"""Primitives that spread one stage's loops and bindings to others."""
+"""Primitives that propagate one stage's loops and bindings to others."""
 
 from __future__ import annotations
 

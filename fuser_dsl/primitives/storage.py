@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fuser_dsl.analysis import domains
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.schedule import SPREAD, MemoryType, Pipeline, Schedule
+from fuser_dsl.ir.schedule import DISTRIBUTED, MemoryType, Pipeline, Schedule
 from fuser_dsl.primitives.editing import loop_at, loops_of, require_computed
 
 MAX_STAGES = 32
@@ -30,7 +30,7 @@ def set_memory_type(schedule: Schedule, stage: int, memory: str) -> Schedule:
 def set_allocation_domain(
     schedule: Schedule, stage: int, loops: Sequence[int], pad: int
 ) -> Schedule:
-    if schedule.placements[stage].is_spread:
+    if schedule.placements[stage].is_distributed:
         return _as_a_shard(schedule, stage, loops, pad)
     require_computed(schedule, stage)
     order = tuple(loop_at(schedule, stage, depth).axis for depth in loops)
@@ -53,7 +53,7 @@ def set_allocation_domain(
 def _as_a_shard(schedule: Schedule, stage: int, loops: Sequence[int], pad: int) -> Schedule:
     """nvFuser's scripts say that a shard is stored in the order of its axes, as ours always are."""
     given = (loop_at(schedule, stage, depth) for depth in loops)
-    terms = [loop.axis for loop in given if loop.kind not in SPREAD]
+    terms = [loop.axis for loop in given if loop.kind not in DISTRIBUTED]
     places = [(axes.leaves(term)[0].value, domains.significance(term)) for term in terms]
     if pad or places != sorted(places):
         raise ScheduleError(

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
-from fuser_dsl.frontend.definition import FusionDefinition
+from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.pytorch import autograd, nodes, regions, rewrites, sizes
 from fuser_dsl.pytorch.calls import Call
 from fuser_dsl.pytorch.program import Program

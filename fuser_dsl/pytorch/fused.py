@@ -21,8 +21,8 @@ from fuser_dsl.pytorch.naming import namer
 from fuser_dsl.pytorch.shortcuts import Shortcut
 
 if TYPE_CHECKING:
-    from fuser_dsl.frontend.definition import FusionDefinition
-    from fuser_dsl.frontend.explain import Plan
+    from fuser_dsl.language.definition import FusionDefinition
+    from fuser_dsl.language.explain import Plan
     from fuser_dsl.pytorch.compiled import Compiled
     from fuser_dsl.pytorch.runners import ByHand
 

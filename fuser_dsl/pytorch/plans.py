@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fuser_dsl.frontend.explain import Plan, explain
+from fuser_dsl.language.explain import Plan, explain
+from fuser_dsl.planning.arguments import TargetLike, resolve_target
+from fuser_dsl.planning.host import HostProgram
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.pytorch.regions import meta
 from fuser_dsl.pytorch.runners import ByHand, scheduled
-from fuser_dsl.runtime.arguments import TargetLike, resolve_target
 from fuser_dsl.runtime.executor import Executor
-from fuser_dsl.runtime.host import HostProgram
 
 
 class ProgramPlan(Plan):

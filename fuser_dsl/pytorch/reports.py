@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 
-from fuser_dsl import timing
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.runtime import evaluator, executor, kernels
-from fuser_dsl.runtime.choice import choose
+from fuser_dsl.planning.choice import choose
+from fuser_dsl.runtime import evaluator, executor, kernels, timing
 
 _MOVES = {"input", "cast", "set", "broadcast", "squeeze", "expand", "reshape", "permute", "full"}
 

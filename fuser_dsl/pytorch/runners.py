@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from fuser_dsl.errors import ScheduleError
-from fuser_dsl.frontend.definition import FusionDefinition
-from fuser_dsl.frontend.history import scheduling
-from fuser_dsl.frontend.knobs import Knobs
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Target
-from fuser_dsl.runtime.arguments import problem_for
+from fuser_dsl.language.definition import FusionDefinition
+from fuser_dsl.language.history import scheduling
+from fuser_dsl.language.knobs import Knobs
+from fuser_dsl.planning.arguments import problem_for
 from fuser_dsl.runtime.executor import Executor
 
 ByHand = Callable[[FusionDefinition, Knobs], object]

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fuser_dsl import settings
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
 from fuser_dsl.pytorch.calls import is_real
-from fuser_dsl.runtime import executor, settings
+from fuser_dsl.runtime import executor
 
 if TYPE_CHECKING:
     from fuser_dsl.pytorch.compiled import Compiled

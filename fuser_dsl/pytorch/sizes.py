@@ -11,11 +11,11 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy import functions
 
-from fuser_dsl.frontend import ops
-from fuser_dsl.frontend.definition import FusionDefinition
-from fuser_dsl.frontend.ops import core
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr
+from fuser_dsl.language import ops
+from fuser_dsl.language.definition import FusionDefinition
+from fuser_dsl.language.ops import core
 from fuser_dsl.pytorch import nodes
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

@@ -11,19 +11,19 @@ import torch
 from torch.fx import Node
 
 from fuser_dsl.errors import DefinitionError
-from fuser_dsl.frontend import ops
-from fuser_dsl.frontend.definition import FusionDefinition
-from fuser_dsl.frontend.ops import core
-from fuser_dsl.frontend.tensor import TensorView
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.math import LibraryCall, Stage
+from fuser_dsl.language import ops
+from fuser_dsl.language.definition import FusionDefinition
+from fuser_dsl.language.ops import core
+from fuser_dsl.language.tensor import TensorView
+from fuser_dsl.planning import views
 from fuser_dsl.pytorch import nodes, table
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.regions import Region
 from fuser_dsl.pytorch.sizes import Sizes, is_index
-from fuser_dsl.runtime import views
 
 
 def translate(

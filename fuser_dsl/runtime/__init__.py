@@ -1,1 +1,1 @@
-"""Plans a fusion as kernels and library calls, compiles them once and runs them."""
+"""Runs host programs: the kernel cache, the workspace, and the path of a warm call."""

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from fuser_dsl import settings
 from fuser_dsl.codegen import compiler
 from fuser_dsl.lowering.nest import Program
-from fuser_dsl.runtime import settings
 from fuser_dsl.runtime.stats import counts
 
 Entry = Callable[..., object]

@@ -13,10 +13,13 @@ from typing import Any, NamedTuple, assert_never
 
 import torch
 
+from fuser_dsl import library
+from fuser_dsl.distributed import communication
 from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem, Target
-from fuser_dsl.runtime import binaries, communication, host, layouts, library, workspace
-from fuser_dsl.runtime.registry import Scheduler
+from fuser_dsl.planning import host, layouts
+from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.runtime import binaries, workspace
 from fuser_dsl.runtime.stats import counts
 
 Function = Callable[..., list[torch.Tensor]]  # takes the device, then the program's arguments

@@ -10,17 +10,20 @@ from typing import Any
 
 import torch
 
+from fuser_dsl import settings
+from fuser_dsl.distributed import planner as distributed
+from fuser_dsl.distributed.declarations import Declarations
 from fuser_dsl.ir.math import Math, ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.runtime import arguments, binaries, evaluator, host, settings, variants
-from fuser_dsl.runtime.arguments import Arguments, DeviceLike, TargetLike
+from fuser_dsl.planning import arguments, host, variants
+from fuser_dsl.planning.arguments import Arguments, DeviceLike, TargetLike
+from fuser_dsl.planning.planner import Planner, Varying
+from fuser_dsl.planning.segments import Extractor
+from fuser_dsl.runtime import binaries, evaluator, generalisation
 from fuser_dsl.runtime.evaluator import Run, function_of
-from fuser_dsl.runtime.planner import Planner, Varying
-from fuser_dsl.runtime.segments import Extractor
-from fuser_dsl.runtime.spreading import planner as spreading
-from fuser_dsl.runtime.spreading.declarations import Declarations
+from fuser_dsl.runtime.keys import key_function
 
 MAX_PLANS = 4096  # kept by one executor; the oldest goes first, and its kernels stay loaded
 
@@ -39,13 +42,15 @@ class Executor:
     """
 
     def __init__(
-        self, math: Math, schedule: Schedule | None = None, streams: int = spreading.STREAMS
+        self, math: Math, schedule: Schedule | None = None, streams: int = distributed.STREAMS
     ) -> None:
         self.math, self.schedule, self._streams = math, schedule, streams
-        self.spread = Declarations(schedule) if schedule and schedule.is_spread else None
+        self.declarations = Declarations(schedule) if schedule and schedule.is_distributed else None
         self.latest: host.HostProgram | None = None  # the last that it planned in order to run
-        self.last_spread: Problem | None = None  # of the last call, if the schedule is spread
-        self._key = arguments.key_function(math)
+        self.last_distributed: Problem | None = (
+            None  # of the last call, if the schedule is distributed
+        )
+        self._key = key_function(math)
         self._plans: dict[Hashable, _Plan] = {}
 
     def __call__(self, args: Arguments, device: DeviceLike | None = None) -> list[torch.Tensor]:
@@ -54,7 +59,7 @@ class Executor:
             plan = self._plans[self._key(device, *args)]
         except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
             plan = None  # new arguments, or bad ones, which the checks will describe
-        if whole_recorders and not self.spread:
+        if whole_recorders and not self.declarations:
             self._record_whole(args, device)
         return (plan or self._plan(args, device))(*args)
 
@@ -75,8 +80,8 @@ class Executor:
 
     def problem(self, args: Arguments, target: TargetLike | None = None) -> Problem:
         """Given shards, it has the sizes of the whole tensors."""
-        if self.spread:
-            return self.spread.problem(args, target)
+        if self.declarations:
+            return self.declarations.problem(args, target)
         return arguments.problem_for(self.math, args, target)
 
     def precompile(self, args: Arguments, target: TargetLike | None = None) -> None:
@@ -89,11 +94,11 @@ class Executor:
         key = self._key(asked, *args)  # before planning, during which tuned results may change
         dumps = settings.dumps()
         copied = self._copied(args, device)
-        program = self._program(problem, variants.shared, copied)
+        program = self._program(problem, generalisation.shared, copied)
         _dump(program, dumps)
         self.latest = program
         plan: _Plan = partial(function_of(program, problem.target), device)
-        if self.spread:
+        if self.declarations:
             plan = partial(self._noting, problem, plan)
         with _remembering:
             if len(self._plans) >= MAX_PLANS:
@@ -102,12 +107,12 @@ class Executor:
         return plan
 
     def _noting(self, problem: Problem, plan: _Plan, *args: Any) -> list[torch.Tensor]:
-        self.last_spread = problem
+        self.last_distributed = problem
         return plan(*args)
 
     def _program(self, problem: Problem, variant: Varying, copied: list[int]) -> host.HostProgram:
-        if self.spread:
-            return spreading.program(self.spread, problem, variant, copied, self._streams)
+        if self.declarations:
+            return distributed.program(self.declarations, problem, variant, copied, self._streams)
         return Planner(problem, self.schedule, variant, copied).program()
 
     def _problem(self, args: Arguments, asked: DeviceLike | None) -> tuple[Problem, torch.device]:

@@ -11,10 +11,10 @@ import torch
 from fuser_dsl import lowering
 from fuser_dsl.ir.problem import Problem, Target
 from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.planning.arguments import Arguments
+from fuser_dsl.planning.planner import Planner
 from fuser_dsl.runtime import binaries
-from fuser_dsl.runtime.arguments import Arguments
 from fuser_dsl.runtime.evaluator import allocator, function_of
-from fuser_dsl.runtime.planner import Planner
 
 
 def compiled(

@@ -9,14 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.pages import ROOT, examples
-from support.spreading import Drawn, kernels_interpreted
+from support.sharding import Drawn, kernels_interpreted
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn import functional
 
 from fuser_dsl import DataType, FusionDefinition, InputError, ParallelType, host, ops
+from fuser_dsl.distributed import communication
 from fuser_dsl.multidevice import Communicator, DeviceMesh, execute_with_dtensors, shard_tensor
-from fuser_dsl.runtime import communication
 
 WORLD = Communicator.instance(timeout=120)
 D, RANK = WORLD.size(), WORLD.rank()

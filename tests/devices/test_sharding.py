@@ -5,9 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from support.spreading import Drawn
+from support.sharding import Drawn
 
-import tuning
 from fuser_dsl import (
     FusionDefinition,
     InputError,
@@ -16,6 +15,7 @@ from fuser_dsl import (
     get_val_tolerances,
     ops,
     testing,
+    tuning,
 )
 from fuser_dsl.multidevice import Communicator, DeviceMesh, shard_tensor
 
@@ -160,7 +160,7 @@ def test_a_sharding_is_never_dropped_or_misread():
     assert fd.explain([x]).collectives == ["allreduce"]
     with pytest.raises(ScheduleError, match="stored in their own order"):
         fd["x"].set_allocation_domain([1, 2, 0])
-    with pytest.raises(ScheduleError, match="spread over devices or streams"):
+    with pytest.raises(ScheduleError, match="distributed over devices or streams"):
         fd.auto_schedule([x])
     with pytest.raises(ScheduleError, match="its schedule cannot shard it"):
         fuse(lambda x: x.mean(0), schedule=lambda fd, _: shard(fd["x"], 0))(x)

@@ -5,7 +5,7 @@ import torch
 
 from fuser_dsl import FusionDefinition, ops, stats, testing
 from fuser_dsl.multidevice import MultiDeviceExecutor, MultiDeviceExecutorParams
-from fuser_dsl.runtime import host
+from fuser_dsl.planning import host
 
 
 def mlp(chunks, name="x", axis=0):

@@ -10,7 +10,7 @@ from fuser_dsl.ir.expr import TRUE, find
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import lower, nest
 from fuser_dsl.lowering.barriers import with_barriers
-from fuser_dsl.runtime.arguments import problem_for
+from fuser_dsl.planning.arguments import problem_for
 
 
 def lowered(fd, *args, target="cuda"):

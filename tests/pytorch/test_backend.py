@@ -9,9 +9,10 @@ from support.eager import calls_of, gradients
 from torch import nn
 
 import fuser_dsl
-from fuser_dsl import testing, timing
+from fuser_dsl import testing
 from fuser_dsl.pytorch import report
 from fuser_dsl.pytorch.program import observing
+from fuser_dsl.runtime import timing
 
 
 @pytest.fixture(autouse=True)

@@ -12,10 +12,10 @@ from support.eager import assert_like_eager, gradients
 
 import fuser_dsl
 from fuser_dsl import DefinitionError, InputError, ScheduleError, fuse, named, testing
-from fuser_dsl.frontend.knobs import Knobs
 from fuser_dsl.ir.problem import H100
+from fuser_dsl.language.knobs import Knobs
 from fuser_dsl.pytorch import table
-from tuning.workloads import WORKLOADS
+from fuser_dsl.tuning.workloads import WORKLOADS
 
 Pair = namedtuple("Pair", "first second")
 SCALE = 2.0

@@ -7,10 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fuser_dsl import DataType, FuserError, FusionDefinition, ParallelType, ops, stats, testing
+from fuser_dsl import (
+    DataType,
+    FuserError,
+    FusionDefinition,
+    ParallelType,
+    ops,
+    settings,
+    stats,
+    testing,
+)
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.runtime import kernels, settings, workspace
-from fuser_dsl.runtime.arguments import problem_for
+from fuser_dsl.planning.arguments import problem_for
+from fuser_dsl.runtime import kernels, workspace
 from fuser_dsl.runtime.executor import recording
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fuser_dsl import MemoryType, ops, stats
-from fuser_dsl.frontend.knobs import Knobs
+from fuser_dsl.language.knobs import Knobs
 
 META = torch.empty(64, 1024, device="meta")
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fuser_dsl import DataType, ParallelType, ops, stats, testing
-from fuser_dsl.runtime import binaries, settings, variants
-from fuser_dsl.runtime.arguments import problem_for
-from fuser_dsl.runtime.choice import Choice, choose
-from fuser_dsl.runtime.registry import first_to_accept
+from fuser_dsl import DataType, ParallelType, ops, settings, stats, testing
+from fuser_dsl.planning import variants
+from fuser_dsl.planning.arguments import problem_for
+from fuser_dsl.planning.choice import Choice, choose
+from fuser_dsl.planning.registry import first_to_accept
+from fuser_dsl.runtime import binaries
 
 X = torch.arange(8.0)
 

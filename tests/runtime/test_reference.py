@@ -8,14 +8,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fuser_dsl import primitives
+from fuser_dsl import primitives, reference
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.math import Math, Reduction, Stage
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Step
-from fuser_dsl.runtime import reference
-from fuser_dsl.runtime.reference import evaluate
+from fuser_dsl.reference.evaluator import evaluate
 
 
 def math_of(tensors, shape, values, reducer=None, reduced=0):
@@ -158,7 +157,7 @@ def test_reducers(reducer, manner, monkeypatch):
     element, expected = REDUCTIONS[reducer]
     math = math_of([ROWS], ROWS.shape, lambda i, r, x: element(x(i, r), r), reducer, 1)
     if manner == "in pieces":
-        monkeypatch.setattr(reference, "_POINTS", 10)
+        monkeypatch.setattr(reference.evaluator, "_POINTS", 10)
     if manner == "rfactored":
         split = Step("split", {"stage": 1, "axis": 1, "factor": 7, "inner_split": True})
         math = primitives.replay(math, [split, Step("rfactor", {"stage": 1, "loops": [1]})]).math

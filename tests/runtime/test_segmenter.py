@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from fuser_dsl import DataType, FusionDefinition, ScheduleError, ops
+from fuser_dsl import DataType, FusionDefinition, ScheduleError, ops, reference
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.runtime import binaries, host, reference, registry
-from fuser_dsl.runtime.arguments import problem_for
-from fuser_dsl.runtime.segmenter import Segmenter
+from fuser_dsl.planning import host, registry
+from fuser_dsl.planning.arguments import problem_for
+from fuser_dsl.planning.segmenter import Segmenter
+from fuser_dsl.runtime import binaries
 
 
 @dataclass(frozen=True)

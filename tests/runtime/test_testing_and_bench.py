@@ -5,7 +5,8 @@ import os
 import pytest
 import torch
 
-from fuser_dsl import FuserError, FusionDefinition, bench, fuse, ops, testing, timing
+from fuser_dsl import FuserError, FusionDefinition, bench, fuse, ops, testing
+from fuser_dsl.runtime import timing
 
 
 def softmax(x):

@@ -3,7 +3,7 @@
 import pytest
 from support.fuzzing.trials import survey
 
-from fuser_dsl.runtime import registry
+from fuser_dsl.planning import registry
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import pytest
 
 from fuser_dsl import testing
-from fuser_dsl.runtime.store import Store
-from tuning import workers
+from fuser_dsl.store.database import Store
+from fuser_dsl.tuning import workers
 
 
 @pytest.fixture(autouse=True)

@@ -6,9 +6,9 @@ import pytest
 import torch
 from tuner_support import plus_one, row_sums, winner_for
 
-from fuser_dsl import FuserError
+from fuser_dsl import FuserError, settings
 from fuser_dsl.ir.schedule import Step
-from fuser_dsl.runtime import settings, store_export
+from fuser_dsl.store import export as store_export
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fuser_dsl import testing
-from tuning.cli import main, reading
+from fuser_dsl.tuning.cli import main, reading
 
 USER_FILE = """
 import torch, fuser_dsl

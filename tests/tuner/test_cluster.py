@@ -7,8 +7,7 @@ import pytest
 import torch
 from tuner_support import CRASHES, IS_KILLED_ONCE, plus_one, tiled
 
-import tuning
-from fuser_dsl import InputError
+from fuser_dsl import InputError, tuning
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 import torch
 from tuner_support import launch_of, plus_one
 
-from fuser_dsl.timing import Stopwatch
-from tuning.crew import employing, outcome
-from tuning.workers import Failure, Workers
+from fuser_dsl.runtime.timing import Stopwatch
+from fuser_dsl.tuning.pool import outcome, pooled
+from fuser_dsl.tuning.workers import Failure, Workers
 
 
 def calls_to_warm_up(faulting_calls):
@@ -48,16 +48,16 @@ def test_timing_does_not_wait_for_a_worker_that_hung_to_start_again(timer_builds
     problem, _, _ = launch_of(plus_one(), [torch.randn(64)])
     hung, other = Stuck(), Stuck()
     timer = hung if timer_builds else Stuck()
-    with employing(Workers([hung, other], [timer])) as crew:
-        assert outcome(crew.build(problem, (), timeout=1)).cause == "hang"
-        assert crew.ask(None, "baseline", timeout=1) is (other if timer_builds else timer)
+    with pooled(Workers([hung, other], [timer])) as pool:
+        assert outcome(pool.build(problem, (), timeout=1)).cause == "hang"
+        assert pool.ask(None, "baseline", timeout=1) is (other if timer_builds else timer)
 
 
 def test_near_the_deadline_neither_the_timer_nor_a_worker_that_hung_compiles():
     problem, _, _ = launch_of(plus_one(), [torch.randn(64)])
     timer, other = Stuck(), Stuck()
-    with employing(Workers([timer, other], [timer])) as crew:
-        assert (crew.width(seconds_left=100), crew.width(seconds_left=1)) == (2, 1)
-        outcome(crew.build(problem, (), timeout=1, seconds_left=1))
-        assert (crew.width(seconds_left=100), crew.width(seconds_left=1)) == (2, 0)
-        assert crew.ask(None, "baseline", timeout=1) is timer
+    with pooled(Workers([timer, other], [timer])) as pool:
+        assert (pool.width(seconds_left=100), pool.width(seconds_left=1)) == (2, 1)
+        outcome(pool.build(problem, (), timeout=1, seconds_left=1))
+        assert (pool.width(seconds_left=100), pool.width(seconds_left=1)) == (2, 0)
+        assert pool.ask(None, "baseline", timeout=1) is timer

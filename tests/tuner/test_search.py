@@ -7,12 +7,12 @@ import torch
 from tuner_support import launch_of, plus_one, row_sums
 
 from fuser_dsl import ScheduleError
-from fuser_dsl.runtime.store_records import Trial
-from tuning.features import io_bytes
-from tuning.inputs import Packed
-from tuning.model import CostModel
-from tuning.search import Search
-from tuning.spaces import Candidate, KnobSpace
+from fuser_dsl.store.records import Trial
+from fuser_dsl.tuning.features import io_bytes
+from fuser_dsl.tuning.inputs import Packed
+from fuser_dsl.tuning.model import CostModel
+from fuser_dsl.tuning.search import Search
+from fuser_dsl.tuning.spaces import Candidate, KnobSpace
 
 
 class Bowl:

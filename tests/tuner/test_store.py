@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from fuser_dsl.ir.schedule import Step
-from fuser_dsl.runtime import store as store_module
-from fuser_dsl.runtime import store_export
-from fuser_dsl.runtime.store import Store
-from fuser_dsl.runtime.store_records import Key, StoreError, Trial, Winner
+from fuser_dsl.store import database as store_module
+from fuser_dsl.store import export as store_export
+from fuser_dsl.store.database import Store
+from fuser_dsl.store.records import Key, StoreError, Trial, Winner
 
 KEY = Key("digest", "a GPU", "dense", ((8, 4), ()))
 STEPS = (Step("split", {"stage": 1, "factor": 4, "axis": 0}), Step("merge", {"stage": 1}))

@@ -10,8 +10,8 @@ from tuner_support import launch_of, row_sums
 
 import fuser_dsl
 from fuser_dsl.ir.problem import H100
-from fuser_dsl.runtime import store_export
-from fuser_dsl.runtime.store_records import Key, Trial, hardware
+from fuser_dsl.store import export as store_export
+from fuser_dsl.store.records import Key, Trial, hardware
 
 STORED = Path(__file__).parent / "stored"
 ROW_SUMS = "be0184f6ede5f8e2ba17330225ff251d17e5c4e19ce904dc89f69d2de6edd63e"

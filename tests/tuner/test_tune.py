@@ -13,11 +13,10 @@ import tuner_support as support
 from tuner_support import plus_one, row_sums, tiled
 
 import fuser_dsl
-import tuning
-from fuser_dsl import FusionDefinition, InputError, ScheduleError, ops, testing
-from fuser_dsl.runtime.store_records import StoreError
-from tuning import runner, session
-from tuning.crew import Crew
+from fuser_dsl import FusionDefinition, InputError, ScheduleError, ops, testing, tuning
+from fuser_dsl.store.records import StoreError
+from fuser_dsl.tuning import runner, session
+from fuser_dsl.tuning.pool import Pool
 
 
 def causes(result):
@@ -26,13 +25,13 @@ def causes(result):
 
 def clock(monkeypatch, **answers):
     """Changes what the workers report from the named calls."""
-    ask = Crew.ask
+    ask = Pool.ask
 
     def altered(self, job, method, *arguments, timeout):
         answer = ask(self, job, method, *arguments, timeout=timeout)
         return answers[method](answer) if method in answers else answer
 
-    monkeypatch.setattr(Crew, "ask", altered)
+    monkeypatch.setattr(Pool, "ask", altered)
 
 
 def test_the_winner_is_used_at_once_and_a_second_call_measures_nothing(device):

@@ -10,8 +10,8 @@ import torch
 
 from fuser_dsl import FusionDefinition, ops
 from fuser_dsl.runtime.executor import recording
-from fuser_dsl.runtime.store_records import Key, Winner
-from tuning.runner import Runner
+from fuser_dsl.store.records import Key, Winner
+from fuser_dsl.tuning.runner import Runner
 
 # A schedule that splits by one of these gets the fault.
 CRASHES, HANGS, WRITES_HALF, DOES_NOT_COMPILE, IS_KILLED_ONCE = 1009, 1013, 1019, 1021, 1031

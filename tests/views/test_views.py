@@ -14,7 +14,7 @@ from IPython.core.formatters import DisplayFormatter
 import fuser_dsl
 from fuser_dsl import FusionDefinition, InputError, ScheduleError, ops
 from fuser_dsl.display import drawing, graph, layout, timings
-from fuser_dsl.runtime.store_records import Trial
+from fuser_dsl.store.records import Trial
 
 HOSTILE = "<b>&\"'</pre>"
 SVG = "{http://www.w3.org/2000/svg}"

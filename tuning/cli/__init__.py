@@ -1,5 +1,5 @@
 """The `fuser-dsl` command."""
 
-from tuning.cli.app import main
+from .app import main
 
 __all__ = ["main"]

@@ -13,12 +13,13 @@ import typer
 from typer import Option
 
 from fuser_dsl import DefinitionError, FuserError, InputError
-from fuser_dsl.runtime.store_records import show_shapes
-from tuning.cli import cache, doctor, inspecting, measuring
-from tuning.cli.cases import Budget, Request, default_shape
-from tuning.cli.output import print_json, print_table
-from tuning.cli.reading import UsageError
-from tuning.workloads import WORKLOADS
+from fuser_dsl.store.records import show_shapes
+
+from ..workloads import WORKLOADS
+from . import cache, doctor, inspecting, measuring
+from .cases import Budget, Request, default_shape
+from .output import print_json, print_table
+from .reading import UsageError
 
 app = typer.Typer(
     help="Tune, inspect, time and precompile fused kernels.",

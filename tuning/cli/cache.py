@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fuser_dsl.runtime import settings, store_export
-from fuser_dsl.runtime.store import Store
-from fuser_dsl.runtime.store_records import show_shapes
-from tuning.cli.output import counted, print_json, print_table
-from tuning.cli.reading import UsageError
-from tuning.results import duration
+from fuser_dsl import settings
+from fuser_dsl.store import export as store_export
+from fuser_dsl.store.database import Store
+from fuser_dsl.store.records import show_shapes
+
+from ..results import duration
+from .output import counted, print_json, print_table
+from .reading import UsageError
 
 
 def show(as_json: bool) -> None:

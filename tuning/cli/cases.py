@@ -20,10 +20,11 @@ from torch import Tensor
 
 from fuser_dsl import FuserError, FusionDefinition
 from fuser_dsl.pytorch.fused import Fused
-from fuser_dsl.runtime.store_records import show_shapes
-from tuning.cli import reading
-from tuning.cli.reading import UsageError
-from tuning.workloads import WORKLOADS
+from fuser_dsl.store.records import show_shapes
+
+from ..workloads import WORKLOADS
+from . import reading
+from .reading import UsageError
 
 Shape = tuple[int, ...]
 

@@ -13,13 +13,15 @@ from pathlib import Path
 
 import torch
 
-from fuser_dsl import FuserError, FusionDefinition, ops, testing
+from fuser_dsl import FuserError, FusionDefinition, ops, settings, testing
 from fuser_dsl.codegen import targets
-from fuser_dsl.runtime import choice, settings, store_export
-from fuser_dsl.runtime.registry import schedulers
-from fuser_dsl.runtime.store import Store
-from fuser_dsl.runtime.store_records import hardware
-from tuning.cli.output import counted, print_json, print_table
+from fuser_dsl.planning import choice
+from fuser_dsl.planning.registry import schedulers
+from fuser_dsl.store import export
+from fuser_dsl.store.database import Store
+from fuser_dsl.store.records import hardware
+
+from .output import counted, print_json, print_table
 
 
 def examine(as_json: bool) -> int:
@@ -73,7 +75,7 @@ def _tuned() -> str:
     store.check()
     found = f"{counted(len(store.winners()), 'result')} in the store"
     if file := os.environ.get("FUSER_DSL_TUNED"):
-        found += f", {len(store_export.read(Path(file).expanduser()))} in {file}"
+        found += f", {len(export.read(Path(file).expanduser()))} in {file}"
     return f"{found}; tuning is {choice.mode()}"
 
 

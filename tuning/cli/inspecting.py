@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 import fuser_dsl
-from fuser_dsl.frontend.explain import Kernel, Plan
-from tuning.cli.cases import Case, Request, cases
-from tuning.cli.output import counted, print_json, working
+from fuser_dsl.language.explain import Kernel, Plan
+
+from .cases import Case, Request, cases
+from .output import counted, print_json, working
 
 
 def explain(request: Request, with_code: bool, as_json: bool) -> None:

@@ -14,14 +14,16 @@ from rich.progress import Progress
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fuser_dsl import FuserError, testing, timing
-from fuser_dsl.runtime import choice
-from fuser_dsl.runtime.store_records import Trial
-from tuning import api
-from tuning.cli.cases import Budget, Case, Request, cases
-from tuning.cli.output import print_json, print_table, progress_bar, working
-from tuning.cli.reading import UsageError
-from tuning.results import KernelResult, Result, duration
+from fuser_dsl import FuserError, testing
+from fuser_dsl.planning import choice
+from fuser_dsl.runtime import timing
+from fuser_dsl.store.records import Trial
+
+from .. import api
+from ..results import KernelResult, Result, duration
+from .cases import Budget, Case, Request, cases
+from .output import print_json, print_table, progress_bar, working
+from .reading import UsageError
 
 FORMAT, VERSION = "fuser-dsl bench", 1
 INTERRUPTED = 130

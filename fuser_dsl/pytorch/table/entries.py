@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuser_dsl.frontend import ops
-from fuser_dsl.frontend.builder import MAX_RANK
-from fuser_dsl.frontend.tensor import TensorView
+from fuser_dsl.language import ops
+from fuser_dsl.language.builder import MAX_RANK
+from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.pytorch import nodes, sizes
 from fuser_dsl.pytorch.nodes import operand, value
 

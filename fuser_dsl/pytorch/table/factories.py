@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fuser_dsl.frontend import ops
+from fuser_dsl.language import ops
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.table.entries import Site, entry
 

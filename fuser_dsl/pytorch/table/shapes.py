@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fuser_dsl.frontend import ops
+from fuser_dsl.language import ops
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.entries import Site, covers, entry

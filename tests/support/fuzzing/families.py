@@ -102,7 +102,7 @@ def normalize(d, x):
     x, dims, keepdim = d.cast(x, d.real), d.dims(x), d.chance(0.5)
     statistic = d.cast(reduce(d, x, dims, keepdim), d.real)
     if not keepdim:
-        statistic = d.spread(statistic, x, [dim for dim in range(x.rank) if dim not in dims])
+        statistic = d.broadcast(statistic, x, [dim for dim in range(x.rank) if dim not in dims])
     return d.op(f"{x} - {statistic}", f"{x} - {statistic}", x, statistic)
 
 

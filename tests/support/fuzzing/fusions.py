@@ -193,9 +193,9 @@ class Drawing:
         kept = [d for d in range(x.rank) if self.chance(0.5)]
         if self.chance(0.5):
             return self.input([n if d in kept else 1 for d, n in enumerate(x.shape)])
-        return self.spread(self.input([x.shape[d] for d in kept]), x, kept)
+        return self.broadcast(self.input([x.shape[d] for d in kept]), x, kept)
 
-    def spread(self, x, like, kept):
+    def broadcast(self, x, like, kept):
         """`x`, whose axes are those of `like` in `kept`, with the others put back."""
         ones = [n if d in kept else 1 for d, n in enumerate(like.shape)]
         if self.chance(0.5):

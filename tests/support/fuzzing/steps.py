@@ -198,7 +198,7 @@ def bound(s, stage, named_kinds):
             yield f"{s.tv(stage)}.parallelize({s.depth(stage, name)}, {kind!r})"
 
 
-def spread(s, reference):
+def propagate(s, reference):
     yield f"schedule.transform_like({s.tv(reference)})"
     yield f"schedule.parallelize_like({s.tv(reference)})"
     if len(outputs := sorted(s.math.output_stages)) > 1 and s.chance(0.6):
@@ -239,7 +239,7 @@ def pointwise(s):
     yield from bound(s, stage, loops)
     if outer:
         yield f"{s.tv(stage)}.parallelize(0, {s.random.choice(['grid_y', 'block_y', 'serial'])!r})"
-    yield from spread(s, stage)
+    yield from propagate(s, stage)
     yield from pipelined(s)
 
 
@@ -282,7 +282,7 @@ def reduction(s):
             yield f"{s.tv(each)}.rfactor({chosen})"
             if each == stage and not early and s.newest() < 0:
                 stage = s.newest()
-    yield from spread(s, stage)
+    yield from propagate(s, stage)
     yield from pipelined(s)
 
 

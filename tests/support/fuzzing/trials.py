@@ -13,15 +13,16 @@ from pathlib import Path
 
 import torch
 
-from fuser_dsl import FusionDefinition, ScheduleError, ops, schedule
+from fuser_dsl import FusionDefinition, ScheduleError, ops, reference, schedule
 from fuser_dsl.codegen import compiler
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.display.source import schedule_source
 from fuser_dsl.ir.problem import H100
 from fuser_dsl.ir.schedule import Step
 from fuser_dsl.lowering import lower
-from fuser_dsl.runtime import kernels, reference, registry
-from fuser_dsl.runtime.arguments import problem_for
+from fuser_dsl.planning import registry
+from fuser_dsl.planning.arguments import problem_for
+from fuser_dsl.runtime import kernels
 from support.fuzzing import features
 from support.fuzzing.families import FAMILIES
 from support.fuzzing.fusions import Drawing, Value, eagerly, sample

@@ -1,0 +1,1 @@
+"""Code generation for the CPU, through LLVM."""

@@ -1,0 +1,322 @@
+"""TIR for CUDA. Lanes are written out one by one; a wide access moves them as 32-bit words."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from functools import reduce
+
+from tvm import tirx
+from tvm.ir import Range
+
+from fuser_dsl.codegen.cuda import helpers
+from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number
+from fuser_dsl.codegen.function import Function, sequence, stored_type
+from fuser_dsl.ir import index
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, Expr, find
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, WARP
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.schedule import MemoryType
+from fuser_dsl.lowering import limits, nest
+from fuser_dsl.lowering.nest import Buffer, If, Launch, Statement, Store
+
+MAX_GRID_YZ = 65535
+_C_NAMES = {"abs": "fabs", "round": "rint"}
+
+
+def _word(words: Tir, place: int, size: int) -> Tir:
+    return words if size <= 4 else tirx.Shuffle([words], [place])
+
+
+class CudaExpressions(Expressions):
+    def __init__(self, function: CudaFunction) -> None:
+        super().__init__(function.index_dtype, function.variables, function.lines)
+        self._buffers, self._warp_mask = function.buffers, function.warp_mask
+
+    def constant(self, value: float, dtype: DataType) -> Tir:
+        if dtype is not DataType.Double:
+            return super().constant(value, dtype)
+        # TVM would print it to 15 decimal places, which makes 1e-16 zero.
+        (bits,) = struct.unpack("q", struct.pack("d", value))
+        return tirx.call_pure_extern("float64", "__longlong_as_double", number(bits, "int64"))
+
+    def sealed(self, x: Tir) -> Tir:
+        """It goes by way of local memory, which NVRTC turns into a register."""
+        slot = tirx.decl_buffer((1,), str(x.ty.dtype), "slot", scope="local", layout=None)
+        self.lines += [tirx.AllocBuffer(slot), tirx.BufferStore(slot, x, [0])]
+        return self.bound(tirx.BufferLoad(slot, [0]))
+
+    def address(self, buffer: Buffer, offset: Tir) -> Tir:
+        return tirx.address_of(tirx.BufferLoad(self._buffers[buffer], [offset]))
+
+    def special(self, node: Expr, args: Sequence[Value], lanes: int) -> Tir:
+        if node.op == "shuffle":
+            own = self.type(node.dtype)
+            moved = own if node.dtype.itemsize >= 4 else "int32"
+            mask, distance = number(self._warp_mask, "uint32"), number(node.value, "int32")
+            result = tirx.call_extern(
+                moved, "__shfl_xor_sync", mask, tirx.Cast(moved, args[0].tir), distance
+            )
+            return tirx.Cast(own, result)
+        if node.op == "element":
+            loaded = self._element(args[0].tir, node)
+        else:
+            (buffer, width), (condition, offset) = node.value, args
+            if node.op == "words":
+                size = width * buffer.dtype.itemsize
+                loaded = helpers.call(f"load{size}", self.address(buffer, offset.tir))
+                junk = number(0, "uint32" if size > 2 else "uint16", max(1, size // 4))
+            else:
+                loaded = tirx.BufferLoad(self._buffers[buffer], [offset.tir])
+                junk = number(0, stored_type(node.dtype))
+            if node.args[0] is not TRUE:
+                loaded = tirx.if_then_else(condition.tir, loaded, junk)
+        is_truth = node.dtype is DataType.Bool and node.op != "words"
+        return tirx.NE(loaded, number(0, "uint8")) if is_truth else loaded
+
+    def _to_bits(self, x: Tir, dtype: DataType) -> Tir:
+        """An element as an unsigned integer of at least 32 bits."""
+        bits = f"uint{8 * dtype.itemsize}"
+        if dtype.itemsize >= 4:
+            return self.reinterpreted(x, bits)
+        return tirx.Cast("uint32", tirx.Cast(bits, x))
+
+    def _element(self, words: Tir, node: Expr) -> Tir:
+        itemsize, stored = node.dtype.itemsize, stored_type(node.dtype)
+        size, start = node.args[0].value.width * itemsize, node.value * itemsize
+        word = _word(words, start // 4, size)
+        if itemsize == 8:
+            low, high = (tirx.Cast("uint64", w) for w in (word, _word(words, start // 4 + 1, size)))
+            word = tirx.BitwiseOr(low, tirx.LShift(high, number(32, "uint64")))
+        if itemsize >= 4:
+            return self.reinterpreted(word, stored)
+        return tirx.Cast(
+            stored, tirx.RShift(tirx.Cast("uint32", word), number(start % 4 * 8, "uint32"))
+        )
+
+    def function(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
+        single = dtype == "float32"
+        if op in ("maximum", "minimum"):
+            return helpers.call(op, *args) if single else self.extremum(op, args)
+        if op == "round_bfloat16":
+            return helpers.call(op, *args)
+        if op == "sigmoid":
+            decay = self.function("exp", dtype, [tirx.Mul(args[0], number(-1.0, dtype))], lanes)
+            return self.function("reciprocal", dtype, [tirx.Add(number(1.0, dtype), decay)], lanes)
+        if op == "reciprocal":
+            return helpers.call(op, *args) if single else tirx.Div(number(1.0, dtype), args[0])
+        return tirx.call_pure_extern(dtype, _C_NAMES.get(op, op) + "f" * single, *args)
+
+    def product(self, a: Tir, b: Tir, dtype: str) -> Tir:
+        return tirx.Mul(a, b)  # NVRTC is told not to fuse
+
+    def wrapping(self, op: str, a: Tir, b: Tir, dtype: DataType, lanes: int) -> Tir:
+        return arithmetic(op, a, b, "uint64" if dtype.itemsize == 8 else "uint32", dtype.value)
+
+    def convert_half(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        return helpers.call(f"from_{source.value}" if source.is_half else f"to_{dtype.value}", x)
+
+    def packed(self, elements: Sequence[Expr]) -> Tir:
+        """Consecutive elements, as the words of one wide access."""
+        dtype, count = elements[0].dtype, len(elements)
+        if whole := _as_loaded(elements):
+            return self.scalar(whole)
+        if _are_rounded(elements):
+            exact = [value.tir for value in self.evaluate(x.args[0] for x in elements)]
+            words = [
+                helpers.call(f"pack_{dtype.value}", *exact[n : n + 2]) for n in range(0, count, 2)
+            ]
+        elif dtype.itemsize == 8:
+            wide = [
+                self.named(self._to_bits(value.tir, dtype)) for value in self.evaluate(elements)
+            ]
+            halves = (tirx.RShift(x, number(shift, "uint64")) for x in wide for shift in (0, 32))
+            words = [tirx.Cast("uint32", half) for half in halves]
+        else:
+            share = 4 // dtype.itemsize
+            shifted = [
+                tirx.LShift(
+                    self._to_bits(value.tir, dtype),
+                    number(n % share * 8 * dtype.itemsize, "uint32"),
+                )
+                if n % share
+                else self._to_bits(value.tir, dtype)
+                for n, value in enumerate(self.evaluate(elements))
+            ]
+            words = [reduce(tirx.BitwiseOr, shifted[n : n + share]) for n in range(0, count, share)]
+        if len(words) > 1:
+            return tirx.Shuffle(words, list(range(len(words))))
+        return tirx.Cast(helpers.WORDS[count * dtype.itemsize][0], words[0])
+
+
+def _as_loaded(elements: Sequence[Expr]) -> Expr | None:
+    """The wide load that `elements` are all of, in order, if there is one."""
+    words = elements[0].args[0] if elements[0].op == "element" else None
+    if words is None or words.value.width != len(elements):
+        return None
+    in_order = (
+        x.op == "element" and (x.args[0], x.value) == (words, n) for n, x in enumerate(elements)
+    )
+    return words if all(in_order) else None
+
+
+def _are_rounded(elements: Sequence[Expr]) -> bool:
+    """Whether they are floats on their way to a half type, which converts two at a time."""
+    return elements[0].dtype.is_half and all(x.op == "cast" for x in elements)
+
+
+def _rounded_in_place(x: Expr) -> Expr:
+    """A float that goes to bfloat16 and back takes one instruction."""
+    if x.op == "cast" and (half := x.args[0]).op == "cast" and half.dtype is DataType.BFloat16:
+        return Expr("round_bfloat16", x.dtype, half.args)
+    return x
+
+
+def _in_lane(lane: Expr, place: int) -> Rewriter:
+    def for_cuda(x: Expr) -> Expr:
+        if x.op != "load" or x.value.width == 1:
+            return _rounded_in_place(x)
+        within = place % x.value.width
+        words = Expr("words", x.dtype, (x.args[0], index.sub(x.args[1], within)), x.value)
+        return Expr("element", x.dtype, (words,), within)
+
+    return Rewriter({lane: index.lift(place)}, for_cuda)
+
+
+def _read_back(launch: Launch) -> list[Buffer]:
+    """The global buffers that the launch both writes and reads."""
+    stores = [statement for statement in nest.walk(launch.body) if isinstance(statement, Store)]
+    read = {load.value.buffer for load in find("load", *(x for s in stores for x in s.values))}
+    written = {buffer for store in stores for buffer in store.buffers}
+    both = (buffer for buffer in read & written if buffer.memory is MemoryType.global_)
+    return sorted(both, key=lambda buffer: buffer.number)
+
+
+class CudaFunction(Function):
+    warp_mask = 0
+
+    def expressions(self) -> CudaExpressions:
+        return CudaExpressions(self)
+
+    def launch(self, launch: Launch) -> None:
+        self.warp_mask = 2 ** min(launch.thread_count, WARP) - 1
+        # CUDA's grid is short along y and z. A taller one is laid out along x.
+        tall = any(index.bounds(block.args[0])[1] > MAX_GRID_YZ for block in launch.blocks[1:])
+        blocks = (index.var("block", launch.block_count),) if tall else launch.blocks
+        tags = dict(zip(blocks, ("blockIdx.x", "blockIdx.y", "blockIdx.z"), strict=False))
+        tags |= dict(
+            zip(launch.threads, ("threadIdx.x", "threadIdx.y", "threadIdx.z"), strict=True)
+        )
+        bound = {x: tirx.Var(tag, "int32") for x, tag in tags.items()}
+        extents = {x: tirx.Cast("int32", self.scalar(x.args[0])) for x in tags}
+        # A pointer argument is `__restrict__`, which would let the compiler move accesses across
+        # barriers. So where threads exchange data, the kernel gets a plain integer instead.
+        restricted, numbers = dict(self.buffers), {}
+        for buffer in _read_back(launch):
+            address = tirx.reinterpret("uint64", tirx.buffer_data(self.buffers[buffer]))
+            numbers[buffer] = self.expressions().bound(tirx.Cast("int64", address))
+        with self.block() as lines:
+            for buffer, address in numbers.items():
+                self.view(
+                    buffer, tirx.reinterpret("handle", tirx.Cast("uint64", address)), "global"
+                )
+            for x, variable in bound.items():
+                self.variables[x] = (
+                    variable if self.index_dtype == "int32" else tirx.Cast("int64", variable)
+                )
+            if tall:
+                self.unflatten(launch.blocks, blocks[0])
+            shared_bytes = self._declare_shared(launch)
+            self.body(launch.body)
+        self.buffers, kernel = restricted, sequence(lines)
+        if shared_bytes:
+            kernel = tirx.AttrStmt(0, "tirx.dyn_smem_bytes", number(shared_bytes, "int64"), kernel)
+        for x, tag in reversed(tags.items()):
+            known = index.constant(x.args[0])
+            extent = extents[x] if known is None else number(known, "int32")
+            axis = tirx.IterVar(Range(0, extent), bound[x], tirx.IterVar.ThreadIndex, tag)
+            kernel = tirx.AttrStmt(axis, "thread_extent", extent, kernel)
+        self.lines.append(kernel)
+
+    def _declare_shared(self, launch: Launch) -> int:
+        """Carves the shared buffers out of one dynamic allocation, and returns its size."""
+        buffers = limits.allocated(launch, MemoryType.shared)
+        total = sum(map(limits.padded_bytes, buffers))
+        if total:
+            pool = tirx.decl_buffer(
+                (total,),
+                "uint8",
+                "pool",
+                scope="shared.dyn",
+                data_alignment=MAX_ALIGNMENT,
+                layout=None,
+            )
+            self.lines.append(tirx.AllocBuffer(pool))
+            start = 0
+            for buffer in buffers:
+                self.view(
+                    buffer, tirx.handle_add_byte_offset(tirx.buffer_data(pool), start), "shared.dyn"
+                )
+                start += limits.padded_bytes(buffer)
+        return total
+
+    def other(self, statement: Statement) -> None:
+        match statement:
+            case nest.Allocate(buffer) if buffer.memory is MemoryType.local:
+                self.lines.append(tirx.AllocBuffer(self.declare(buffer, "local")))
+            case nest.Barrier():
+                self.lines.append(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+            case nest.Commit():
+                self.lines.append(tirx.Evaluate(helpers.call("commit")))
+            case nest.Wait(pending):
+                self.lines.append(tirx.Evaluate(helpers.wait(pending)))
+            case nest.LastBlock(counter, count, body):
+                assert self.program.counters is not None
+                expressions = self.expressions()
+                address = expressions.address(self.program.counters, expressions.scalar(counter))
+                last = expressions.named(
+                    helpers.call("is_last_block", address, expressions.scalar(count))
+                )
+                self.lines.append(
+                    tirx.IfThenElse(tirx.NE(last, number(0, "int32")), self.nested(body), None)
+                )
+
+    def store(self, store: Store) -> None:
+        views = [_in_lane(nest.lane(store.lanes), place) for place in range(store.lanes)]
+        if store.guard is not TRUE:
+            # Lanes take turns, which is safe since none reads what another of them writes.
+            for view in views:
+                alone = Store(store.buffers, view(store.offset), view.each(store.values))
+                self.statement(If(view(store.guard), (alone,)))
+            return
+        expressions, writes = self.expressions(), []
+        for start in range(0, store.lanes, store.width):
+            offset = expressions.scalar(views[start](store.offset))
+            for buffer, value in zip(store.buffers, store.values, strict=True):
+                elements = [view(value) for view in views[start : start + store.width]]
+                writes.append(
+                    self._write(expressions, buffer, offset, elements, store.asynchronous)
+                )
+        self.lines += writes
+
+    def _write(
+        self,
+        expressions: CudaExpressions,
+        buffer: Buffer,
+        offset: Tir,
+        elements: Sequence[Expr],
+        asynchronous: bool,
+    ) -> Tir:
+        size, address = len(elements) * buffer.dtype.itemsize, expressions.address(buffer, offset)
+        if asynchronous:
+            load = _as_loaded(elements) or elements[0]
+            source = expressions.address(load.value.buffer, expressions.scalar(load.args[1]))
+            return tirx.Evaluate(helpers.call(f"copy{size}", address, source))
+        if len(elements) > 1:
+            return tirx.Evaluate(
+                helpers.call(f"store{size}", address, expressions.packed(elements))
+            )
+        value = expressions.scalar(elements[0])
+        value = tirx.Cast("uint8", value) if buffer.dtype is DataType.Bool else value
+        return tirx.BufferStore(self.buffers[buffer], value, [offset])

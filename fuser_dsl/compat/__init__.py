@@ -1,0 +1,1 @@
+"""nvFuser's free-standing classes and functions. Nothing below imports them."""

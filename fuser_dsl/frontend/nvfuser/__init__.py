@@ -1,1 +1,0 @@
-"""What exists so that scripts written for nvFuser run after changing the import."""

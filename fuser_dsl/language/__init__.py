@@ -1,0 +1,1 @@
+"""What users write: tensors, scalars, ops, index notation and the scheduling methods."""

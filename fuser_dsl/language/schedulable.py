@@ -1,0 +1,379 @@
+"""The scheduling methods of a tensor. They turn names and handles into a primitive's arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
+
+from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.errors import DefinitionError, ScheduleError
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.mesh import Mesh
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.ir.schedule import Loop, MemoryType, ParallelType, Step
+from fuser_dsl.language.history import History, naming
+from fuser_dsl.primitives.editing import loops_of
+from fuser_dsl.primitives.meshes import mesh_of
+from fuser_dsl.primitives.positions import DEEPEST, try_compute_at
+
+Choice = TypeVar("Choice", bound=Enum)
+Method = TypeVar("Method", bound=Callable[..., object])
+
+
+@dataclass(frozen=True)
+class IterDomain:
+    """A handle to one axis of one tensor."""
+
+    tensor: Schedulable
+    term: Expr
+
+    @property
+    def _loop(self) -> Loop:
+        return self.tensor._loops[self.tensor._axis(self)]
+
+    @property
+    def name(self) -> str:
+        return self._loop.name
+
+    def named(self, name: str) -> Self:
+        with naming(f"{self.tensor.name}.axis({self.name!r}).named", name):
+            self.tensor._step("name_axis", axis=self.tensor._axis(self), name=name)
+        return self
+
+    def parallelize(self, kind: ParallelType | str) -> Self:
+        self.tensor.parallelize(self, kind)
+        return self
+
+    def get_parallel_type(self) -> ParallelType:
+        return self._loop.kind
+
+    def is_reduction(self) -> bool:
+        return self.tensor._history.schedule.math.reduces(self.tensor._number, self.term)
+
+
+Axis = int | str | IterDomain
+
+
+def _also(**aliases: str) -> Callable[[Method], Method]:
+    """Lets a method take nvFuser's names for its arguments too."""
+
+    def decorate(method: Method) -> Method:
+        @wraps(method)
+        def renamed(*args: object, **keywords: object) -> object:
+            return method(*args, **{aliases.get(name, name): x for name, x in keywords.items()})
+
+        return cast(Method, renamed)
+
+    return decorate
+
+
+class Schedulable:
+    """The half of `TensorView` that schedules. A refused call changes nothing."""
+
+    _ref: Ref
+    _made_by: Step | None  # the step that made the tensor, if one did
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def _history(self) -> History:
+        raise NotImplementedError
+
+    def _handle(self, ref: Ref) -> Self:
+        """A handle to another tensor of the same fusion."""
+        raise NotImplementedError
+
+    def axis(self, axis: Axis) -> IterDomain:
+        """One of the current loops, by position or name."""
+        with self._call("axis", axis):
+            return IterDomain(self, self._loops[self._axis(axis)].axis)
+
+    @property
+    def loop_names(self) -> tuple[str, ...]:
+        """The names of the current loops, outermost first."""
+        return tuple(loop.name for loop in self._loops)
+
+    def split(self, axis: Axis, factor: int, inner_split: bool = True) -> Self:
+        """Replaces a loop by two. The inner has extent `factor`, or else the outer does.
+
+        The factor need not divide the extent: the iterations that overhang are masked.
+        """
+        with self._call("split", axis, factor):
+            arguments = {"factor": whole(factor), "inner_split": bool(inner_split)}
+            return self._step("split", axis=self._axis(axis), **arguments)
+
+    def inner_split(self, axis: Axis, factor: int) -> Self:
+        return self.split(axis, factor)
+
+    def outer_split(self, axis: Axis, factor: int) -> Self:
+        return self.split(axis, factor, inner_split=False)
+
+    @_also(axis_o="outer", axis_i="inner")
+    def merge(self, outer: Axis, inner: Axis | None = None) -> Self:
+        """Replaces two loops by one, in which `inner` moves fastest. It defaults to the next."""
+        with self._call("merge", outer, *([] if inner is None else [inner])):
+            first = self._axis(outer)
+            return self._step(
+                "merge", outer=first, inner=self._axis(first + 1 if inner is None else inner)
+            )
+
+    @_also(old2new="order")
+    def reorder(self, order: Mapping[Axis, int] | Sequence[Axis]) -> Self:
+        """Permutes the loops, given as {old: new position} or as a list in the new order.
+
+        Loops left out of a dict keep their order. Those left out of a list keep their places.
+        """
+        with self._call("reorder", order):
+            if isinstance(order, Mapping):
+                olds, news = self._axes(list(order)), self._axes(list(order.values()))
+            else:
+                news = sorted(olds := self._axes(order))
+            if len(set(olds)) < len(olds) or len(set(news)) < len(news):
+                raise ScheduleError("each loop, and each new position, may be given only once.")
+            moved, depths = dict(zip(news, olds, strict=True)), range(len(self._loops))
+            rest = (depth for depth in depths if depth not in olds)
+            return self._step(
+                "reorder", order=[moved[d] if d in moved else next(rest) for d in depths]
+            )
+
+    def tile(self, factors: Mapping[Axis, int]) -> Self:
+        """Splits each loop by its factor, and moves the inner parts inside all the outer ones."""
+        with self._call("tile", factors):
+            if not isinstance(factors, Mapping):
+                raise ScheduleError('give a factor for each loop, as in {"y": 32, "x": 256}.')
+            return self._step("tile", tiles=[[self._axis(a), whole(f)] for a, f in factors.items()])
+
+    def parallelize(self, axis: Axis, kind: ParallelType | str) -> Self:
+        """Binds a loop, for every tensor that shares it."""
+        with self._call("parallelize", axis, kind):
+            return self._step(
+                "parallelize", axis=self._axis(axis), kind=member(ParallelType, kind).value
+            )
+
+    def compute_at(self, consumer: Schedulable, position: Axis) -> Self:
+        """Computes this tensor, and all between, inside the consumer's first `position` loops.
+
+        A name means inside that loop, and -1 as deep as is legal without repeating a reduction.
+        """
+        with self._call("compute_at", consumer, position):
+            (reader,) = self._numbers([consumer])
+            try:
+                deepest = type(position) is int and position == -1
+                depth = DEEPEST if deepest else consumer._position(position)
+                return self._step("compute_at", consumer=reader, position=depth)
+            except ScheduleError as error:
+                raise ScheduleError(f"{error}{self._legal_positions(reader)}") from None
+
+    computeAt = compute_at  # noqa: N815
+
+    def _legal_positions(self, asked: int) -> str:
+        schedule, stage = self._history.schedule, self._number
+        if schedule.math.stages[stage].is_input:
+            return ""
+        math = computed(schedule.placed(stage, inlined=False))
+        readers = [asked] if stage in math.upstream([asked] if asked in math.stages else []) else []
+        calls = [
+            f"\n    {spelled(self.name)}.compute_at({spelled(schedule.name(reader))}, {position})"
+            for reader in dict.fromkeys([*readers, *math.consumers[stage]])
+            for position in range(len(schedule.placements[reader].loops) + 1)
+            if reader != stage and try_compute_at(schedule, stage, reader, position)
+        ]
+        return f" These would be legal:{''.join(calls)}" if calls else ""
+
+    def compute_root(self) -> Self:
+        """Stores the whole tensor before any consumer starts. It keeps its splits and bindings."""
+        with self._call("compute_root"):
+            return self._step("compute_root")
+
+    def compute_inline(self) -> Self:
+        """Stores nothing: each read computes the element anew."""
+        with self._call("compute_inline"):
+            self._history.apply("compute_inline", stages=[self._number])
+            return self
+
+    def compute_with(self, position: Axis) -> Self:
+        """Leaves the tensor stored where it is, but computes it in its first consumer's loops."""
+        with self._call("compute_with", position):
+            readers = computed(self._history.schedule).consumers.get(self._number)
+            first = self._handle(Ref(readers[0])) if readers else self
+            deepest = type(position) is int and position == -1
+            return self._step(
+                "compute_with", position=DEEPEST if deepest else first._position(position)
+            )
+
+    def recompute(self, consumers: Schedulable | Sequence[Schedulable]) -> Self:
+        """Gives `consumers` their own copy of this tensor and its producers, and returns it."""
+        with self._call("recompute", consumers):
+            return self._making("recompute", consumers=self._numbers(consumers))
+
+    def rfactor(self, axes: Axis | Sequence[Axis]) -> Self:
+        """Returns a new producer that reduces `axes`. This tensor then reduces what remains."""
+        with self._call("rfactor", axes):
+            return self._making("rfactor", loops=self._axes(axes))
+
+    def cache_after(
+        self,
+        op_type: object = None,
+        cache_op: object = None,
+        propagate_allocation_domain: bool = True,
+        cached_uses: Sequence[Schedulable] = (),
+    ) -> Self:
+        """Returns a new copy of this tensor, which `cached_uses` read instead: by default, all.
+
+        The first three arguments are nvFuser's hints. Here lowering picks the instruction.
+        """
+        with self._call("cache_after"):
+            if isinstance(op_type, Schedulable | list | tuple):
+                raise ScheduleError("give the consumers by keyword, as cached_uses=[...].")
+            return self._making("cache_after", consumers=self._numbers(cached_uses) or None)
+
+    def cache_before(self, op_type: object = None) -> Self:
+        """Returns a new tensor that does this one's work. This one becomes a copy of it."""
+        with self._call("cache_before"):
+            return self._making("cache_before")
+
+    def cache_fork(self) -> Self:
+        """Returns a new copy that becomes the output, so that consumers need not read it back."""
+        with self._call("cache_fork"):
+            return self._making("cache_fork")
+
+    def set_memory_type(self, memory_type: MemoryType | str) -> Self:
+        """Says where the tensor is stored. That is obeyed or refused, and never changed."""
+        with self._call("set_memory_type", memory_type):
+            return self._step("set_memory_type", memory=member(MemoryType, memory_type).value)
+
+    @_also(new_allocation_domain="axes", new_contiguity="contiguity")
+    def set_allocation_domain(
+        self, axes: Sequence[Axis], contiguity: bool = True, pad: int = 0
+    ) -> Self:
+        """Lays the storage out in the order of `axes`, with `pad` more elements in the last."""
+        with self._call("set_allocation_domain", axes):
+            stored = [depth for depth in self._axes(axes) if not self.axis(depth).is_reduction()]
+            return self._step("set_allocation_domain", loops=stored, pad=whole(pad))
+
+    def bypass_cache(self) -> Self:
+        """Writes this output straight to memory on the CPU, wherever its vectors are aligned.
+
+        That saves reading its lines first, and pays when it is too large to stay in cache anyway.
+        """
+        with self._call("bypass_cache"):
+            return self._step("bypass_cache")
+
+    def circular_buffer(self, stages: int, prefetch: int | None = None) -> Self:
+        """Loads this copy `prefetch` iterations ahead of its use, through `stages` slots.
+
+        It runs ahead in the innermost serial loop that it shares with its consumers. `prefetch`
+        defaults to `stages - 1`; a negative one counts back from `stages`.
+        """
+        with self._call("circular_buffer", stages, *([] if prefetch is None else [prefetch])):
+            return self._step("circular_buffer", stages=whole(stages), prefetch=whole(prefetch))
+
+    def set_device_mesh(self, mesh: Mesh | Sequence[Any]) -> Self:
+        """Says which devices hold the tensor. Binding a loop to `mesh_x` or `mesh_y` shards it."""
+        with self._call("set_device_mesh", mesh):
+            checked = mesh if isinstance(mesh, Mesh) else mesh_of(mesh)
+            return self._step("set_device_mesh", devices=checked.tolist())
+
+    @property
+    def _number(self) -> int:
+        """The stage, once it is known to be in the current schedule."""
+        history, number = self._history, self._ref.stage
+        undone = self._made_by and not any(step is self._made_by for step in history.steps)
+        if undone or number not in history.schedule.placements:
+            cause = "the step that made it was undone" if undone else "online() made it needless"
+            raise ScheduleError(f"{self.name} is no longer in the schedule: {cause}.")
+        return number
+
+    @property
+    def _loops(self) -> tuple[Loop, ...]:
+        return loops_of(self._history.schedule, self._number)
+
+    def _call(self, method: str, *arguments: object) -> AbstractContextManager[None]:
+        return naming(f"{self.name}.{method}", *arguments)
+
+    def _step(self, primitive: str, **arguments: Any) -> Self:
+        self._history.apply(primitive, stage=self._number, **arguments)
+        return self
+
+    def _making(self, primitive: str, **arguments: Any) -> Self:
+        schedule = self._history.apply(primitive, stage=self._number, **arguments)
+        return self._handle(self._ref._replace(stage=min(schedule.placements)))
+
+    def _axis(self, axis: Axis) -> int:
+        loops = self._loops
+        if isinstance(axis, IterDomain | str):
+            wanted = axis if isinstance(axis, str) else axis.term
+            found = [d for d, loop in enumerate(loops) if wanted in (loop.name, loop.axis)]
+        else:
+            axis = whole(axis)
+            found = (
+                [axis % len(loops)]
+                if type(axis) is int and -len(loops) <= axis < len(loops)
+                else []
+            )
+        if found:  # of two with one name, the inner is the tensor's own and the outer is shared
+            return found[-1]
+        listed = ", ".join(f"{depth} ({loop.name!r})" for depth, loop in enumerate(loops))
+        asked = "such loop any more" if isinstance(axis, IterDomain) else f"axis {axis!r}"
+        raise ScheduleError(
+            f"{self.name} has no {asked}. "
+            + (f"Its loops are {listed}." if loops else "It has no loops.")
+        )
+
+    def _axes(self, axes: Axis | Iterable[Axis]) -> list[int]:
+        if isinstance(axes, str) or not isinstance(axes, Iterable):
+            return [self._axis(axes)]
+        return [self._axis(axis) for axis in axes]
+
+    def _position(self, position: Axis) -> int:
+        """A number of loops. A loop stands for those up to and including it; -1 for all."""
+        if isinstance(position, str | IterDomain):
+            return self._axis(position) + 1
+        count, position = len(self._loops), whole(position)
+        if type(position) is not int or not -count - 1 <= position <= count:
+            raise ScheduleError(
+                f"{self.name} has {count} loops, so a position is from 0 to {count}, "
+                f"or the name of a loop."
+            )
+        return position % (count + 1)
+
+    def _numbers(self, tensors: Schedulable | Iterable[Schedulable]) -> list[int]:
+        given = list(tensors) if isinstance(tensors, list | tuple | set) else [tensors]
+        numbers = []
+        for tensor in given:
+            if not isinstance(tensor, Schedulable):
+                raise ScheduleError(f"expected a tensor of this fusion, and got {tensor!r}.")
+            if tensor._history is not self._history:
+                raise ScheduleError(
+                    f"{tensor.name} belongs to another fusion, or to a copy of this."
+                )
+            numbers.append(tensor._number)
+        return numbers
+
+
+def whole(value: Any) -> Any:
+    """A NumPy or PyTorch integer as a plain one. The rest is left for a primitive to refuse."""
+    if not isinstance(value, bool):
+        with suppress(TypeError, DefinitionError):
+            return operator.index(value)
+    return value
+
+
+def member(choices: type[Choice], given: Choice | str) -> Choice:
+    for choice in choices:
+        if given is choice or (isinstance(given, str) and given in (choice.name, choice.value)):
+            return choice
+    names = ", ".join(choice.name for choice in choices)
+    raise ScheduleError(f"{given!r} is not a {choices.__name__}. Choose from {names}.")
+
+
+def spelled(name: str) -> str:
+    """Python that finds the tensor called `name`."""
+    return f"fd[{name!r}]"

@@ -1,0 +1,187 @@
+"""`fuser_dsl.schedule`: steps that involve many tensors. An empty selection means all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.schedule import ParallelType
+from fuser_dsl.language.current import current_history
+from fuser_dsl.language.heuristics import (
+    can_schedule,
+    compute_heuristics,
+    find_compatible_schedulers,
+    schedule,
+)
+from fuser_dsl.language.history import naming
+from fuser_dsl.language.schedulable import Axis, Schedulable, member
+
+__all__ = [
+    "bounded_transform_backward",
+    "bounded_transform_both",
+    "bounded_transform_forward",
+    "can_schedule",
+    "compute_heuristics",
+    "compute_inline",
+    "find_compatible_schedulers",
+    "group_reductions",
+    "inline_at",
+    "inline_most",
+    "online",
+    "parallelize_like",
+    "schedule",
+    "share_loops",
+    "transform_like",
+]
+
+Tensors = Sequence[Schedulable]
+
+
+def transform_like(
+    reference_tv: Schedulable, selected_tensors: Tensors = (), pos: Axis = -1
+) -> None:
+    """Gives tensors the reference's splits, merges and order, for its first `pos` loops."""
+    with naming("schedule.transform_like", reference_tv):
+        _propagate(
+            "transform_like",
+            reference_tv,
+            pos,
+            stages=_selected(reference_tv, selected_tensors),
+        )
+
+
+def parallelize_like(
+    reference_tv: Schedulable,
+    pos: Axis = -1,
+    selected_tensors: Tensors = (),
+    selected_parallel_types: Iterable[ParallelType] | ParallelType | str = (),
+    propagate_padding: bool = True,
+) -> None:
+    """Binds loops as the reference binds the matching ones, among its first `pos`."""
+    with naming("schedule.parallelize_like", reference_tv):
+        given = selected_parallel_types
+        listed = [given] if isinstance(given, ParallelType | str) else given
+        kinds = sorted(member(ParallelType, kind).value for kind in listed)
+        stages = _selected(reference_tv, selected_tensors)
+        _propagate("parallelize_like", reference_tv, pos, stages=stages, kinds=kinds or None)
+
+
+def inline_at(
+    reference_tv: Schedulable,
+    pos: Axis = -1,
+    best_effort: bool = False,
+    selected_tensors: Tensors = (),
+) -> None:
+    """Computes tensors inside those of their consumers' loops that match the reference's first.
+
+    A selected tensor that cannot go that deep is refused, unless `best_effort`.
+    """
+    with naming("schedule.inline_at", reference_tv, pos):
+        stages = _selected(reference_tv, selected_tensors)
+        _propagate("inline_at", reference_tv, pos, stages=stages, best_effort=bool(best_effort))
+
+
+def inline_most(selected_tensors: Tensors = ()) -> None:
+    """Computes tensors as deep inside their consumers as their loops agree.
+
+    With no selection it acts on the fusion being defined, or else last defined or scheduled.
+    """
+    with naming("schedule.inline_most"):
+        if _any(selected_tensors):
+            first = _first(selected_tensors)
+            first._history.apply("inline_most", stages=first._numbers(selected_tensors))
+        else:
+            current_history().apply("inline_most", stages=None)
+
+
+def compute_inline(tensors: Tensors) -> None:
+    """`compute_inline` on each of `tensors`, as one step."""
+    with naming("schedule.compute_inline", tensors):
+        if _any(tensors):
+            first = _first(tensors)
+            first._history.apply("compute_inline", stages=first._numbers(tensors))
+
+
+def bounded_transform_backward(
+    reference: Schedulable,
+    pos: Axis,
+    to: Tensors,
+    propagate_parallel_type: bool = False,
+    transform_boundary: bool = False,
+) -> None:
+    """`transform_like` on the tensors between the reference and its producers `to`."""
+    bounded_transform_both(reference, pos, to, (), propagate_parallel_type, transform_boundary)
+
+
+def bounded_transform_forward(
+    reference: Schedulable,
+    pos: Axis,
+    to: Tensors,
+    propagate_parallel_type: bool = False,
+    transform_boundary: bool = False,
+) -> None:
+    """`transform_like` on the tensors between the reference and its consumers `to`."""
+    bounded_transform_both(reference, pos, (), to, propagate_parallel_type, transform_boundary)
+
+
+def bounded_transform_both(
+    reference: Schedulable,
+    pos: Axis,
+    backward_to: Tensors,
+    forward_to: Tensors,
+    propagate_parallel_type: bool = False,
+    transform_boundary: bool = False,
+) -> None:
+    """Both of the bounded transforms at once."""
+    with naming("schedule.bounded_transform", reference, pos):
+        _propagate(
+            "bounded_transform",
+            reference,
+            pos,
+            backward=_selected(reference, backward_to) or [],
+            forward=_selected(reference, forward_to) or [],
+            bindings=bool(propagate_parallel_type),
+            boundary=bool(transform_boundary),
+        )
+
+
+def group_reductions(reductions: Tensors) -> None:
+    """Makes independent reductions with like loops share them, and their barriers."""
+    with naming("schedule.group_reductions", reductions):
+        first = _first(reductions)
+        first._history.apply("group_reductions", stages=first._numbers(reductions))
+
+
+def share_loops(tensors: Tensors, pos: Axis = -1) -> None:
+    """Runs the first `pos` loops of the tensors as one, though none need read another."""
+    with naming("schedule.share_loops", tensors, pos):
+        first = _first(tensors)
+        arguments = {"stages": first._numbers(tensors), "position": first._position(pos)}
+        first._history.apply("share_loops", **arguments)
+
+
+def online(maximum: Schedulable, total: Schedulable) -> None:
+    """Computes `max(x)` and `sum(exp(x - max(x)))` in one pass, in the loops of `total`."""
+    with naming("schedule.online", maximum, total):
+        top, sum_ = _first([maximum])._numbers([maximum, total])
+        maximum._history.apply("online", maximum=top, total=sum_)
+
+
+def _any(tensors: Tensors | Schedulable) -> bool:
+    return isinstance(tensors, Schedulable) or bool(tensors)
+
+
+def _first(tensors: Tensors | Schedulable) -> Schedulable:
+    first = next(iter(tensors), None) if isinstance(tensors, list | tuple | set) else tensors
+    if not isinstance(first, Schedulable):
+        raise ScheduleError(f"expected one or more tensors of a fusion, and got {tensors!r}.")
+    return first
+
+
+def _selected(reference: Schedulable, tensors: Tensors) -> list[int] | None:
+    return _first([reference])._numbers(tensors) or None
+
+
+def _propagate(primitive: str, reference: Schedulable, pos: Axis, **arguments: object) -> None:
+    position = reference._position(pos)
+    reference._history.apply(primitive, reference=reference._number, position=position, **arguments)

@@ -1,0 +1,1 @@
+"""From a problem to a host program: segments, their schedules, layouts and lifetimes."""

@@ -1,0 +1,321 @@
+"""Cuts a fusion into kernels that schedulers accept, sending few bytes through memory.
+
+The whole graph is tried first. Failing that:
+
+1. Stages fall into *atoms*, without asking anyone: each joins its readers, if they are all in one
+   atom. Cheap stages belong to none, and are made again by whoever reads them.
+2. Groups merge across the largest tensors first. A part may be refused and yet the whole accepted,
+   so a tensor's maker is offered with all its readers before it is offered with each, and at last
+   everything that is connected is offered at once.
+3. A tensor that is still stored is computed again instead, where that reads less.
+
+Of equal merges the smallest goes first, so a stage is shown to the schedulers O(log n) times.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Set
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.planning import registry
+from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
+from fuser_dsl.planning.groups import Group, Partition
+from fuser_dsl.planning.host import Cut
+from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.planning.segments import Extractor, Segment, between, operands, tensor_name
+
+MAX_OPERANDS = 400  # of one kernel: with its scratch they must fit CUDA's 4 KB of parameters
+_MAX_RECOMPUTED = 24  # stages in one kernel, or arithmetic would cost more than memory did
+_MAX_BETWEEN = 8  # kernels that a merge may take in only because they lie on the way
+_PIECES = 8  # that a refused atom is broken into
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the schedulers said of a group. One whose outputs are all empty needs none of them."""
+
+    refusal: str | None
+    segment: Segment | None = None
+    problem: Problem | None = None
+    scheduler: Scheduler | None = None
+
+
+class Part(NamedTuple):
+    """A kernel, a view or a library call, and the cuts just before it."""
+
+    group: Group
+    verdict: Verdict | None  # None: the group is sealed
+    cuts: tuple[Cut, ...] = ()
+
+
+class Segmenter:
+    def __init__(self, problem: Problem) -> None:
+        self.flow, self.extractor = Dataflow(problem), Extractor(problem)
+        self._math = problem.math
+        self._verdicts: dict[Group, Verdict] = {}
+        self._retractions: dict[tuple[Group, str], str] = {}
+        self._stretched: set[Ref] = set()  # tensors whose every element is read many times
+
+    def parts(self) -> list[Part]:
+        """In an order in which they can run."""
+        if not self.flow.calls and (parts := self._uncut()) is not None:
+            return parts
+        self._views = self.flow.views(relabelling=True)
+        self._required = self.flow.required | set(self._views.values())
+        self._partition = Partition(self._accepted_atoms(), self._required)
+        while self._merge_by_traffic() or self._merge_connected():
+            pass
+        self._recompute()
+        while self._merge_by_traffic():
+            pass
+        return [self._part(group) for group in self._partition.running_order()]
+
+    def verdict(self, group: Group) -> Verdict:
+        if group not in self._verdicts:
+            self._verdicts[group] = self._ask(group)
+        return self._verdicts[group]
+
+    def retract(self, group: Group, scheduler: Scheduler, error: ScheduleError) -> None:
+        """Counts as a refusal what only scheduling or lowering the group has revealed."""
+        self._retractions[group, scheduler.name] = str(error).partition("\n")[0]
+        del self._verdicts[group]
+
+    def _ask(self, group: Group) -> Verdict:
+        if not any(map(self.flow.bytes, group.outputs)):
+            return Verdict(None)
+        if len(group.outputs) + len(group.reads) > MAX_OPERANDS:
+            return Verdict(f"one kernel takes at most {MAX_OPERANDS} tensors")
+        segment = self.extractor.segment(group.outputs, group.reads, self.flow.orders)
+        for number, stage in segment.math.stages.items():
+            if stage.op == BOUNDARY and segment.math.consumers[number]:
+                return Verdict(f"{BOUNDARY} asks for a cut at {stage.name}", segment)
+        problem = segment.problem(self.flow.layout, self.flow.problem.target)
+        reasons = []
+        for scheduler in registry.schedulers().values():
+            reason = self._retractions.get((group, scheduler.name))
+            if (reason := reason or registry.refusal(scheduler, problem)) is None:
+                return Verdict(None, segment, problem, scheduler)
+            reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
+        return Verdict("; ".join(reasons) or "no scheduler is installed", segment)
+
+    def _uncut(self) -> list[Part] | None:
+        """At most one kernel, and then the views."""
+        flow = self.flow
+        for relabelling in (False, True):
+            viewed = flow.views(relabelling)
+            stored = (*flow.required.difference(viewed), *viewed.values())
+            outputs = frozenset(ref for ref in stored if not flow.is_given(ref.stage))
+            whole = Group(outputs, frozenset(between(self._math, outputs, ())[1]))
+            if self.verdict(whole).refusal is None:
+                views = [
+                    Part(Group(frozenset([ref]), frozenset([base]), sealed=True), None)
+                    for ref, base in viewed.items()
+                ]
+                return [Part(whole, self.verdict(whole)), *views] if outputs else views
+        return None
+
+    def _accepted_atoms(self) -> list[Group]:
+        """Breaks up the atoms that are refused, and then stores the cheap stages that they read."""
+        anchors: set[int] = set()
+        pinned: set[int] = set()
+        while True:
+            cheap = self.flow.cheap(self._required, pinned)
+            atoms, settled = self._atoms(anchors, cheap), len(anchors) + len(pinned)
+            for group, stages in atoms.items():
+                if group.sealed or self.verdict(group).refusal is None:
+                    continue
+                if len(stages) > 1:
+                    anchors.update(stages[1 :: -(-len(stages) // _PIECES)])
+                else:
+                    pinned.update(p for p in self._math.stages[stages[0]].producers if p in cheap)
+            if len(anchors) + len(pinned) == settled:
+                return list(atoms)
+
+    def _atoms(self, anchors: Set[int], cheap: dict[int, Ref | None]) -> dict[Group, list[int]]:
+        """Each atom with the stages that it owns, last first. Producers come before consumers."""
+        flow, required = self.flow, {ref.stage for ref in self._required}
+        # A view that no reader makes anew is computed, since kernels read only packed tensors.
+        viewed = {ref.stage: base for ref, base in self._views.items() if ref.stage in cheap}
+        sealed = {*flow.calls, *viewed}
+        owned: defaultdict[int, list[int]] = defaultdict(list)
+        readers: defaultdict[Ref, set[int]] = defaultdict(set)
+        reads: defaultdict[int, set[Ref]] = defaultdict(set)
+        outputs: dict[int, list[Ref]] = {}
+        for number, stage in reversed(flow.stages.items()):
+            if stage.is_input or (number in cheap and number not in required):
+                continue
+            made = [Ref(number, k) for k in range(len(stage.dtypes))]
+            apart = number in required or number in anchors or made[0] in self._stretched
+            final = stage.reduction or stage.library or stage.op == BOUNDARY
+            if apart or final or len(readers[made[0]]) != 1:
+                head = number
+                outputs[head] = [ref for ref in made if readers[ref] or ref in self._required]
+            else:
+                (head,) = readers[made[0]]
+                reads[head].remove(made[0])
+            owned[head].append(number)
+            sources = [viewed[number]] if number in viewed else operands(stage)
+            if number not in sealed:
+                sources = [x for ref in sources if (x := cheap.get(ref.stage, ref))]
+                domain, elements = flow.domain(number), flow.problem.elements
+                self._stretched.update(x for x in sources if elements(x.stage) < domain)
+            reads[head].update(sources)
+            for source in sources:
+                readers[source].add(head)
+        return {
+            Group(frozenset(outputs[head]), frozenset(reads[head]), head in sealed): owned[head]
+            for head in sorted(owned)
+        }
+
+    def _objection(self, groups: Collection[Group], hull: Set[Group]) -> str | None:
+        """Why `groups` cannot be one kernel, together with the rest of their hull."""
+        for group in self._partition.in_order(hull):
+            if call := self._math.stages[min(group.outputs).stage].library:
+                return f"the library call {call.name} must run between them"
+            if group.sealed:
+                return f"the view {tensor_name(self._math, min(group.outputs))} lies between them"
+        if len(hull) - len(groups) > _MAX_BETWEEN:
+            return f"{len(hull) - len(groups)} other kernels must run between them"
+        refusal = self.verdict(self._partition.union(hull)).refusal
+        return refusal and f"no kernel can hold both sides ({refusal})"
+
+    def _try(self, groups: Collection[Group]) -> bool:
+        if len(groups) < 2 or self._objection(groups, hull := self._partition.hull(groups)):
+            return False
+        self._partition.merge(hull)
+        return True
+
+    def _around(self, ref: Ref, with_maker: bool) -> list[Group]:
+        """The kernels that read `ref`, after the one that makes it; none if there is no such."""
+        readers = [group for group in self._partition.readers(ref) if not group.sealed]
+        if not with_maker:
+            return readers
+        maker = self._partition.maker.get(ref)
+        return [maker, *readers] if maker and not maker.sealed else []
+
+    def _merge_by_traffic(self) -> bool:
+        """Joining a maker to its readers saves a write and a read. Joining readers saves a read."""
+
+        def entry(ref: Ref, with_maker: bool) -> tuple[int, bool, int, Ref, bool]:
+            segments = (self.verdict(group).segment for group in self._around(ref, with_maker))
+            size = sum(len(segment.math.stages) for segment in segments if segment)
+            saved = self.flow.bytes(ref) * (1 + with_maker)
+            return -saved, ref in self._stretched, size, ref, with_maker
+
+        read = {ref for group in self._partition.positions for ref in group.reads}
+        queue = sorted(entry(ref, with_maker) for ref in read for with_maker in (False, True))
+        merged = False
+        while queue:
+            *_, ref, with_maker = popped = heapq.heappop(queue)
+            if len(groups := self._around(ref, with_maker)) < 2:
+                continue
+            if (current := entry(ref, with_maker)) > popped:
+                heapq.heappush(queue, current)
+                continue
+            pairs = [(groups[0], g) for g in groups[1:]] if with_maker else pairwise(groups)
+            if self._try(groups) or any(map(self._try, pairs)):
+                merged = True
+                heapq.heappush(queue, entry(ref, with_maker))
+        return merged
+
+    def _merge_connected(self) -> bool:
+        alive = self._partition.positions.keys()
+        return sum(self._try(groups) for groups in list(self._connected()) if groups <= alive) > 0
+
+    def _connected(self) -> Iterator[set[Group]]:
+        """Kernels that share tensors, and that have as many sealed groups before them."""
+        partition = self._partition
+        depths: dict[Group, int] = {}
+        touching: defaultdict[tuple[Ref, int], list[Group]] = defaultdict(list)
+        for group in partition.in_order(partition.positions):
+            before = (depths[producer] + producer.sealed for producer in partition.producers(group))
+            depths[group] = max(before, default=0)
+            for ref in () if group.sealed else group.outputs | group.reads:
+                touching[ref, depths[group]].append(group)
+        while touching:
+            (_, depth), pending = touching.popitem()
+            component = set()
+            while pending:
+                if (group := pending.pop()) not in component:
+                    component.add(group)
+                    for ref in group.outputs | group.reads:
+                        pending += touching.pop((ref, depth), ())
+            yield component
+
+    def _recompute(self) -> None:
+        repeated: Counter[Group] = Counter()  # how many stages each kernel has taken on
+        for ref in sorted(self._partition.maker.keys() - self._required - self._stretched):
+            maker, readers = self._partition.maker[ref], self._partition.readers(ref)
+            room = _MAX_RECOMPUTED - max(repeated[group] for group in readers)
+            if maker.sealed or not (recipe := self._recipe(ref, maker, room)):
+                continue
+            sources, stages = recipe
+            for old, new in self._without_storing(ref, sources).items():
+                self._partition.replace(old, new)
+                repeated[new] = repeated[old] + (stages if old in readers else 0)
+
+    def _recipe(self, ref: Ref, maker: Group, room: int) -> tuple[set[Ref], int] | None:
+        """The stored tensors and reductions that `ref` comes from, and in how many stages."""
+        sources: set[Ref] = set()
+        stored = (maker.reads | maker.outputs) - {ref}
+        seen, pending = {ref}, [ref]
+        while pending and len(seen) - len(sources) - len(pending) <= room:
+            stage = self._math.stages[(current := pending.pop()).stage]
+            if stage.reduction or current in stored:
+                sources.add(current)
+            else:
+                pending += [x for x in operands(stage) if x not in seen]
+                seen.update(pending)
+        stages = len(seen) - len(sources)
+        return None if stages > room or ref in sources else (sources, stages)
+
+    def _without_storing(self, ref: Ref, sources: Set[Ref]) -> dict[Group, Group]:
+        """What changes if its readers make `ref` from `sources`; nothing, unless that pays."""
+        maker, readers = self._partition.maker[ref], self._partition.readers(ref)
+        exported = sources - maker.reads - maker.outputs
+        added = [*exported, *(x for group in readers for x in sources - group.reads)]
+        if sum(map(self.flow.bytes, added)) >= self.flow.bytes(ref) * (1 + len(readers)):
+            return {}
+        outputs = maker.outputs - {ref} | exported
+        changed = {group: Group(group.outputs, group.reads - {ref} | sources) for group in readers}
+        changed[maker] = Group(outputs, frozenset(between(self._math, outputs, maker.reads)[1]))
+        return {} if any(self.verdict(new).refusal for new in changed.values()) else changed
+
+    def _part(self, group: Group) -> Part:
+        cuts = tuple(self._cuts(group))
+        if group.sealed:
+            return Part(group, None, cuts)
+        verdict = self.verdict(group)
+        if verdict.refusal:
+            stage = self._math.stages[max(group.outputs).stage]
+            raise ScheduleError(
+                f"No scheduler accepts {stage.name} ({stage.op}), even alone ({verdict.refusal}). "
+                f"Schedule the fusion by hand."
+            )
+        return Part(group, verdict, cuts)
+
+    def _cuts(self, group: Group) -> Iterator[Cut]:
+        partition, stages = self._partition, self._math.stages
+        call = stages[min(group.outputs).stage].library
+        if group.sealed and not call:
+            return
+        for ref in sorted(group.reads):
+            maker = partition.maker.get(ref)
+            if maker and maker.sealed and not stages[ref.stage].library:  # a view: look behind it
+                maker = next(iter(partition.producers(maker)), None)
+            if maker is None:
+                continue
+            if earlier := stages[min(maker.outputs).stage].library:
+                reason = f"it comes from the library call {earlier.name}"
+            elif call:
+                reason = f"the library call {call.name} reads it"
+            else:
+                reason = self._objection((maker, group), partition.hull((maker, group))) or ""
+            yield Cut(tensor_name(self._math, ref), self.flow.bytes(ref), reason)

@@ -1,0 +1,10 @@
+"""The built-in schedulers. The code is in the top-level folder `schedules/`."""
+
+from typing import TYPE_CHECKING
+
+from fuser_dsl import siblings
+
+if TYPE_CHECKING:
+    from schedules import *  # noqa: F403
+
+siblings.load(__name__)

@@ -1,0 +1,44 @@
+"""All that the author of a scheduler needs: the base class, the problem, analyses and recipes.
+
+The built-in schedulers use nothing else, apart from the names in `fuser_dsl` itself.
+"""
+
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.problem import CPU_CACHE_LINE, GPU_CACHE_LINE, WARP, Problem, Target
+from fuser_dsl.scheduling import recipes, sizing
+from fuser_dsl.scheduling.base import MAY_BE_ZERO, Scheduler, Space
+from fuser_dsl.scheduling.reuse import Reused, reused_stages
+from fuser_dsl.scheduling.streams import Stream, Traffic, traffic
+from fuser_dsl.scheduling.structure import (
+    Dimensions,
+    Structure,
+    definition_of,
+    structure_of,
+    tensor,
+)
+
+__all__ = [
+    "CPU_CACHE_LINE",
+    "GPU_CACHE_LINE",
+    "MAY_BE_ZERO",
+    "WARP",
+    "Dimensions",
+    "Expr",
+    "Math",
+    "Problem",
+    "Reused",
+    "Scheduler",
+    "Space",
+    "Stream",
+    "Structure",
+    "Target",
+    "Traffic",
+    "definition_of",
+    "recipes",
+    "reused_stages",
+    "sizing",
+    "structure_of",
+    "tensor",
+    "traffic",
+]

@@ -1,0 +1,108 @@
+"""Small combinations of primitives that the schedulers share. They find loops by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.schedule import ParallelType
+from fuser_dsl.language import schedule
+from fuser_dsl.language.definition import FusionDefinition
+from fuser_dsl.language.schedulable import IterDomain
+from fuser_dsl.language.tensor import TensorView
+from fuser_dsl.scheduling.structure import Structure, tensor
+
+
+def merge_as(tv: TensorView, name: str, dimensions: Sequence[Expr]) -> None:
+    """Merges the loops over `dimensions`, outermost first, into one called `name`."""
+    if not dimensions:
+        return
+    merged = IterDomain(tv, dimensions[0])
+    for dimension in dimensions[1:]:
+        places = [tv._axis(axis) for axis in (merged, IterDomain(tv, dimension))]
+        merged = tv.merge(*places).axis(min(places))
+    rename(tv, tv._axis(merged), name)
+
+
+def rename(tv: TensorView, axis: int, name: str) -> None:
+    if name in tv.loop_names and tv.loop_names[axis] != name:  # the user chose this name too
+        tv.axis(name).named(f"{name}'")
+    tv.axis(axis).named(name)
+
+
+def split_inner(tv: TensorView, loop: str, **parts: tuple[int, ParallelType]) -> None:
+    """Splits `parts` off a loop, innermost first, each with its extent and binding.
+
+    What is left keeps the loop's name. Parts of extent 1, and a loop that is absent, are skipped.
+    """
+    for name, (extent, kind) in parts.items():
+        if loop in tv.loop_names and (extent > 1 or kind is ParallelType.unswitch):
+            place = tv.loop_names.index(loop)
+            tv.split(place, extent)
+            rename(tv, place, loop)
+            rename(tv, place + 1, name)
+            bind(tv, **{name: kind})
+
+
+def split_outer(tv: TensorView, loop: str, name: str, count: int, kind: ParallelType) -> None:
+    """Splits a loop into `count` runs of consecutive iterations, chosen by a new outer loop."""
+    if loop in tv.loop_names and count > 1:
+        place = tv.loop_names.index(loop)
+        tv.outer_split(place, count)
+        rename(tv, place, name)
+        rename(tv, place + 1, loop)
+        bind(tv, **{name: kind})
+
+
+def bind(tv: TensorView, **kinds: ParallelType) -> None:
+    for name, kind in kinds.items():
+        if name in tv.loop_names and kind is not ParallelType.serial:
+            tv.parallelize(name, kind)
+
+
+def arrange(tv: TensorView, *names: str) -> int:
+    """Moves those of the named loops that exist to the front, in order, and counts them."""
+    present = [name for name in names if name in tv.loop_names]
+    if tuple(present) != tv.loop_names[: len(present)]:
+        tv.reorder({name: place for place, name in enumerate(present)})
+    return len(present)
+
+
+def count(tv: TensorView, *names: str) -> int:
+    return sum(name in tv.loop_names for name in names)
+
+
+def propagate(reference: TensorView, loops: int, tensors: Iterable[TensorView]) -> None:
+    """Gives `tensors` the reference's first `loops` loops, and their bindings."""
+    if others := [tv for tv in tensors if tv is not reference]:
+        schedule.transform_like(reference, others, pos=loops)
+        schedule.parallelize_like(reference, loops, others)
+
+
+def sweep_together(tensors: Sequence[TensorView], loops: int) -> None:
+    if len(tensors) > 1 and loops:
+        schedule.share_loops(tensors, loops)
+
+
+def inline(reference: TensorView, loops: int, tensors: Sequence[TensorView]) -> None:
+    if tensors and loops:
+        schedule.inline_at(reference, loops, best_effort=True, selected_tensors=tensors)
+
+
+def tensors_of(fd: FusionDefinition, numbers: Iterable[int]) -> list[TensorView]:
+    return [tensor(fd, number) for number in numbers]
+
+
+def stream_outputs(fd: FusionDefinition, structure: Structure) -> None:
+    """Writes the outputs that run over all dimensions past the caches."""
+    for number in sorted(structure.skeleton.output_stages.intersection(structure.stages)):
+        if structure.is_full(number) and number not in structure.reductions:
+            tensor(fd, number).bypass_cache()
+
+
+def cache_inputs(
+    fd: FusionDefinition, structure: Structure, full_only: bool = True
+) -> list[TensorView]:
+    """A copy of each input that can follow the reference's loops."""
+    chosen = (n for n in structure.cacheable_inputs() if structure.is_full(n) or not full_only)
+    return [tv.cache_after() for tv in tensors_of(fd, chosen)]

@@ -1,0 +1,55 @@
+"""Which stages are read at several places, so that storing them may save work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fuser_dsl.analysis import inlining
+from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir.expr import Expr, find, postorder
+from fuser_dsl.ir.math import Math
+
+
+@dataclass(frozen=True)
+class Reused:
+    stage: int
+    places: int  # at how many indices it is read for one element of its consumers
+    work: int  # its ops and reads, with what only it uses inlined
+    has_window: bool  # whether a tile of its consumers reads only a window of it
+
+
+@lru_cache(maxsize=64)
+def reused_stages(math: Math) -> list[Reused]:
+    """Those that compute something and are read at several indices, producers first."""
+    work = dict.fromkeys(math.stages, 0)
+    computes: dict[int, bool] = {}
+    for number, stage in math.stages.items():
+        own = any(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
+        computes[number] = own or (
+            stage.op == "cast" and any(map(computes.__getitem__, stage.producers))
+        )
+    found = {}
+
+    def is_stored(number: int, sites: set[inlining.Site]) -> bool:
+        places = {indices for _, indices in sites}
+        if computes[number] and len(places) > 1 and len(math.stages[number].axes) >= 2:
+            found[number] = len(places), all(_is_shift(x) for indices in places for x in indices)
+        return number in found or number in math.output_stages
+
+    for number, sites in inlining.sites(math, is_stored).items():
+        stage = math.stages[number]
+        own_work = sum(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
+        stored = number in found or number in math.output_stages
+        for host in [number] if stored else [host for host, _ in sites]:
+            work[host] += own_work + stage.is_input
+    return [Reused(n, places, work[n], shift) for n, (places, shift) in reversed(found.items())]
+
+
+def _is_shift(x: Expr) -> bool:
+    """Whether an index follows at most one axis steadily, edges aside."""
+    if x.op in ("least", "greatest"):
+        moving = [arg for arg in x.args if find("root", arg)]
+        return all(map(_is_shift, moving))
+    moving = [atom for atom in index.terms(x) if find("root", atom)]
+    return len(moving) <= 1 and all(a.op in ("root", "least", "greatest") for a in moving)
