@@ -33,6 +33,14 @@ def dumps() -> list[str]:
     return [name for name in DUMPS if name in asked]
 
 
+def checks() -> bool:
+    """Whether FUSER_DSL_CHECK asks for each kernel's first launch to be checked."""
+    asked = os.environ.get("FUSER_DSL_CHECK", "")
+    if asked not in ("", "0", "1"):
+        raise FuserError(f"FUSER_DSL_CHECK is {asked!r}. Set it to 1 or 0.")
+    return asked == "1"
+
+
 def invalidate() -> None:
     """Makes every fusion plan anew at its next call, as it must when tuned results change."""
     global _generation
@@ -48,4 +56,5 @@ def state() -> tuple[object, ...]:
         _variable(b"FUSER_DSL_TUNED"),
         _variable(b"FUSER_DSL_TUNING"),
         _variable(b"FUSER_DSL_DUMP"),
+        _variable(b"FUSER_DSL_CHECK"),
     )

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from fuser_dsl.ir.math import Math
+from fuser_dsl.reference.evaluator import evaluate
+from fuser_dsl.reference.rounding import perturbed
 
 # The error allowed, as a share of an element's size plus that of a typical element.
 _TOLERANCES = {
@@ -36,6 +41,34 @@ def mismatch(
     return None
 
 
+def fault_of(
+    actual: Sequence[Tensor], math: Math, args: Sequence[Any], names: Sequence[str] | None = None
+) -> str | None:
+    """How `actual` differs from the outputs of `math`, by more than rounding can explain.
+
+    This suits any data. An element that `mismatch` would refuse still passes if noise the size of
+    rounding errors moves it as far. Each costlier step is taken only while one is in doubt.
+    """
+    if not actual:
+        return None
+    device = actual[0].device
+    exact = evaluate(math, args, device=device)
+    doubts = [~_right(x, wanted, None) for x, wanted in zip(actual, exact, strict=True)]
+    if not any(doubt.any() for doubt in doubts):
+        return None
+    native = evaluate(math, args, float64=False, device=device)
+    for doubt, x, wanted, own in zip(doubts, actual, exact, native, strict=True):
+        doubt &= ~(_right(x, wanted, own) | _reaches(own, x, wanted))
+    others = perturbed(math, args, device)
+    while any(doubt.any() for doubt in doubts) and (other := next(others, None)):
+        for doubt, x, wanted, moved in zip(doubts, actual, exact, other, strict=True):
+            doubt &= ~_reaches(moved, x, wanted)
+    for place, (doubt, x, wanted) in enumerate(zip(doubts, actual, exact, strict=True)):
+        if doubt.any():
+            return f"{names[place] if names else f'output {place}'} {_described(doubt, x, wanted)}"
+    return None
+
+
 def allowance(dtype: torch.dtype, exact: Tensor, native: Tensor | None) -> tuple[float, float]:
     """The absolute and the relative error that a result of `dtype` may have."""
     if not dtype.is_floating_point:
@@ -53,20 +86,38 @@ def _fault(x: Tensor, exact: Tensor, native: Tensor | None) -> str | None:
     if native is not None and x.dtype != native.dtype:
         return f"has dtype {x.dtype}, but should have {native.dtype}"
     exact = exact.to(x.device)
+    wrong = ~_right(x, exact, native)
+    return _described(wrong, x, exact) if wrong.any() else None
+
+
+def _right(x: Tensor, exact: Tensor, native: Tensor | None) -> Tensor:
     if not x.is_floating_point():
-        right = (x == exact) if native is None else (x == exact) | (x == native)
-    else:
-        precise = exact.double()
-        floor, tolerance = allowance(x.dtype, precise, native)
-        right = x == exact.to(x.dtype)  # it may overflow
-        for wanted in [precise] if native is None else [precise, native.double()]:
-            right |= torch.isclose(x.double(), wanted, tolerance, floor, equal_nan=True)
-    if right.all():
-        return None
-    first = (~right).flatten().to(torch.uint8).argmax()
+        return (x == exact) if native is None else (x == exact) | (x == native)
+    precise = exact.double()
+    floor, tolerance = allowance(x.dtype, precise, native)
+    right = x == exact.to(x.dtype)  # it may overflow
+    for wanted in [precise] if native is None else [precise, native.double()]:
+        right |= torch.isclose(x.double(), wanted, tolerance, floor, equal_nan=True)
+    return right
+
+
+def _reaches(other: Tensor, x: Tensor, exact: Tensor) -> Tensor:
+    """Where `other`, which only rounding sets apart from `exact`, strays about as far as `x`."""
+    if not x.is_floating_point():
+        other, x, exact = other.long(), x.long(), exact.long()
+        return (other.minimum(exact) <= x) & (x <= other.maximum(exact))
+    other, x, exact = other.double(), x.double(), exact.double()
+    # Once rounding decides whether something overflows, any value may follow.
+    alike = (other == exact) | (other.isnan() & exact.isnan())
+    overflows = ~alike & ~(other.isfinite() & exact.isfinite())
+    return overflows | ((x - exact).abs() <= 2 * (other - exact).abs())
+
+
+def _described(wrong: Tensor, x: Tensor, exact: Tensor) -> str:
+    first = wrong.flatten().to(torch.uint8).argmax()
     where = tuple(int(i) for i in torch.unravel_index(first, x.shape)) if x.ndim else ()
     return (
-        f"is wrong in {int((~right).sum())} of {x.numel()} elements: at {list(where)} it is "
+        f"is wrong in {int(wrong.sum())} of {x.numel()} elements: at {list(where)} it is "
         f"{x[where].item()}, but should be {exact[where].item()}"
     )
 

@@ -29,7 +29,6 @@ Tensors = Mapping[int, Sequence[Tensor]]
 _POINTS = 1 << 26  # a reduction over more is done in pieces
 
 
-@torch.no_grad()
 def evaluate(
     math: Math, args: Sequence[Any], float64: bool = True, device: torch.device | str | None = None
 ) -> list[Tensor]:
@@ -41,12 +40,16 @@ def evaluate(
     if device is None:
         devices = [arg.device for arg in args if isinstance(arg, Tensor)]
         device = next((d for d in devices if d.type != "cpu"), "cpu")
-    arithmetic = Arithmetic(float64, torch.device(device))
+    return evaluate_in(Arithmetic(float64, torch.device(device)), math, args)
+
+
+@torch.no_grad()
+def evaluate_in(arithmetic: Arithmetic, math: Math, args: Sequence[Any]) -> list[Tensor]:
     tensors: dict[int, Sequence[Tensor]] = {}
     given: dict[Expr, Expr] = {}
     for declared, arg in zip(math.inputs, args, strict=True):
         if isinstance(declared, int):
-            tensors[declared] = [arg.detach().to(device)]
+            tensors[declared] = [arg.detach().to(arithmetic.device)]
             sizes = zip(math.stages[declared].shape, arg.shape, strict=True)
             given |= {size: index.lift(n) for size, n in sizes if size.op == "size"}
         else:
@@ -117,6 +120,7 @@ def _piece(stage: Stage, grid: _Grid) -> list[Tensor]:
         # The last dimension stands in for the reduced ones, if there are none.
         values = [x.expand(shape).unsqueeze(-1) for x in values]
         dims = tuple(range(rank, len(shape) + 1))
+        values[0] = arithmetic.accumulated(reduction.reducer, values[0], dtypes[0])
         values = fold(reduction.reducer, values, dims, dtypes[0], reduction.partial)
         values = [x.reshape(x.shape[:rank]) for x in values]
     return [

@@ -117,6 +117,10 @@ class Arithmetic:
         special = _UINT64_OPS.get(op) if given is DataType.UInt64 else None
         return _wrapped((special or _OPS.get(op) or getattr(torch, op))(*args), dtype)
 
+    def accumulated(self, reducer: str, x: Tensor, dtype: DataType) -> Tensor:
+        """The terms `x`, as they enter a running total."""
+        return x
+
     def cast(self, x: Tensor, old: DataType, new: DataType) -> Tensor:
         if old is new:
             return _wrapped(x, new)

@@ -19,7 +19,7 @@ from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem, Target
 from fuser_dsl.planning import host, layouts
 from fuser_dsl.planning.registry import Scheduler
-from fuser_dsl.runtime import binaries, workspace
+from fuser_dsl.runtime import contexts, verification, workspace
 from fuser_dsl.runtime.stats import counts
 
 Function = Callable[..., list[torch.Tensor]]  # takes the device, then the program's arguments
@@ -80,15 +80,19 @@ class _Translator:
         self._variables: dict[host.Variable, str] = {}
         self._scope: dict[str, Any] = {
             "allocate": allocate,
+            "bind": contexts.bind,
             "counters": workspace.counters,
             "counts": counts,
             "cuda": torch.cuda,
             "pooled": _pooled_stream,
             "recorders": recorders,
+            "thread": contexts.thread,
         }
 
     def function(self, program: host.HostProgram) -> Function:
         lines = [f"def program(device, {self._names(program.arguments)}):"]
+        if self._has_streams:
+            lines.append("    if not thread.has_context: bind(device)")
         scalars = (host.Let(x, x) for x in program.arguments if isinstance(x, host.Scalar))
         exec(_code("\n".join(lines + self._block([*scalars, *program.body]))), self._scope)
         function: Function = self._scope.pop("program")
@@ -163,7 +167,7 @@ class _Translator:
         record = self._constant(partial(_record, launch.problem, launch.scheduler))
         return [
             f"if recorders: {record}([{self._names(launch.arguments)}])",
-            f"{self._constant(binaries.load(launch.variant.program))}({operands})",
+            f"{self._constant(verification.entry_of(launch))}({operands})",
             "counts.launches += 1",
         ]
 

@@ -1,26 +1,83 @@
-"""The zeroed workspace: the counters by which the blocks of a kernel find out who came last."""
+"""The zeroed workspace: the counters by which the blocks of a kernel find out who came last.
+
+Kernels that may run at once must not share counters. A stream's run in turn, so each stream has one
+workspace. A CUDA graph may be replayed on any stream, so each launch in it has counters of its own.
+Nothing is ever freed, since a graph keeps the address and does not say when it is gone.
+"""
 
 from __future__ import annotations
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 
-_LEAST = 1 << 14
+from fuser_dsl.ir.problem import GPU_CACHE_LINE
 
-# By device and stream, largest last. None is ever freed, since CUDA graphs keep their addresses.
-_workspaces: dict[tuple[int, int], list[torch.Tensor]] = {}
+_LEAST = 1 << 14  # counters in a stream's workspace
+_RESERVE = 1 << 18  # kept ready for graphs, since nothing can be zeroed during a capture
+_UNIT = GPU_CACHE_LINE // 4
+
+
+class _Workspaces:
+    """Those of one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._of_streams: dict[int, torch.Tensor] = {}
+        self._blocks: list[torch.Tensor] = []
+        self._unused = 0  # counters at the start of the last block
+
+    def of_stream(self, stream: int, count: int) -> torch.Tensor:
+        held = self._of_streams.get(stream)
+        if held is None or held.numel() < count or self._unused < _RESERVE // 2:
+            with self._lock:
+                size = max(_LEAST, 2 * count) if held is None or held.numel() < count else 0
+                if self._unused < size + _RESERVE // 2:
+                    self._grow(_rounded_up(size) + _RESERVE)
+                if size:
+                    self._of_streams[stream] = self._take(size)
+            return self._of_streams[stream]
+        return held
+
+    def of_captured_launch(self, count: int) -> torch.Tensor:
+        with self._lock:
+            if 0 < count <= self._unused:
+                return self._take(count)
+        # These belong to the graph, which spends a kernel on zeroing them at each replay.
+        return torch.zeros(count, dtype=torch.int32, device=self._device)
+
+    def _take(self, count: int) -> torch.Tensor:
+        self._unused -= _rounded_up(count)
+        return self._blocks[-1][self._unused : self._unused + count]
+
+    def _grow(self, count: int) -> None:
+        """On a thread of its own, since this one may be allocating from a graph's memory pool."""
+
+        def zeros() -> torch.Tensor:
+            block = torch.zeros(count, dtype=torch.int32, device=self._device)
+            torch.cuda.current_stream(self._device).synchronize()
+            return block
+
+        with ThreadPoolExecutor(1) as thread:
+            self._blocks.append(thread.submit(zeros).result())
+        self._unused = count
+
+
+_by_device: dict[int, _Workspaces] = {}
 
 
 def counters(count: int, device: torch.device) -> torch.Tensor:
     """At least `count` int32 zeros, for a kernel on the current stream that leaves them zero."""
     if device.type != "cuda":
         return torch.zeros(count, dtype=torch.int32, device=device)
-    key = device.index, torch._C._cuda_getCurrentRawStream(device.index)
-    held = _workspaces.get(key)
-    if held and (largest := held[-1]).numel() >= count:
-        return largest
-    if torch.cuda.is_current_stream_capturing():
-        # What is allocated now belongs to the graph, and is not zeroed until that is replayed.
-        return torch.zeros(count, dtype=torch.int32, device=device)
-    grown = torch.zeros(max(_LEAST, 2 * count), dtype=torch.int32, device=device)
-    _workspaces.setdefault(key, []).append(grown)
-    return grown
+    number = device.index
+    workspaces = _by_device.get(number) or _by_device.setdefault(number, _Workspaces(device))
+    stream = torch._C._cuda_getCurrentRawStream(number)
+    if stream and torch.cuda.is_current_stream_capturing():  # the default stream never is
+        return workspaces.of_captured_launch(count)
+    return workspaces.of_stream(stream, count)
+
+
+def _rounded_up(count: int) -> int:
+    return -(-count // _UNIT) * _UNIT

@@ -19,7 +19,7 @@ from fuser_dsl import (
 )
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.planning.arguments import problem_for
-from fuser_dsl.runtime import kernels, workspace
+from fuser_dsl.runtime import kernels
 from fuser_dsl.runtime.executor import recording
 
 
@@ -250,13 +250,3 @@ def test_a_reduction_across_blocks_runs_in_graphs_and_on_many_streams(define):
         graph.replay()
     torch.cuda.synchronize()
     assert {total.item() for total in [captured, *totals]} == {2.0**23}
-
-
-@pytest.mark.gpu
-def test_the_workspace_is_apart_for_each_stream_and_outlives_its_growth():
-    device = torch.device("cuda", 0)
-    address = workspace.counters(4, device).data_ptr()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert workspace.counters(4, device).data_ptr() != address
-    assert not workspace.counters(1 << 20, device).any()
-    assert address in [x.data_ptr() for held in workspace._workspaces.values() for x in held]

@@ -1,0 +1,64 @@
+"""How far rounding alone can move each result, by Monte Carlo arithmetic.
+
+The math is evaluated in float64, with noise wherever its own types would round. Results that the
+noise moves far are ill-conditioned: sums that cancel, or comparisons and casts on an edge.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import inf, nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fuser_dsl.ir import scalar
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.math import Math
+from fuser_dsl.reference.evaluator import evaluate_in
+from fuser_dsl.reference.ops import Arithmetic
+
+_ULPS = 8  # of noise, which is more than any one operation is off by
+# A rounding that a kernel took the other way goes that way in nearly half of the evaluations.
+_EVALUATIONS = 32
+_INEXACT = scalar.FLOAT | {"add", "sub", "mul"}
+_ACCUMULATING = ("sum", "prod", "welford", "online")
+
+
+def perturbed(math: Math, args: Sequence[Any], device: torch.device) -> Iterator[list[Tensor]]:
+    """The outputs under one draw of the noise after another. The user's generators are unused."""
+    arithmetic = _Noisy(True, device, torch.Generator(device).manual_seed(0))
+    return (evaluate_in(arithmetic, math, args) for _ in range(_EVALUATIONS))
+
+
+@dataclass(frozen=True)
+class _Noisy(Arithmetic):
+    generator: torch.Generator
+
+    def apply(self, node: Expr, args: Sequence[Tensor]) -> Tensor:
+        x = super().apply(node, args)
+        if node.op not in _INEXACT or not node.dtype.is_float:
+            return x
+        limits = torch.finfo(node.dtype.torch_dtype)
+        # A function may flush a subnormal number to zero.
+        size = x.abs() * (_ULPS * limits.eps) + limits.tiny * (x.abs() < limits.tiny)
+        noisy = x + size * self._noise(x.shape)
+        noisy = torch.where(noisy.abs() > limits.max, noisy * inf, noisy)
+        is_exact = x.to(node.dtype.torch_dtype) == x
+        return torch.where(is_exact & (node.dtype is not DataType.Double) | x.isinf(), x, noisy)
+
+    def accumulated(self, reducer: str, x: Tensor, dtype: DataType) -> Tensor:
+        """Half of the noise has one sign throughout, as the errors of a running total may."""
+        if reducer not in _ACCUMULATING or not dtype.is_float:
+            return x
+        limits = torch.finfo(torch.float64 if dtype is DataType.Double else torch.float32)
+        noisy = x + x.abs() * (_ULPS * limits.eps) * (self._noise(x.shape) + self._noise(()))
+        # Whether terms so large overflow depends on their order.
+        return torch.where(x.isinf(), x, noisy.masked_fill(x.abs() > limits.max / 1024, nan))
+
+    def _noise(self, shape: Sequence[int]) -> Tensor:
+        noise = torch.empty(shape, dtype=torch.float64, device=self.device)
+        return noise.uniform_(-1, 1, generator=self.generator)
