@@ -93,11 +93,11 @@ class Expressions:
     def type(self, dtype: DataType) -> str:
         if dtype is DataType.Index:
             return self.index_dtype
-        return "uint16" if dtype.is_half else dtype.value
+        return (dtype.bits if dtype.is_narrow else dtype).value
 
     def constant(self, value: float, dtype: DataType) -> Tir:
-        if dtype.is_half:
-            value = torch.tensor(value, dtype=dtype.torch_dtype).view(torch.uint16).item()
+        if dtype.is_narrow:
+            value = torch.tensor(value, dtype=dtype.torch_dtype).view(dtype.bits.torch_dtype).item()
         return number(value, self.type(dtype))
 
     def named(self, x: Tir) -> Tir:
@@ -170,7 +170,7 @@ class Expressions:
         return self._integer(op, dtype, args, lanes)
 
     def _cast(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
-        if source.is_half or dtype.is_half:
+        if source.is_narrow or dtype.is_narrow:
             return self.convert_half(x, source, dtype, lanes)
         if source.is_float and dtype.is_integer:  # other widths then wrap around, as in PyTorch
             x = self.truncated(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import assert_never
 
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
@@ -23,7 +24,7 @@ _DLTENSOR_DATA, _DLTENSOR_BYTE_OFFSET = 1, 8  # fields of tvm_struct_get
 
 
 def stored_type(dtype: DataType) -> str:
-    return "uint16" if dtype.is_half else "uint8" if dtype is DataType.Bool else dtype.value
+    return (dtype.bits if dtype.is_narrow or dtype is DataType.Bool else dtype).value
 
 
 def sequence(lines: Sequence[Tir]) -> Tir:
@@ -49,8 +50,10 @@ class Function:
         """Only the part of its guard that differs between lanes is left."""
         raise NotImplementedError
 
-    def other(self, statement: Statement) -> None:
-        """An allocation, or a statement that only this target has."""
+    def allocate(self, buffer: Buffer) -> None:
+        raise NotImplementedError
+
+    def synchronise(self, statement: nest.Synchronisation) -> None:
         raise NotImplementedError
 
     def build(self) -> Tir:
@@ -134,20 +137,24 @@ class Function:
             self.statement(If(condition, nest.rewritten(tuple(run), drop)))
 
     def statement(self, statement: Statement) -> None:
-        if isinstance(statement, Store):
-            self.store(statement)
-        elif isinstance(statement, If):
-            condition = (
-                number(1, "bool")
-                if statement.condition is TRUE
-                else self.scalar(statement.condition)
-            )
-            otherwise = self.nested(statement.otherwise) if statement.otherwise else None
-            self.lines.append(tirx.IfThenElse(condition, self.nested(statement.body), otherwise))
-        elif isinstance(statement, For):
-            self.loop(statement)
-        else:
-            self.other(statement)
+        match statement:
+            case Store():
+                self.store(statement)
+            case If():
+                self.branch(statement)
+            case For():
+                self.loop(statement)
+            case nest.Allocate(buffer):
+                self.allocate(buffer)
+            case nest.Barrier() | nest.Commit() | nest.Wait() | nest.LastBlock():
+                self.synchronise(statement)
+            case _:
+                assert_never(statement)
+
+    def branch(self, branch: If) -> None:
+        condition = number(1, "bool") if branch.condition is TRUE else self.scalar(branch.condition)
+        otherwise = self.nested(branch.otherwise) if branch.otherwise else None
+        self.lines.append(tirx.IfThenElse(condition, self.nested(branch.body), otherwise))
 
     def loop(self, loop: For) -> None:
         count = self.scalar(index.sub(loop.stop, loop.start))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -41,12 +42,26 @@ class DataType(Enum):
     __hash__ = object.__hash__  # Enum's own hash runs Python code, and every node hashes a type
 
     @cached_property
+    def format(self) -> FloatFormat:
+        return FLOATS[self]
+
+    @cached_property
     def is_float(self) -> bool:
-        return self.value in ("float16", "bfloat16", "float32", "float64")
+        return self in FLOATS
+
+    @cached_property
+    def is_narrow(self) -> bool:
+        """Whether it is a float that is only stored, as its bits. Arithmetic is in float32."""
+        return self.is_float and self.itemsize < 4
 
     @cached_property
     def is_half(self) -> bool:
-        return self.value in ("float16", "bfloat16")
+        return self.is_float and self.itemsize == 2
+
+    @cached_property
+    def bits(self) -> DataType:
+        """The unsigned type of the same width."""
+        return DataType(f"uint{8 * self.itemsize}")
 
     @cached_property
     def is_integer(self) -> bool:
@@ -83,3 +98,18 @@ class DataType(Enum):
     def from_torch(dtype: torch.dtype) -> DataType:
         """The type that matches `dtype`; `ValueError` if there is none."""
         return DataType(str(dtype).removeprefix("torch."))
+
+
+class FloatFormat(NamedTuple):
+    precision: int  # the bits of the significand, with the implicit one
+    tolerance: float  # the error that a check allows, as a share of a value plus a typical one
+
+
+# All that the compiler knows of a floating-point type, besides how each target converts it.
+FLOATS = {
+    DataType.BFloat16: FloatFormat(8, 1.6e-2),
+    DataType.Half: FloatFormat(11, 2e-3),
+    DataType.Float: FloatFormat(24, 3e-5),
+    DataType.Double: FloatFormat(53, 1e-10),
+}
+SUPPORTED = tuple(x for x in DataType if x.is_supported and x is not DataType.Index)

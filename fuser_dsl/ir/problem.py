@@ -11,6 +11,7 @@ from math import prod
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.platforms import PLATFORMS, Platform
 from fuser_dsl.ir.rewrite import Rewriter
 
 MAX_ALIGNMENT = 16  # bytes: the widest access that needs any
@@ -30,6 +31,10 @@ class Target:
     near_bytes: int  # the most shared memory that a block may have; a core's L1 data cache
     cache_bytes: int  # the GPU's L2 cache; a core's L2 cache
     outer_cache_bytes: int = 0  # the CPU's last level
+
+    @property
+    def platform(self) -> Platform:
+        return PLATFORMS[self.kind]
 
     @property
     def is_cuda(self) -> bool:

@@ -74,7 +74,7 @@ def apply(op: str, *operands: Expr | float) -> Expr:
     args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
     assert op in ELEMENTWISE, op
     assert all(arg.dtype is dtype for arg in args), (op, [arg.dtype for arg in args])
-    assert not dtype.is_half and dtype is not DataType.Index, (op, dtype)
+    assert not dtype.is_narrow and dtype is not DataType.Index, (op, dtype)
     return Expr(op, DataType.Bool if op in COMPARISONS else dtype, args)
 
 
@@ -90,7 +90,7 @@ def cast(x: Expr, dtype: DataType) -> Expr:
     assert dtype is not DataType.Index, "data becomes an index through index.clamped"
     if x.dtype is dtype:
         return x
-    if (x.dtype.is_half or dtype.is_half) and DataType.Float not in (x.dtype, dtype):
+    if (x.dtype.is_narrow or dtype.is_narrow) and DataType.Float not in (x.dtype, dtype):
         return cast(cast(x, DataType.Float), dtype)
     if x.op == "const" and (dtype.is_float or not x.dtype.is_float):
         return const(x.value, dtype)

@@ -104,7 +104,7 @@ class Kernel:
     @cached_property
     def code(self) -> str:
         """CUDA, or assembly for the CPU."""
-        language = "cuda" if self._problem.target.is_cuda else "gas"
+        language = self._problem.target.platform.language
         return code(compiler.source(self._launch.variant.program), language)
 
     @cached_property

@@ -9,9 +9,10 @@ from fuser_dsl.lowering import limits, report
 from fuser_dsl.lowering.barriers import with_barriers
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.emit import Emitter
+from fuser_dsl.lowering.grids import cut_grid_reductions
 from fuser_dsl.lowering.guards import unguard_full_tiles
 from fuser_dsl.lowering.nest import Launch, Program
-from fuser_dsl.lowering.phases import Phases, cut_grid_reductions
+from fuser_dsl.lowering.phases import Phases
 from fuser_dsl.lowering.storage import Allocator
 from fuser_dsl.lowering.vectors import widen
 from fuser_dsl.lowering.windows import narrowed

@@ -7,9 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
+from typing import assert_never
 
-from fuser_dsl.ir.expr import find
-from fuser_dsl.lowering.nest import Barrier, Body, Buffer, For, LastBlock, Statement, Store, walk
+from fuser_dsl.lowering import nest
+from fuser_dsl.lowering.nest import (
+    Allocate,
+    Barrier,
+    Body,
+    Buffer,
+    Commit,
+    For,
+    If,
+    LastBlock,
+    Statement,
+    Store,
+    Wait,
+)
 
 
 @dataclass(frozen=True)
@@ -26,11 +39,10 @@ class _Accesses:
 
 def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
     def accesses(statements: Iterable[Statement]) -> _Accesses:
-        stores = [statement for statement in walk(statements) if isinstance(statement, Store)]
-        loads = find("load", *(value for store in stores for value in store.values))
+        body = tuple(statements)
         return _Accesses(
-            frozenset(load.value.buffer for load in loads) & exchanged,
-            frozenset(buffer for store in stores for buffer in store.buffers) & exchanged,
+            frozenset(load.value.buffer for load in nest.loads(body)) & exchanged,
+            frozenset(buffer for s in nest.stores(body) for buffer in s.buffers) & exchanged,
         )
 
     def place(body: Body, pending: _Accesses) -> tuple[Body, _Accesses]:
@@ -42,16 +54,23 @@ def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
                 if pending.conflicts_with(own):
                     result.append(Barrier())
                     pending = _Accesses()
-            if isinstance(statement, Store):
-                pending |= own
-            elif isinstance(statement, For):
-                inner, left = place(statement.body, pending)
-                inner, left = place(inner, pending | left)  # what one turn leaves to the next
-                statement, pending = replace(statement, body=inner), pending | left
-            elif isinstance(statement, LastBlock):
-                statement = replace(statement, body=place(statement.body, _Accesses())[0])
-            elif isinstance(statement, Barrier):
-                pending = _Accesses()
+            match statement:
+                case Store():
+                    pending |= own
+                case For():
+                    inner, left = place(statement.body, pending)
+                    inner, left = place(inner, pending | left)  # what one turn leaves to the next
+                    statement, pending = replace(statement, body=inner), pending | left
+                case LastBlock():
+                    statement = replace(statement, body=place(statement.body, _Accesses())[0])
+                case Barrier():
+                    pending = _Accesses()
+                case If():
+                    raise AssertionError("guards become branches only after barriers are placed")
+                case Allocate() | Commit() | Wait():
+                    pass
+                case _:
+                    assert_never(statement)
             result.append(statement)
         return tuple(result), pending
 

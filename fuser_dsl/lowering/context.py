@@ -13,7 +13,7 @@ from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, ParallelType, Schedule
+from fuser_dsl.ir.schedule import Loop, ParallelType, Schedule
 
 
 class Context:
@@ -22,8 +22,8 @@ class Context:
         self.schedule, self.problem, self.target = schedule, problem, problem.target
         self.math = computed(schedule)
         self.size = Rewriter(problem.compiled_sizes)
-        # The bindings that stand for hardware. The others are loops that one thread runs.
-        self.hardware: tuple[ParallelType, ...] = GRID + BLOCK if self.target.is_cuda else GRID
+        self.platform = self.target.platform
+        self.hardware = self.platform.hardware
         live = self.math.upstream(self.math.output_stages)
         self.stages = {n: s for n, s in self.math.stages.items() if n in live and not s.is_input}
 

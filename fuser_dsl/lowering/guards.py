@@ -14,7 +14,7 @@ from fuser_dsl.ir.expr import FALSE, TRUE, Expr, find, postorder
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.lowering import nest
-from fuser_dsl.lowering.nest import Allocate, Barrier, Body, For, If, Statement, Store
+from fuser_dsl.lowering.nest import Allocate, Body, For, If, Statement, Store
 
 RAGGED_DEPTH = 2  # how many ragged parts may nest and still be cut again; it bounds the code's size
 
@@ -37,7 +37,7 @@ def _cut(body: Body, threads: Set[Expr], budget: int) -> Body:
 
 
 def _inequalities(body: Body) -> list[Expr]:
-    held = [x for s in nest.walk(body) if isinstance(s, Store) for x in nest.expressions(s)]
+    held = [x for s in nest.stores(body) for x in nest.expressions(s)]
     return find("negative", *held)
 
 
@@ -111,10 +111,7 @@ def _unswitch(loop: For, threads: Set[Expr], budget: int) -> Body:
 
 def _is_collective(body: Body) -> bool:
     """Whether all threads must run `body` together."""
-    statements = list(nest.walk(body))
-    values = [value for s in statements if isinstance(s, Store) for value in s.values]
-    together = (Barrier, nest.Commit, nest.Wait)
-    return any(isinstance(s, together) for s in statements) or bool(find("shuffle", *values))
+    return any(map(nest.is_collective, nest.walk(body)))
 
 
 def _tidy(body: Iterable[Statement], threads: Set[Expr]) -> Body:

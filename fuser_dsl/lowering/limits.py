@@ -19,8 +19,6 @@ MAX_UNROLLED = 4096  # copies of one statement, its lanes included
 MAX_THREADS = 1024
 MAX_THREADS_Z = 64
 MAX_BLOCKS = 2**31 - 1
-MAX_LOCAL_BYTES = 64 * 1024  # for one CUDA thread
-MAX_CPU_BYTES = 2**28  # for one private buffer
 
 _UNROLLED = (ParallelType.unroll, ParallelType.vectorize)
 
@@ -29,7 +27,8 @@ def check_loops(context: Context) -> None:
     for number, stage in context.stages.items():
         copies = 1
         for loop in context.loops(number):
-            if loop.kind not in _UNROLLED and not (context.target.is_cuda and loop.kind in BLOCK):
+            is_thread = context.platform.has_threads and loop.kind in BLOCK
+            if loop.kind not in _UNROLLED and not is_thread:
                 continue
             extent = index.constant(context.extent(loop.axis))
             where = f"Loop {loop.name!r} of {stage.name} is bound to {loop.kind.name}"
@@ -53,12 +52,13 @@ def check_loops(context: Context) -> None:
 def check_launch(launch: Launch, target: Target) -> None:
     if index.bounds(launch.block_count)[1] > MAX_BLOCKS:
         raise ScheduleError(f"The grid has more than {MAX_BLOCKS} blocks. Give each more to do.")
-    if not target.is_cuda:
+    most_local = target.platform.most_local_bytes
+    if not target.platform.has_static_storage:
         for buffer in allocated(launch, MemoryType.local) + allocated(launch, MemoryType.shared):
-            if (size := index.bounds(buffer.size)[1] * buffer.dtype.itemsize) > MAX_CPU_BYTES:
+            if (size := index.bounds(buffer.size)[1] * buffer.dtype.itemsize) > most_local:
                 raise ScheduleError(
                     f"{buffer.name} would take {size} bytes in each thread, and the limit is "
-                    f"{MAX_CPU_BYTES}. Use smaller tiles, or compute it further in."
+                    f"{most_local}. Use smaller tiles, or compute it further in."
                 )
         return
     if launch.thread_count > MAX_THREADS:
@@ -69,7 +69,7 @@ def check_launch(launch: Launch, target: Target) -> None:
         )
     for memory, limit in (
         (MemoryType.shared, target.near_bytes),
-        (MemoryType.local, MAX_LOCAL_BYTES),
+        (MemoryType.local, most_local),
     ):
         buffers = allocated(launch, memory)
         for buffer in buffers:

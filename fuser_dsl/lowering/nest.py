@@ -19,7 +19,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
@@ -140,7 +140,8 @@ class LastBlock:
     body: Body
 
 
-Statement = Store | For | If | Allocate | Barrier | Commit | Wait | LastBlock
+Synchronisation = Barrier | Commit | Wait | LastBlock  # only where blocks have threads
+Statement = Store | For | If | Allocate | Synchronisation
 Body = tuple[Statement, ...]
 
 
@@ -208,25 +209,52 @@ class Program:
             parts.append("launch")
             for statement in walk(launch.body):
                 held += expressions(statement)
-                shape = [len(body) for body in bodies(statement)]
-                plain = [v for v in vars(statement).values() if isinstance(v, int | ParallelType)]
-                parts.append((type(statement).__name__, shape, plain, written(statement)))
+                parts.append((_attributes(statement), list(map(len, bodies(statement)))))
         return hashlib.sha256(f"{parts}{spell(held)}".encode()).hexdigest()
 
 
+# Each function below names every kind of statement, so that the type checker finds a new one.
+
+
+def _attributes(statement: Statement) -> Statement:
+    """All that `statement` says besides its expressions and the statements inside it."""
+    (bare,) = rewritten((with_bodies(statement, lambda _: ()),), lambda _: TRUE)
+    return bare
+
+
 def bodies(statement: Statement) -> tuple[Body, ...]:
-    if isinstance(statement, If):
-        return statement.body, statement.otherwise
-    return (statement.body,) if isinstance(statement, For | LastBlock) else ()
+    match statement:
+        case If():
+            return statement.body, statement.otherwise
+        case For() | LastBlock():
+            return (statement.body,)
+        case Store() | Allocate() | Barrier() | Commit() | Wait():
+            return ()
+    assert_never(statement)
 
 
 def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Statement:
     """`statement` with `change` applied to each body directly inside it."""
-    if isinstance(statement, If):
-        return If(statement.condition, change(statement.body), change(statement.otherwise))
-    if isinstance(statement, For | LastBlock):
-        return replace(statement, body=change(statement.body))
-    return statement
+    match statement:
+        case If():
+            return If(statement.condition, change(statement.body), change(statement.otherwise))
+        case For() | LastBlock():
+            return replace(statement, body=change(statement.body))
+        case Store() | Allocate() | Barrier() | Commit() | Wait():
+            return statement
+    assert_never(statement)
+
+
+def is_collective(statement: Statement) -> bool:
+    """Whether the threads of a block, or of a warp, must all reach `statement` together."""
+    match statement:
+        case Store():
+            return bool(find("shuffle", *statement.values))
+        case Barrier() | Commit() | Wait() | LastBlock():
+            return True
+        case For() | If() | Allocate():
+            return False
+    assert_never(statement)
 
 
 def walk(body: Iterable[Statement]) -> Iterator[Statement]:
@@ -235,13 +263,6 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
         yield statement
         for inner in bodies(statement):
             yield from walk(inner)
-
-
-def written(statement: Statement) -> tuple[Buffer, ...]:
-    """The buffers that `statement` itself stores to or allocates."""
-    if isinstance(statement, Allocate):
-        return (statement.buffer,)
-    return statement.buffers if isinstance(statement, Store) else ()
 
 
 def expressions(statement: Statement) -> tuple[Expr, ...]:
@@ -255,7 +276,18 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return (statement.condition,)
         case LastBlock():
             return statement.counter, statement.count
-    return ()
+        case Allocate() | Barrier() | Commit() | Wait():
+            return ()
+    assert_never(statement)
+
+
+def loads(body: Iterable[Statement]) -> list[Expr]:
+    """Every load in `body`, at any depth."""
+    return find("load", *(x for statement in walk(body) for x in expressions(statement)))
+
+
+def stores(body: Iterable[Statement]) -> list[Store]:
+    return [statement for statement in walk(body) if isinstance(statement, Store)]
 
 
 def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
@@ -272,6 +304,10 @@ def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
                 s = replace(s, condition=rewrite(s.condition))
             case LastBlock():
                 s = replace(s, counter=rewrite(s.counter), count=rewrite(s.count))
+            case Allocate() | Barrier() | Commit() | Wait():
+                pass
+            case _:
+                assert_never(s)
         return with_bodies(s, lambda inner: rewritten(inner, rewrite))
 
     return tuple(map(one, body))

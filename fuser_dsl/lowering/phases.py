@@ -9,58 +9,19 @@ at index 0.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from math import inf
 
 from fuser_dsl.analysis.axis_maps import same_loop
 from fuser_dsl.errors import ScheduleError
-from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.problem import Target
-from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, MemoryType, ParallelType, Schedule
+from fuser_dsl.ir import index
+from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.footprint import elements, footprint
-from fuser_dsl.primitives.editing import next_number
-from fuser_dsl.primitives.reductions import factor
 
 Kinds = frozenset[ParallelType]
 
-# Unless told otherwise, storage larger than these goes to global memory.
-CUDA_LOCAL_BYTES = 2048
-CPU_LOCAL_BYTES = 16 * 2**20
-UNSCHEDULED_ELEMENTS = 64
-
-UNROLLED_TURNS = 8
-
-
-def cut_grid_reductions(schedule: Schedule, target: Target) -> Schedule:
-    """Rfactors each reduction across blocks, so that blocks write partial results."""
-    partials = {}
-    for stage, placement in list(schedule.placements.items()):
-        loops = placement.loops
-        reducing = [d for d, loop in enumerate(loops) if schedule.math.reduces(stage, loop.axis)]
-        within = [d for d in reducing if loops[d].kind not in GRID]
-        if len(within) == len(reducing):
-            continue
-        partials[stage] = next_number(schedule)
-        schedule = factor(schedule, stage, within)
-        rest = list(schedule.placements[stage].loops)
-        across = [d for d, loop in enumerate(rest) if schedule.math.reduces(stage, loop.axis)]
-        for depth in across:
-            rest[depth] = replace(rest[depth], kind=ParallelType.serial)
-        threads = next((loops[d] for d in within if loops[d].kind in BLOCK), None)
-        if target.is_cuda and threads:
-            rest[across[-1] : across[-1] + 1] = _shared_out(rest[across[-1]], threads)
-        schedule = schedule.placed(stage, loops=tuple(rest))
-    groups = [tuple(map(partials.__getitem__, g)) for g in schedule.groups if g[0] in partials]
-    return replace(schedule, groups=(*schedule.groups, *groups))
-
-
-def _shared_out(loop: Loop, threads: Loop) -> tuple[Loop, Loop]:
-    """The threads that reduced within a block also take turns at the blocks' partial results."""
-    turns = index.ceildiv(loop.extent, threads.extent)
-    outer, inner = axes.split(loop.axis, turns, threads.extent)
-    few = index.constant(turns) in range(UNROLLED_TURNS + 1)
-    kind = ParallelType.unroll if few else ParallelType.serial
-    return Loop(outer, loop.name, kind), replace(threads, axis=inner)
+UNSCHEDULED_ELEMENTS = 64  # a larger tensor with no schedule goes to global memory
 
 
 @dataclass(frozen=True)
@@ -153,13 +114,11 @@ class Phases:
         if alone and not any(loop.kind in GRID + BLOCK for loop in placement.loops):
             fits = count is not None and count <= UNSCHEDULED_ELEMENTS
         else:
-            room = (
-                context.target.near_bytes // 2 if memory is MemoryType.shared else CUDA_LOCAL_BYTES
-            )
-            each = sum(dtype.itemsize for dtype in context.stages[stage].dtypes)
-            fits = count is not None and count * each <= room
-            if not context.target.is_cuda:
-                fits = index.bounds(size)[1] * each <= CPU_LOCAL_BYTES
+            room, most = context.platform.roomy_local_bytes, index.bounds(size)[1]
+            if context.platform.has_static_storage:
+                room = context.target.near_bytes // 2 if memory is MemoryType.shared else room
+                most = inf if count is None else count
+            fits = most * sum(dtype.itemsize for dtype in context.stages[stage].dtypes) <= room
         return memory if fits else MemoryType.global_
 
     def _require(self, stage: int, memory: MemoryType, reason: str) -> None:
@@ -206,4 +165,4 @@ class Phases:
             after <= set(self._context.partitioned(p)) and after.isdisjoint(self._scattered[p, c])
             for p, c in edges
         )
-        return self._context.target.is_cuda and after < before and aligned
+        return self._context.platform.has_last_block and after < before and aligned

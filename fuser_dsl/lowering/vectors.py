@@ -25,7 +25,7 @@ def widen(body: Body, target: Target) -> Body:
         return either(statement)
 
     def either(store: Store) -> Statement:
-        ragged = target.is_cuda and nest.varies_by_lane(store.guard)
+        ragged = not target.platform.has_vector_registers and nest.varies_by_lane(store.guard)
         return _whole_or_ragged(store, target) if ragged else _widened(store, target)
 
     return tuple(map(one, body))
@@ -56,7 +56,7 @@ def _away_from_edges(store: Store) -> tuple[Expr, Store] | None:
 
 
 def _whole_or_ragged(store: Store, target: Target) -> Statement:
-    """CUDA has no masked accesses: a vector is wide only if all its lanes are."""
+    """Without masked accesses, a vector is wide only if all its lanes are."""
     lane = nest.lane(store.lanes)
     each = [c for part in index.conjuncts(store.guard) for c in _in_every_lane(part, lane)]
     wide = _widened(replace(store, guard=TRUE), target)
@@ -85,13 +85,13 @@ def _can_stream(store: Store, width: int) -> bool:
 
 
 def _widened(store: Store, target: Target) -> Store:
-    lane = nest.lane(store.lanes)
+    lane, platform = nest.lane(store.lanes), target.platform
 
     def width(buffer: Buffer, offset: Expr) -> int:
         base, step = nest.steady(offset, lane)
         if base is None or step != 1:
             return 1
-        if not target.is_cuda:
+        if platform.has_vector_registers:
             return store.lanes
         if buffer.memory is MemoryType.local and buffer.dtype.itemsize >= 4:
             return 1  # registers gain only by keeping narrow elements packed
@@ -99,16 +99,15 @@ def _widened(store: Store, target: Target) -> Store:
         return gcd(store.lanes, max(1, aligned), index.alignment(base))
 
     def widened(x: Expr) -> Expr:
-        if x.op != "load" or (target.is_cuda and nest.varies_by_lane(x.args[0])):
+        if x.op != "load" or (not platform.has_vector_registers and nest.varies_by_lane(x.args[0])):
             return x
         condition, offset = x.args
         return nest.load(x.value.buffer, offset, condition, width(x.value.buffer, offset))
 
     values = Rewriter(rule=widened).each(store.values) if store.lanes > 1 else store.values
     own = min(width(buffer, store.offset) for buffer in store.buffers)
-    store = replace(
-        store, streaming=store.streaming and not target.is_cuda and _can_stream(store, own)
-    )
+    streaming = store.streaming and platform.has_streaming_stores and _can_stream(store, own)
+    store = replace(store, streaming=streaming)
     if not store.asynchronous:
         return replace(store, values=values, width=own)
     # An asynchronous copy reads and writes with one width, and only some widths exist.

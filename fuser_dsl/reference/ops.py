@@ -126,7 +126,7 @@ class Arithmetic:
             return _wrapped(x, new)
         if old is DataType.UInt64 and new.is_float:
             x = x.view(torch.uint64)
-        return self.working((x.float() if new.is_half else x).to(new.torch_dtype), new)
+        return self.working((x.float() if new.is_narrow else x).to(new.torch_dtype), new)
 
 
 def _wrapped(x: Tensor, dtype: DataType) -> Tensor:

@@ -18,7 +18,7 @@ from fuser_dsl.ir.problem import CPU_CACHE_LINE
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
-from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, Launch, Program, Statement, Store
+from fuser_dsl.lowering.nest import Body, Buffer, For, Launch, Program, Store
 
 STACK_BYTES = 128 * 1024  # for one buffer; a larger one goes on the heap
 
@@ -266,9 +266,7 @@ class CpuFunction(Function):
         for turn in turns:
             self.body(nest.rewritten(loop.body, Rewriter(turn)))
 
-    def other(self, statement: Statement) -> None:
-        assert isinstance(statement, Allocate)
-        buffer = statement.buffer
+    def allocate(self, buffer: Buffer) -> None:
         if index.bounds(buffer.size)[1] * buffer.dtype.itemsize <= STACK_BYTES:
             declared = self.declare(buffer, "local", CPU_CACHE_LINE)
             self.lines.append(tirx.AllocBuffer(declared, annotations=_ON_THE_STACK))

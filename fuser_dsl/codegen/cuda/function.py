@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from functools import reduce
+from typing import assert_never
 
 from tvm import tirx
 from tvm.ir import Range
@@ -14,12 +15,12 @@ from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, n
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr, find
+from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, WARP
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import limits, nest
-from fuser_dsl.lowering.nest import Buffer, If, Launch, Statement, Store
+from fuser_dsl.lowering.nest import Buffer, If, Launch, Store
 
 MAX_GRID_YZ = 65535
 _C_NAMES = {"abs": "fabs", "round": "rint"}
@@ -186,9 +187,8 @@ def _in_lane(lane: Expr, place: int) -> Rewriter:
 
 def _read_back(launch: Launch) -> list[Buffer]:
     """The global buffers that the launch both writes and reads."""
-    stores = [statement for statement in nest.walk(launch.body) if isinstance(statement, Store)]
-    read = {load.value.buffer for load in find("load", *(x for s in stores for x in s.values))}
-    written = {buffer for store in stores for buffer in store.buffers}
+    read = {load.value.buffer for load in nest.loads(launch.body)}
+    written = {buffer for store in nest.stores(launch.body) for buffer in store.buffers}
     both = (buffer for buffer in read & written if buffer.memory is MemoryType.global_)
     return sorted(both, key=lambda buffer: buffer.number)
 
@@ -240,7 +240,7 @@ class CudaFunction(Function):
         self.lines.append(kernel)
 
     def _declare_shared(self, launch: Launch) -> int:
-        """Carves the shared buffers out of one dynamic allocation, and returns its size."""
+        """Places the shared buffers in one dynamic allocation, and returns its size."""
         buffers = limits.allocated(launch, MemoryType.shared)
         total = sum(map(limits.padded_bytes, buffers))
         if total:
@@ -261,10 +261,12 @@ class CudaFunction(Function):
                 start += limits.padded_bytes(buffer)
         return total
 
-    def other(self, statement: Statement) -> None:
+    def allocate(self, buffer: Buffer) -> None:
+        if buffer.memory is MemoryType.local:  # the launch has declared the shared ones
+            self.lines.append(tirx.AllocBuffer(self.declare(buffer, "local")))
+
+    def synchronise(self, statement: nest.Synchronisation) -> None:
         match statement:
-            case nest.Allocate(buffer) if buffer.memory is MemoryType.local:
-                self.lines.append(tirx.AllocBuffer(self.declare(buffer, "local")))
             case nest.Barrier():
                 self.lines.append(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
             case nest.Commit():
@@ -281,6 +283,8 @@ class CudaFunction(Function):
                 self.lines.append(
                     tirx.IfThenElse(tirx.NE(last, number(0, "int32")), self.nested(body), None)
                 )
+            case _:
+                assert_never(statement)
 
     def store(self, store: Store) -> None:
         views = [_in_lane(nest.lane(store.lanes), place) for place in range(store.lanes)]

@@ -45,7 +45,7 @@ def _causal(query: TensorView, key: TensorView, is_causal: Number) -> TensorView
 
 
 def _scores(query: TensorView, key: TensorView, scale: Number | None) -> TensorView:
-    wide = DataType.Float if query.dtype().is_half else query.dtype()
+    wide = DataType.Float if query.dtype().is_narrow else query.dtype()
     product = matmul(elementwise.cast(query, wide), transpose(elementwise.cast(key, wide)))
     return elementwise.mul(product, _scale(query, scale))
 

@@ -14,7 +14,7 @@ import torch
 
 from fuser_dsl.errors import DefinitionError
 from fuser_dsl.ir import axes, index, scalar
-from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.dtypes import FLOATS, DataType
 from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.rewrite import substitute
@@ -193,7 +193,7 @@ def as_dtype(dtype: object) -> DataType:
     if not (isinstance(dtype, DataType) and dtype.is_supported):
         raise DefinitionError(
             f"{getattr(dtype, 'name', dtype)} is not supported. "
-            f"The types are float16, bfloat16, float32, float64, the integers and bool."
+            f"The types are {', '.join(x.value for x in FLOATS)}, the integers and bool."
         )
     return DataType.Int if dtype is DataType.Index else dtype
 

@@ -87,7 +87,7 @@ def mapped(name: str, given: Sequence[object], formula: Formula, typing: Typing)
     working = typing.working(common)
     if only_numbers and working.is_float and not common.is_float:
         working = DataType.Double
-    held = common if typing.keeps_halves and common.is_half else working
+    held = common if typing.keeps_halves and common.is_narrow else working
 
     def element(*values: Expr) -> Expr:
         result = formula(*(scalar.cast(scalar.cast(x, held), working) for x in values))

@@ -43,7 +43,7 @@ def _wider(a: DataType, b: DataType) -> DataType:
 
 def widened(dtype: DataType) -> DataType:
     """The type in which arithmetic on `dtype` is done."""
-    return DataType.Float if dtype.is_half else dtype
+    return DataType.Float if dtype.is_narrow else dtype
 
 
 def floating(dtype: DataType) -> DataType:

@@ -23,7 +23,6 @@ from fuser_dsl.language.tensor import TensorView
 Seed = Size | TensorView | None
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
-_PRECISION = {DataType.BFloat16: 8, DataType.Half: 11, DataType.Float: 24, DataType.Double: 53}
 
 
 def _halves(x: Expr) -> tuple[Expr, Expr]:
@@ -68,7 +67,7 @@ def _given(x: Seed) -> Expr:
 
 def _fraction(words: Sequence[Expr], dtype: DataType) -> Expr:
     """A number in [0, 1) that `dtype` holds exactly."""
-    bits, top = _PRECISION[dtype], words[0]
+    bits, top = dtype.format.precision, words[0]
     if bits > 32:
         top = apply("or", apply("shl", _unsigned(words[1]), 32), _unsigned(top))
     whole = apply("and", apply("shr", top, 8 * top.dtype.itemsize - bits), (1 << bits) - 1)
