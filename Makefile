@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: notebook notebooks docs demo test chromium lint format
+.PHONY: notebook notebooks docs demo test test-gpu chromium lint format
 
 # Tunes a layer norm, on the GPU if there is one. A second run answers from the cache.
 demo: .venv/.installed
@@ -10,6 +10,13 @@ demo: .venv/.installed
 # Idle OpenMP threads must sleep, or the two workers take turns spinning.
 test: .venv/.installed-dev $(if $(CI),chromium)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
+
+# The GPU tests, then random fusions of up to 1e8 elements. FUZZ takes the fuzzer's options.
+FUZZ ?= --accepted 2000 --processes 8
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "There is no CUDA device."'
+	$(BIN)/pytest -m gpu -n 4 --dist worksteal
+	$(BIN)/python tests/fuzz.py cuda --mode large $(FUZZ)
 
 # The browser test is skipped without it, except in CI.
 chromium:

@@ -26,7 +26,7 @@ def compiled(
     of NaN or other junk, so that an element left unwritten shows.
     """
     program, target = Planner(problem, schedule).program(), problem.target
-    function = function_of(program, target, partial(_poisoned, target) if poison else None)
+    function = function_of(program, target, partial(poisoned, target) if poison else None)
 
     def run(args: Arguments) -> list[torch.Tensor]:
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
@@ -41,7 +41,8 @@ def precompile(schedule: Schedule, problem: Problem) -> None:
     binaries.library(lowering.lower(schedule, problem))
 
 
-def _poisoned(target: Target, *described: Any) -> torch.Tensor:
+def poisoned(target: Target, *described: Any) -> torch.Tensor:
+    """A new tensor that is full of NaN or other junk."""
     tensor = allocator(target)(*described)
     junk = 0xFF if tensor.is_floating_point() else 0x01 if tensor.dtype is torch.bool else 0xA5
     memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())

@@ -97,6 +97,5 @@ def _reproduction(launch: host.Launch, arguments: list[Any]) -> str:
         with suppress(OSError):
             path.unlink()
         return f"Its arguments could not be saved in {path.parent}: {error}"
-    return (
-        f"This script reproduces it, from a copy of your data:\n\n{_SCRIPT.format(path=str(path))}"
-    )
+    script = _SCRIPT.format(path=str(path))
+    return f"This script reproduces it, from a copy of your data:\n\n{script}"

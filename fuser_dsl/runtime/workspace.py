@@ -1,14 +1,14 @@
 """The zeroed workspace: the counters by which the blocks of a kernel find out who came last.
 
-Kernels that may run at once must not share counters. A stream's run in turn, so each stream has one
-workspace. A CUDA graph may be replayed on any stream, so each launch in it has counters of its own.
-Nothing is ever freed, since a graph keeps the address and does not say when it is gone.
+Kernels that may run at once must not share counters. Those of a stream take turns, so each stream
+has one workspace. A CUDA graph may be replayed on any stream, so each launch in it has counters of
+its own. Nothing is freed, since a graph keeps the address and does not say when it is gone.
 """
 
 from __future__ import annotations
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 
@@ -30,14 +30,14 @@ class _Workspaces:
 
     def of_stream(self, stream: int, count: int) -> torch.Tensor:
         held = self._of_streams.get(stream)
-        if held is None or held.numel() < count or self._unused < _RESERVE // 2:
+        if held is None or held.numel() < count:
             with self._lock:
-                size = max(_LEAST, 2 * count) if held is None or held.numel() < count else 0
-                if self._unused < size + _RESERVE // 2:
-                    self._grow(_rounded_up(size) + _RESERVE)
-                if size:
-                    self._of_streams[stream] = self._take(size)
-            return self._of_streams[stream]
+                size = _rounded_up(max(_LEAST, 2 * count))
+                self._replenish(size)
+                held = self._of_streams[stream] = self._take(size)
+        elif self._unused < _RESERVE // 2:
+            with self._lock:
+                self._replenish(0)
         return held
 
     def of_captured_launch(self, count: int) -> torch.Tensor:
@@ -51,17 +51,27 @@ class _Workspaces:
         self._unused -= _rounded_up(count)
         return self._blocks[-1][self._unused : self._unused + count]
 
-    def _grow(self, count: int) -> None:
-        """On a thread of its own, since this one may be allocating from a graph's memory pool."""
+    def _replenish(self, count: int) -> None:
+        """Makes room for `count` counters beside the reserve."""
+        if self._unused < count + _RESERVE // 2:
+            self._blocks.append(_lasting_zeros(count + _RESERVE, self._device))
+            self._unused = count + _RESERVE
 
-        def zeros() -> torch.Tensor:
-            block = torch.zeros(count, dtype=torch.int32, device=self._device)
-            torch.cuda.current_stream(self._device).synchronize()
-            return block
 
-        with ThreadPoolExecutor(1) as thread:
-            self._blocks.append(thread.submit(zeros).result())
-        self._unused = count
+def _lasting_zeros(count: int, device: torch.device) -> torch.Tensor:
+    """Made on another thread, since this one may be allocating from the memory pool of a graph."""
+    zeros: Future[torch.Tensor] = Future()
+
+    def make() -> None:
+        try:
+            block = torch.zeros(count, dtype=torch.int32, device=device)
+            torch.cuda.current_stream(device).synchronize()  # any stream may use them at once
+            zeros.set_result(block)
+        except Exception as error:
+            zeros.set_exception(error)
+
+    threading.Thread(target=make).start()
+    return zeros.result()
 
 
 _by_device: dict[int, _Workspaces] = {}

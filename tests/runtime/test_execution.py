@@ -201,9 +201,7 @@ def test_poison_is_overwritten_by_a_whole_kernel(define):
     math = define(lambda x: x + 1, x)._math()
     run = kernels.compiled(Schedule.initial(math), problem_for(math, [x]), poison=True)
     assert torch.equal(run([x])[0], x + 1)
-    assert (
-        kernels._poisoned(problem_for(math, [x]).target, (3,), (1,), torch.bfloat16).isnan().all()
-    )
+    assert kernels.poisoned(problem_for(math, [x]).target, (3,), (1,), torch.bfloat16).isnan().all()
 
 
 def test_an_executor_that_has_run_can_be_copied(define):

@@ -1,6 +1,7 @@
 """A scheduler that accepts a fusion gets it right, with any params of its space."""
 
 import pytest
+from support.fuzzing import large
 from support.fuzzing.trials import survey
 
 from fuser_dsl.planning import registry
@@ -19,3 +20,17 @@ def test_schedulers_are_right(back_end, seeds):
     counts = survey(seeds, back_end, "schedulers")
     assert counts["accepted"] >= 0.4 * len(seeds)
     assert len(counts.keys() & registry.schedulers().keys()) >= 4
+
+
+@pytest.mark.parametrize(
+    ("back_end", "elements", "seeds"),
+    [
+        ("cpu", (1e3, 1e5), range(6)),
+        pytest.param("cuda", (1e5, 1e7), range(10), marks=pytest.mark.gpu),
+    ],
+    ids=["cpu", "cuda"],
+)
+def test_whole_plans_are_right_at_larger_sizes(back_end, elements, seeds):
+    for seed in seeds:
+        outcome = large.trial(seed, back_end, elements)
+        assert outcome.accepted, outcome.report

@@ -3,6 +3,7 @@
 from math import prod
 
 import torch
+from sympy import divisors
 
 from support.fuzzing.fusions import HALVES, INTEGERS, SIZES, Family
 
@@ -222,7 +223,7 @@ def reshape(d, x):
     start = d.random.randrange(x.rank)
     stop = min(x.rank, start + d.random.choice([1, 2, 2, 3]))
     count = prod(x.shape[start:stop])
-    inner = d.random.choice([n for n in range(1, count + 1) if count % n == 0])
+    inner = d.random.choice(divisors(count))
     pieces = [count] if d.chance(0.4) or x.rank > 3 else [count // inner, inner]
     sizes = [f"{x}.size({dim})" for dim in range(x.rank)]
     ours = ", ".join(map(str, [*sizes[:start], -1, *pieces[1:], *sizes[stop:]]))

@@ -106,7 +106,7 @@ def trial(seed, back_end, mode="hand", shrink=lambda kind: True):
             return outcome
         _verify(case, names, back_end, program)
     except Exception as error:
-        case, outcome.kind = replace(case, steps=tuple(steps)), _kind(error)
+        case, outcome.kind = replace(case, steps=tuple(steps)), kind_of(error)
         if shrink(outcome.kind):
             case, error = _shrunk(case, back_end, error)
         frames = traceback.format_exception(error, limit=-3, chain=False)
@@ -286,7 +286,7 @@ def _verify(case, names, back_end, program):
     assert loop_nest(fresh["fd"]._history.schedule) == text, "schedule_source does not replay"
 
 
-def _kind(error):
+def kind_of(error):
     frame = traceback.extract_tb(error.__traceback__)[-1]
     particulars = r"\S*\d\S*|buffer \S+|(thread|element|block) \S+|[^a-zA-Z ]|\bof\b"
     words = re.sub(particulars, "", str(error).split("\n")[0]).split()
@@ -307,11 +307,11 @@ def _failure(case, back_end):
 
 
 def _shrunk(case, back_end, error):
-    kind, shrinking = _kind(error), True
+    kind, shrinking = kind_of(error), True
     while shrinking:
         shrinking, tried = False, 0
         while smaller := next(iter(_smaller(case)[tried:]), None):
-            if (found := _failure(smaller, back_end)) and _kind(found) == kind:
+            if (found := _failure(smaller, back_end)) and kind_of(found) == kind:
                 case, error, shrinking = smaller, found, True
             else:
                 tried += 1
