@@ -9,7 +9,7 @@ from functools import lru_cache
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import Math, Stage
-from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.rewrite import Rewriter, rebuild
 from fuser_dsl.ir.schedule import Schedule
 
 Site = tuple[int, tuple[Expr, ...]]  # a stage that has loops, and indices in terms of its axes
@@ -41,32 +41,48 @@ def fold(math: Math, inlined: frozenset[int]) -> Math:
     """`math` without the stages in `inlined`, which must not be reductions."""
     if not inlined:
         return math
-    stages: dict[int, Stage] = {}
+    done: dict[Expr, Expr] = {}
+    opened: dict[Expr, Expr] = {}
 
-    def expand(node: Expr) -> Expr:
-        if node.op != "read" or node.value.stage not in inlined:
-            return node
-        condition, *indices = node.args
-        stage = stages[node.value.stage]
-        value: Expr = stage.values[node.value.component]
-        if condition is TRUE and tuple(indices) == stage.axes:
-            return value
+    def expand(value: Expr) -> Expr:
+        """Goes from readers to producers, so that a stage is rewritten once for each place."""
+        pending = [value]
+        while pending:
+            if (node := pending.pop()) in done:
+                continue
+            if node not in opened and node.op == "read" and node.value.stage in inlined:
+                opened[node] = _element(math.stages[node.value.stage], node)
+            parts = (opened[node],) if node in opened else node.args
+            if waiting := [part for part in parts if part not in done]:
+                pending += node, *waiting
+            else:
+                args = tuple(done[part] for part in parts)
+                done[node] = args[0] if node in opened else rebuild(node, args)
+        return done[value]
 
-        # Splits and merges describe an axis of one extent. Of another, they are just arithmetic.
-        given = dict(zip(stage.axes, indices, strict=True))
-        resized = any(
-            axes.is_axis(x) and axes.extent(x) is not axes.extent(r) for r, x in given.items()
-        )
+    stages = {n: stage for n, stage in math.stages.items() if n not in inlined}
+    for number, stage in stages.items():
+        if not inlined.isdisjoint(stage.producers):
+            stages[number] = replace(stage, values=tuple(map(expand, stage.values)))
+    return replace(math, stages=stages)
 
-        def only_where_read(x: Expr) -> Expr:
-            if x.op != "read":
-                return axes.arithmetic(x) if resized else x
-            return scalar.read(x.value, x.dtype, x.args[1:], index.all_of(x.args[0], condition))
 
-        return Rewriter(given, only_where_read)(value)
+def _element(stage: Stage, read: Expr) -> Expr:
+    """What `read` finds in `stage`, in terms of that stage's own producers."""
+    condition, *indices = read.args
+    value: Expr = stage.values[read.value.component]
+    if condition is TRUE and tuple(indices) == stage.axes:
+        return value
 
-    rewrite = Rewriter(rule=expand)
-    for number, stage in math.stages.items():
-        touched = not inlined.isdisjoint(stage.producers)
-        stages[number] = replace(stage, values=rewrite.each(stage.values)) if touched else stage
-    return replace(math, stages={n: stage for n, stage in stages.items() if n not in inlined})
+    # Splits and merges describe an axis of one extent. Of another, they are just arithmetic.
+    given = dict(zip(stage.axes, indices, strict=True))
+    resized = any(
+        axes.is_axis(x) and axes.extent(x) is not axes.extent(r) for r, x in given.items()
+    )
+
+    def only_where_read(x: Expr) -> Expr:
+        if x.op != "read":
+            return axes.arithmetic(x) if resized else x
+        return scalar.read(x.value, x.dtype, x.args[1:], index.all_of(x.args[0], condition))
+
+    return Rewriter(given, only_where_read)(value)
