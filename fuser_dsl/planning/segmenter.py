@@ -1,6 +1,6 @@
 """Cuts a fusion into kernels that schedulers accept, sending few bytes through memory.
 
-The whole graph is tried first. Failing that:
+The whole graph is tried first, or each of its `sections` if it is deep. Failing that:
 
 1. Stages fall into *atoms*, without asking anyone: each joins its readers, if they are all in one
    atom. Cheap stages belong to none, and are made again by whoever reads them.
@@ -29,6 +29,7 @@ from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
 from fuser_dsl.planning.groups import Group, Partition
 from fuser_dsl.planning.host import Cut
 from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.planning.sections import Sections
 from fuser_dsl.planning.segments import Extractor, Segment, between, operands, tensor_name
 
 MAX_OPERANDS = 400  # of one kernel: with its scratch they must fit CUDA's 4 KB of parameters
@@ -58,18 +59,21 @@ class Part(NamedTuple):
 class Segmenter:
     def __init__(self, problem: Problem) -> None:
         self.flow, self.extractor = Dataflow(problem), Extractor(problem)
-        self._math = problem.math
+        self._math, self._sections = problem.math, Sections(self.flow)
         self._verdicts: dict[Group, Verdict] = {}
         self._retractions: dict[tuple[Group, str], str] = {}
         self._stretched: set[Ref] = set()  # tensors whose every element is read many times
 
     def parts(self) -> list[Part]:
         """In an order in which they can run."""
-        if not self.flow.calls and (parts := self._uncut()) is not None:
+        deep = bool(self._sections.reasons)
+        if not self.flow.calls and not deep and (parts := self._uncut()) is not None:
             return parts
         self._views = self.flow.views(relabelling=True)
         self._required = self.flow.required | set(self._views.values())
         self._partition = Partition(self._accepted_atoms(), self._required)
+        if deep:
+            self._merge_connected()
         while self._merge_by_traffic() or self._merge_connected():
             pass
         self._recompute()
@@ -154,7 +158,8 @@ class Segmenter:
             made = [Ref(number, k) for k in range(len(stage.dtypes))]
             apart = number in required or number in anchors or made[0] in self._stretched
             final = stage.reduction or stage.library or stage.op == BOUNDARY
-            if apart or final or len(readers[made[0]]) != 1:
+            sections = {self._sections.of[n] for n in (number, *readers[made[0]])}
+            if apart or final or len(readers[made[0]]) != 1 or len(sections) > 1:
                 head = number
                 outputs[head] = [ref for ref in made if readers[ref] or ref in self._required]
             else:
@@ -181,10 +186,15 @@ class Segmenter:
                 return f"the library call {call.name} must run between them"
             if group.sealed:
                 return f"the view {tensor_name(self._math, min(group.outputs))} lies between them"
+        if len(sections := set(map(self._section, hull))) > 1:
+            return self._sections.reasons[min(sections)]
         if len(hull) - len(groups) > _MAX_BETWEEN:
             return f"{len(hull) - len(groups)} other kernels must run between them"
         refusal = self.verdict(self._partition.union(hull)).refusal
         return refusal and f"no kernel can hold both sides ({refusal})"
+
+    def _section(self, group: Group) -> int:
+        return self._sections.of[max(group.outputs).stage]
 
     def _try(self, groups: Collection[Group]) -> bool:
         if len(groups) < 2 or self._objection(groups, hull := self._partition.hull(groups)):
@@ -230,23 +240,23 @@ class Segmenter:
         return sum(self._try(groups) for groups in list(self._connected()) if groups <= alive) > 0
 
     def _connected(self) -> Iterator[set[Group]]:
-        """Kernels that share tensors, and that have as many sealed groups before them."""
+        """Kernels of one section that share tensors, with as many sealed groups before them."""
         partition = self._partition
         depths: dict[Group, int] = {}
-        touching: defaultdict[tuple[Ref, int], list[Group]] = defaultdict(list)
+        touching: defaultdict[tuple[Ref, int, int], list[Group]] = defaultdict(list)
         for group in partition.in_order(partition.positions):
             before = (depths[producer] + producer.sealed for producer in partition.producers(group))
             depths[group] = max(before, default=0)
             for ref in () if group.sealed else group.outputs | group.reads:
-                touching[ref, depths[group]].append(group)
+                touching[ref, depths[group], self._section(group)].append(group)
         while touching:
-            (_, depth), pending = touching.popitem()
+            (_, depth, section), pending = touching.popitem()
             component = set()
             while pending:
                 if (group := pending.pop()) not in component:
                     component.add(group)
                     for ref in group.outputs | group.reads:
-                        pending += touching.pop((ref, depth), ())
+                        pending += touching.pop((ref, depth, section), ())
             yield component
 
     def _recompute(self) -> None:
@@ -254,7 +264,8 @@ class Segmenter:
         for ref in sorted(self._partition.maker.keys() - self._required - self._stretched):
             maker, readers = self._partition.maker[ref], self._partition.readers(ref)
             room = _MAX_RECOMPUTED - max(repeated[group] for group in readers)
-            if maker.sealed or not (recipe := self._recipe(ref, maker, room)):
+            apart = any(self._section(group) != self._section(maker) for group in readers)
+            if maker.sealed or apart or not (recipe := self._recipe(ref, maker, room)):
                 continue
             sources, stages = recipe
             for old, new in self._without_storing(ref, sources).items():

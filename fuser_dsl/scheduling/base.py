@@ -12,7 +12,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.history import scheduling
-from fuser_dsl.scheduling.structure import Structure, structure_of
+from fuser_dsl.scheduling.structure import REPETITIVE, Structure, structure_of
 
 P = TypeVar("P")
 Space = Mapping[str, Sequence[int | bool | str]]
@@ -38,6 +38,8 @@ class Scheduler(Generic[P]):
         structure = structure_of(math)
         if not structure.stages:
             return "it computes nothing"
+        if structure.reductions and structure.is_repetitive:  # objections look at the skeleton
+            return REPETITIVE
         return self.objection(structure) or structure.irregularity
 
     def objection(self, structure: Structure) -> str | None:

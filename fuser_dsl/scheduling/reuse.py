@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fuser_dsl.analysis import inlining
-from fuser_dsl.ir import index, scalar
-from fuser_dsl.ir.expr import Expr, find, postorder
+from fuser_dsl.analysis.places import are_neighbours
+from fuser_dsl.ir import scalar
+from fuser_dsl.ir.expr import postorder
 from fuser_dsl.ir.math import Math
 
 
@@ -34,7 +35,7 @@ def reused_stages(math: Math) -> list[Reused]:
     def is_stored(number: int, sites: set[inlining.Site]) -> bool:
         places = {indices for _, indices in sites}
         if computes[number] and len(places) > 1 and len(math.stages[number].axes) >= 2:
-            found[number] = len(places), all(_is_shift(x) for indices in places for x in indices)
+            found[number] = len(places), are_neighbours(places)
         return number in found or number in math.output_stages
 
     for number, sites in inlining.sites(math, is_stored).items():
@@ -44,12 +45,3 @@ def reused_stages(math: Math) -> list[Reused]:
         for host in [number] if stored else [host for host, _ in sites]:
             work[host] += own_work + stage.is_input
     return [Reused(n, places, work[n], shift) for n, (places, shift) in reversed(found.items())]
-
-
-def _is_shift(x: Expr) -> bool:
-    """Whether an index follows at most one axis steadily, edges aside."""
-    if x.op in ("least", "greatest"):
-        moving = [arg for arg in x.args if find("root", arg)]
-        return all(map(_is_shift, moving))
-    moving = [atom for atom in index.terms(x) if find("root", atom)]
-    return len(moving) <= 1 and all(a.op in ("root", "least", "greatest") for a in moving)

@@ -7,6 +7,7 @@ stage of the skeleton runs over some of those dimensions, and reads the others a
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from itertools import product
@@ -14,6 +15,7 @@ from itertools import product
 from fuser_dsl.analysis import domains
 from fuser_dsl.analysis.axis_maps import counterparts, same_loop
 from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.places import Place, own_place, reads_at
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.expr import Expr, find, postorder
 from fuser_dsl.ir.math import Math
@@ -27,6 +29,7 @@ from fuser_dsl.primitives.reductions import online_element
 Dimensions = frozenset[Expr]
 
 READS_PER_OP = 16  # inlining may multiply a fusion's reads by this much, as stencils do
+REPETITIVE = "inlining it would compute the same elements too many times"
 
 
 @lru_cache(maxsize=64)
@@ -52,9 +55,27 @@ class Structure:
             inlined = (n for n in elementwise if n not in outputs and n not in stored)
             schedule.compute_inline([tensor(fd, number) for number in inlined])
         self._prepared = fd._history.schedule
-        self.skeleton = computed(self._prepared)
-        self.stages = [n for n, stage in self.skeleton.stages.items() if not stage.is_input]
-        self.reductions = [n for n in self.stages if self.skeleton.stages[n].reduction]
+        stages, placements = self._prepared.math.stages, self._prepared.placements
+        self.stages = [n for n in stages if not stages[n].is_input and not placements[n].inlined]
+        self.reductions = [n for n in self.stages if stages[n].reduction]
+
+    @cached_property
+    def skeleton(self) -> Math:
+        return computed(self._prepared)
+
+    @cached_property
+    def is_repetitive(self) -> bool:
+        """Whether inlining multiplies the reads too much. If so the skeleton may be vast."""
+        most = READS_PER_OP * max(4, sum(len(s.reads) for s in self.math.stages.values()))
+        places: defaultdict[int, set[Place]] = defaultdict(set)
+        for number, stage in reversed(list(self._prepared.math.stages.items())):
+            inlined = self._prepared.placements[number].inlined
+            for place in places[number] if inlined else [own_place(stage)]:
+                for producer, there in reads_at(stage, place):
+                    places[producer].add(there)
+                    if len(places[producer]) > most:
+                        return True
+        return sum(len(stage.reads) for stage in self.skeleton.stages.values()) > most
 
     def definition(self) -> FusionDefinition:
         """A fresh handle to the fusion, with all but the skeleton inlined."""
@@ -102,10 +123,9 @@ class Structure:
     @cached_property
     def irregularity(self) -> str | None:
         """Why the stages cannot all run in the reference's loops."""
+        if self.is_repetitive:
+            return REPETITIVE
         stages, reference = self.skeleton.stages, self.skeleton.stages[self.reference].name
-        reads = sum(len(stage.reads) for stage in stages.values())
-        if reads > READS_PER_OP * max(4, sum(len(s.reads) for s in self.math.stages.values())):
-            return "inlining it would compute the same elements too many times"
         for number in self.stages:
             stage, terms = stages[number], list(self.terms[number].values())
             if not domains.disjoint(terms) or domains.missing(stage, terms):
