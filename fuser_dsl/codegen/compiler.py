@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import platform
 import sys
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from fuser_dsl.codegen import libraries
 from fuser_dsl.codegen.cpu import threads
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.lowering.nest import Program
@@ -23,13 +26,14 @@ _NO_LOOP_VECTORIZER = ["-vectorize-loops=false", "-interleave-loops=false"]
 _llvm = threading.Lock()  # TVM sets those options for the whole process while it compiles
 
 
-def to_tir(program: Program) -> Any:
-    """The program as one `tvm.tirx.PrimFunc`."""
+def to_tir(program: Program, entry: str | None = None) -> Any:
+    """The program as one `tvm.tirx.PrimFunc`, under its own name or else `entry`."""
     import_tvm()
     from fuser_dsl.codegen.cpu.function import CpuFunction
     from fuser_dsl.codegen.cuda.function import CudaFunction
 
-    return (CudaFunction if program.target.is_cuda else CpuFunction)(program).build()
+    function = (CudaFunction if program.target.is_cuda else CpuFunction)(program).build()
+    return function.with_attr("global_symbol", entry) if entry else function
 
 
 def source(program: Program) -> str:
@@ -48,37 +52,72 @@ def build(program: Program, path: Path | str) -> None:
     from fuser_dsl.codegen.cuda import nvrtc
 
     tvm = import_tvm()
-    with _llvm:
-        module = _module(program)
-        module.export_library(
-            str(path), fcompile=lambda out, files: threads.link(out, files, "-lm")
-        )
+    with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+        objects: list[str | Path] = []
+        with _llvm:
+            module = _module(program)
+            module.export_library(
+                str(path), fcompile=lambda _, files: objects.extend(files), workspace_dir=folder
+            )
+        if not program.target.is_cuda:
+            objects.append(launcher := Path(folder, "launcher.o"))
+            launcher.write_bytes(threads.launcher())
+        libraries.cc("-shared", "-o", path, *objects, "-lm")
     if module.imports and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
         # With no driver TVM keeps only the source. Compile it anyway, to see that it does.
         nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch)
 
 
+class DeviceFunction(NamedTuple):
+    """A CUDA function. The host code calls it with a value for each parameter, then each tag."""
+
+    name: str
+    parameters: tuple[str, ...]  # "pointer", or a dtype
+    tags: tuple[str, ...]  # of the launch's sizes, such as "blockIdx.x"
+
+
+class DeviceCode(NamedTuple):
+    cubin: bytes
+    functions: tuple[DeviceFunction, ...]
+
+
+def build_object(program: Program, entry: str, path: Path) -> DeviceCode | None:
+    """Writes the kernel's host code to `path`, for a host that is not TVM's to link and serve."""
+    from fuser_dsl.codegen.cuda import nvrtc
+
+    with _llvm:
+        module = _module(program, entry)
+        module.write_to_file(str(path))
+    if not module.imports:
+        return None
+    binary = nvrtc.compile_source(
+        nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch
+    )
+    return DeviceCode(binary.cubin, tuple(_device_functions(program, entry)))
+
+
 def load(path: Path | str, target: Target) -> Callable[..., None]:
     """The kernel at `path`. It takes a tensor for each buffer and then the scalars, unchecked."""
-    import tvm_ffi
-
     if target.is_cuda:
         from fuser_dsl.codegen.cuda import nvrtc
 
         import_tvm()
         nvrtc.intercept()
-    module = tvm_ffi.load_module(str(path))
-    if not target.is_cuda:
-        threads.use_torch_threads(Path(path))
-    kernel: Callable[..., None] = module[target.entry_name]
+    with libraries.in_memory(Path(path).read_bytes()) as private:
+        module = libraries.module(private)
+        if not target.is_cuda:
+            threads.use_torch_threads(private)
+    kernel: Callable[..., None] = module["main"]
     return kernel
 
 
 @cache
 def version() -> str:
-    """Identifies whatever turns a program into machine code."""
-    digest = hashlib.sha256(metadata.version("apache-tvm").encode())
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
+    """Identifies whatever turns a program into machine code, and the host that it is linked for."""
+    toolchain = metadata.version("apache-tvm"), platform.machine(), platform.libc_ver()[0]
+    digest = hashlib.sha256(repr(toolchain).encode())
+    here = Path(__file__).parent
+    for file in sorted([*here.rglob("*.py"), *here.rglob("*.h")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()
 
@@ -96,20 +135,38 @@ def import_tvm() -> Any:
     return tvm
 
 
-def _module(program: Program) -> Any:
+def _module(program: Program, entry: str | None = None) -> Any:
     from fuser_dsl.codegen.cuda import nvrtc
 
-    tirx, target = import_tvm().tirx, program.target
+    tirx = import_tvm().tirx
     tirx.register_tir_pipeline(_PIPELINE, _passes)
-    if target.is_cuda:
+    if program.target.is_cuda:
         nvrtc.intercept()
-        description: dict[str, object] = {"kind": "cuda", "arch": target.arch}
-    else:
-        description = {"kind": "llvm", "mcpu": target.arch, "cl-opt": _NO_LOOP_VECTORIZER}
-        if target.arch == "x86-64-v4":
-            # With these instructions LLVM 22 may read a mask's bits from the wrong register.
-            description["mattr"] = ["-avx512dq"]
-    return tirx.build(to_tir(program), description, pipeline=_PIPELINE)
+    return tirx.build(to_tir(program, entry), _description(program.target), pipeline=_PIPELINE)
+
+
+def _description(target: Target) -> dict[str, object]:
+    if target.is_cuda:
+        return {"kind": "cuda", "arch": target.arch}
+    description: dict[str, object] = {"kind": "llvm", "mcpu": target.arch}
+    if target.arch == "x86-64-v4":
+        # With these instructions LLVM 22 may read a mask's bits from the wrong register.
+        description["mattr"] = ["-avx512dq"]
+    return description | {"cl-opt": _NO_LOOP_VECTORIZER}
+
+
+def _device_functions(program: Program, entry: str) -> Iterator[DeviceFunction]:
+    tvm = import_tvm()
+    target = tvm.target.Target(_description(program.target), host="llvm")
+    whole = tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(to_tir(program, entry)))
+    for function in _passes()[0](whole).functions.values():
+        if tags := function.attrs.get("tirx.kernel_launch_params"):
+            types = (
+                "pointer" if isinstance(x.ty, tvm.ir.PointerType) else str(x.ty.dtype)
+                for x in function.params
+            )
+            name = str(function.attrs["global_symbol"])
+            yield DeviceFunction(name, tuple(types), tuple(map(str, tags)))
 
 
 def _passes() -> tuple[Any, ...]:

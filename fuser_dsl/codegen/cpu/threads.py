@@ -1,67 +1,55 @@
 """Runs the parallel loops of our CPU kernels on PyTorch's OpenMP pool, rather than on TVM's own.
 
-A TVM module starts them through a function pointer. We set it in our own modules only.
+A kernel starts them through a function pointer, which the launcher linked into it defines.
 """
 
 from __future__ import annotations
 
 import ctypes
-import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
 
+import torch
+
+from fuser_dsl.codegen import libraries
 from fuser_dsl.errors import FuserError
 
-_LAUNCHER = """
-void GOMP_parallel(void (*)(void *), void *, unsigned, unsigned);
-int omp_get_thread_num(void), omp_get_num_threads(void), omp_get_max_threads(void);
+HEADER = Path(__file__).with_name("threads.h")
+TABLE = "fuser_dsl_openmp"
 
-struct team { void *unused; int size; };
-struct job { int (*task)(int, struct team *, void *); void *data; };
-
-static void work(void *shared) {
-    struct job *job = shared;
-    struct team team = {0, omp_get_num_threads()};
-    job->task(omp_get_thread_num(), &team, job->data);
-    __sync_synchronize();  /* publishes non-temporal stores */
-}
-
-int launch(int (*task)(int, struct team *, void *), void *data, int tasks) {
-    struct job job = {task, data};
-    struct team alone = {0, 1};
-    if (omp_get_max_threads() == 1) return task(0, &alone, data);  /* safe in a forked worker */
-    GOMP_parallel(work, &job, 0, 0);
-    return 0;
-}
+_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads", "omp_get_max_threads")
+# Hidden, or else TVM would point it at its own pool when it loads the library.
+_POINTER = """
+__attribute__((visibility("hidden")))
+int (*__TVMBackendParallelLaunch)(task_function, void *, int) = launch_on_openmp;
 """
 
 
-def link(output: str, files: list[str], *options: str) -> None:
-    """Makes a shared library with the system's C compiler."""
-    command = ["cc", "-shared", "-fPIC", "-O2", "-o", output, *files, *options]
-    try:
-        subprocess.run(command, check=True, capture_output=True, text=True)
-    except FileNotFoundError as error:
-        raise FuserError(
-            "fuser-dsl links its kernels with `cc`, which is not on the PATH."
-        ) from error
-    except subprocess.CalledProcessError as error:
-        raise FuserError(f"`cc` could not link a kernel:\n{error.stderr}") from error
+@cache
+def launcher() -> bytes:
+    """The object file that every kernel is linked with."""
+    with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+        source, compiled = Path(folder, "launcher.c"), Path(folder, "launcher.o")
+        source.write_text(HEADER.read_text() + _POINTER)
+        libraries.cc("-c", source, "-o", compiled)
+        return compiled.read_bytes()
 
 
 @cache
-def _launcher() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as directory:
-        source, library = Path(directory, "launcher.c"), f"{directory}/launcher.so"
-        source.write_text(_LAUNCHER)
-        link(library, [str(source)])  # PyTorch has already loaded the OpenMP runtime
-        return ctypes.CDLL(library)
+def openmp() -> tuple[int | None, ...]:
+    """The functions that PyTorch itself calls, whatever its build names their library."""
+    linked = ctypes.CDLL(torch._C.__file__)
+    if not all(hasattr(linked, name) for name in _FUNCTIONS):
+        raise FuserError(
+            "CPU kernels run on PyTorch's OpenMP threads, and this build of PyTorch has none. "
+            "Install one from pytorch.org."
+        )
+    return tuple(ctypes.cast(linked[name], ctypes.c_void_p).value for name in _FUNCTIONS)
 
 
 def use_torch_threads(path: Path) -> None:
-    """Call it after TVM has loaded the library at `path`, which sets the pointer its own way."""
+    """Fills the launcher's table in the library at `path`, which something else keeps loaded."""
     library = ctypes.CDLL(str(path))
-    if hasattr(library, "__TVMBackendParallelLaunch"):  # a kernel with no parallel loop has none
-        pointer = ctypes.c_void_p.in_dll(library, "__TVMBackendParallelLaunch")
-        pointer.value = ctypes.cast(_launcher().launch, ctypes.c_void_p).value
+    (ctypes.c_void_p * len(_FUNCTIONS)).in_dll(library, TABLE)[:] = openmp()
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))

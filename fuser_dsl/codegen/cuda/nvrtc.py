@@ -12,7 +12,7 @@ import tvm_ffi
 from fuser_dsl.errors import FuserError
 
 _CALLBACK = "tvm_callback_cuda_compile"
-_OURS = re.compile(r"\bfuser_dsl_(sm_\d+)_kernel")
+_OURS = re.compile(r"\bfuser_dsl_(?:\w*_)?(sm_\d+[a-z]?)_kernel")
 
 # In place of TVM's, whose headers take ten times as long to compile as a kernel does.
 _PREAMBLE = """\
