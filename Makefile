@@ -42,8 +42,9 @@ notebooks: .venv/.installed-notebook
 	FUSER_DSL_CACHE=$$cache $(BIN)/jupyter nbconvert --execute --inplace notebooks/*.ipynb \
 		--ExecutePreprocessor.record_timing=False
 
-# Refreshes the manual's listings and the README's chart.
+# Refreshes the API reference, the manual's listings and the README's chart.
 docs: .venv/.installed-notebook
+	$(BIN)/python -m tools.api_reference
 	$(BIN)/python -m tools.listings README.md docs/*.md
 	$(BIN)/python -m tools.chart
 

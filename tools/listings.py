@@ -12,13 +12,16 @@ from __future__ import annotations
 import io
 import re
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from fuser_dsl import FusionDefinition
+from fuser_dsl import FusionDefinition, settings
+from fuser_dsl.planning import registry
 from tools.abridged_tir import abridged
 
 _LISTING = r"\n```(text|diff|tir)\n(?:(?!```).*\n)*```\n"
@@ -44,7 +47,19 @@ def refreshed(page: Path, scope: dict[str, Any]) -> str:
         listings = "".join(f"\n```{kind}\n{shown[kind]().rstrip()}\n```\n" for kind in kinds)
         return f"```python\n{example['code']}```\n{listings}"
 
-    return _EXAMPLE.sub(run, text)
+    with _own_schedulers():
+        return _EXAMPLE.sub(run, text)
+
+
+@contextmanager
+def _own_schedulers() -> Iterator[None]:
+    """A scheduler that one page registers must not plan the fusions of the next."""
+    try:
+        with patch.dict(registry._registered):
+            yield
+    finally:
+        registry.schedulers.cache_clear()
+        settings.invalidate()
 
 
 def _last_change(fd: FusionDefinition) -> str:

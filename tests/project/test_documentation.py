@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 from support.pages import PAGES, README, ROOT, examples
 
-from tools import chart, listings
+from tools import api_reference, chart, listings
 
 STALE = "Run `make docs`, and read the difference."
 
@@ -37,12 +37,34 @@ def test_the_chart_has_the_figures_of_the_performance_page(tmp_path):
     assert figures(tmp_path / "speed.svg") == figures(ROOT / "docs/speed.svg") != [], STALE
 
 
+def test_the_api_reference_has_every_public_name():
+    """Its wording may lag behind the docstrings until the next `make docs`, but not its names."""
+
+    def names(text):
+        return set(re.findall(r"^#+ .*|(?<=^- \*\*`)[\w.]+", text, re.MULTILINE))
+
+    generated = names(api_reference.reference())
+    assert {"### TensorView", "TensorView.split", "softmax", "tune"} <= generated
+    assert names(api_reference.PAGE.read_text()) == generated, STALE
+
+
 def test_the_readme_has_an_example():
     assert examples(README)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!\w+:)([^)#]+)[^)]*\)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    text = re.sub(r"`.*?`", "", prose(page), flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
