@@ -55,6 +55,9 @@ class Stencil(Scheduler[StencilParams]):
             return "it has a reduction or a library call"
         if len(math.output_stages) != 1 or len(math.stages[min(math.output_stages)].axes) < 2:
             return "it does not have just one output, of two or more axes"
+        layout = math.stages[min(math.output_stages)].layout or ()
+        if len(layout) > 3 and layout[-1] == 1:
+            return "its output has the channels innermost, and tiles are of rows and columns"
         reused = reused_stages(math)
         if not any(stage.has_window and stage.places > 2 for stage in reused):
             return "no stage is read at three or more neighbouring indices"

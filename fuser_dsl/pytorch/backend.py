@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from fuser_dsl.errors import InputError
-from fuser_dsl.pytorch import autograd
+from fuser_dsl.pytorch import autograd, interpolation
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.pytorch.runners import Tuned
 from fuser_dsl.runtime.executor import Executor
@@ -40,4 +40,5 @@ def backend(
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Program:
         return Program(graph, partial(Tuned, seconds) if seconds else Executor)
 
+    interpolation.substitute(module)
     return aot_autograd(**autograd.options(compile_graph, compile_graph))(module, example_inputs)

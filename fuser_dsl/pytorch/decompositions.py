@@ -16,7 +16,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    guard_int,
+    statically_known_true,
+)
+
+from fuser_dsl.pytorch.table.convolutions import is_depthwise
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -200,6 +206,19 @@ def extreme(x: Tensor, dim: Sequence[int] = (), keepdim: bool = False) -> Any:
     for axis in dim if x.ndim else ():
         if statically_known_true(x.size(axis) == 0):
             raise IndexError(f"axis {axis} is empty, so it has no greatest or least element.")
+    return NotImplemented
+
+
+# Windows
+
+
+@_spells(aten.convolution.default)
+def convolution(x: Tensor, weight: Tensor, *options: Any) -> Any:
+    """Left as it is. A window that we unroll has its size fixed in the trace."""
+    *_, transposed, _, groups = options
+    if is_depthwise(x, weight, transposed, groups):
+        for size in weight.shape[2:]:
+            guard_int(size)
     return NotImplemented
 
 

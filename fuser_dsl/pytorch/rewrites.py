@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import sympy
@@ -38,13 +39,21 @@ _LIKE: dict[Any, Any] = {
     aten.new_full.default: None,
 }
 _FACTORIES = (aten.full.default, aten.scalar_tensor.default, aten.zeros.default, aten.ones.default)
+_MAXIMA = (aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 _QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
 def simplify(module: GraphModule) -> None:
     """What is worth doing before forward and backward are parted, since it saves less."""
     graph = module.graph
-    for rewrite in (_fill_directly, _drop_no_op, _cast_after_reshape, _gather_first, _sum_of_one):
+    for rewrite in (
+        _fill_directly,
+        _drop_no_op,
+        _cast_after_reshape,
+        _gather_first,
+        _sum_of_one,
+        _pool_first,
+    ):
         for node in list(graph.nodes):
             if node.op == "call_function" and not nodes.depends_on_data(node):
                 with graph.inserting_before(node):
@@ -257,6 +266,21 @@ def _sum_of_one(node: Node) -> Node | None:
     for dtype in (value(summed).dtype, value(node).dtype):
         term = add(prims.convert_element_type.default, term, dtype)
     return term
+
+
+def _pool_first(node: Node) -> Node | None:
+    """max_pool(relu(x)) = relu(max_pool(x)), which rectifies once for each window."""
+    if node.target is not getitem or node.args[1] or (pool := operand(node)).target not in _MAXIMA:
+        return None
+    rectified = operand(pool)
+    is_private = len(pool.users) == len(rectified.users) == 1 and nodes.NAMES not in rectified.meta
+    if rectified.target is not aten.relu.default or not is_private:
+        return None
+    if not same(value(operand(rectified)).stride(), value(rectified).stride()):
+        return None
+    add = partial(call, node.graph)
+    pooled = add(pool.target, operand(rectified), *pool.args[1:], **pool.kwargs)
+    return add(aten.relu.default, add(getitem, pooled, 0))
 
 
 def _is_elementwise(node: Node) -> bool:

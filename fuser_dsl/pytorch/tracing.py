@@ -33,6 +33,7 @@ from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.ambient import Ambient
 from fuser_dsl.pytorch.calls import Call, is_real
 from fuser_dsl.pytorch.decompositions import decompositions
+from fuser_dsl.pytorch.interpolation import SUBSTITUTES
 from fuser_dsl.pytorch.naming import named, namer
 from fuser_dsl.pytorch.sizes import expression
 
@@ -268,7 +269,7 @@ class _Lifting(TorchFunctionMode):
         if getattr(func, "__self__", None) is Tensor.grad:
             raise DefinitionError("a fused function cannot use .grad. Pass gradients as arguments.")
         swapped, options = pytree.tree_map(self.swap, (args, kwargs or {}))
-        result = func(*swapped, **options)
+        result = SUBSTITUTES.get(func, func)(*swapped, **options)
         # `self.total += x` assigns what the op returns, which must stay the real tensor.
         return args[0] if args and is_real(args[0]) and result is swapped[0] else result
 

@@ -43,3 +43,13 @@ def gradients(function, args):
     weights = [torch.arange(y.numel()).view(y.shape).cos().to(y) for y in results]
     sum((y * w).sum() for y, w in zip(results, weights, strict=True)).backward()
     return results, [x.grad for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+
+
+def assert_gradients_like_eager(function, *args, wrap=fuse, **tolerances):
+    """Results, their strides and gradients agree, and nothing is left to PyTorch."""
+    with observing() as programs:
+        actual = gradients(wrap(function), args)
+    expected = gradients(function, args)
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+    assert list(map(real_strides, actual[0])) == list(map(real_strides, expected[0]))
+    assert programs and calls_of(programs) == []

@@ -5,7 +5,15 @@ shape and type of the result are what PyTorch traced, so no rule of promotion is
 translator casts whatever an entry returns to that type, which rounds halves after each op.
 """
 
-from fuser_dsl.pytorch.table import elementwise, factories, reductions, shapes  # noqa: F401
+from fuser_dsl.pytorch.table import (  # noqa: F401
+    convolutions,
+    elementwise,
+    factories,
+    pooling,
+    reductions,
+    resampling,
+    shapes,
+)
 from fuser_dsl.pytorch.table.entries import TABLE, Entry, Site, covers
 
 __all__ = ["TABLE", "Entry", "Site", "covers"]

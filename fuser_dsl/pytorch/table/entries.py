@@ -16,8 +16,7 @@ from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.pytorch import nodes, sizes
 from fuser_dsl.pytorch.nodes import operand, value
 
-aten, prims = torch.ops.aten, torch.ops.prims
-
+_LIBRARIES = ("prims", "fuser_dsl")  # whose ops are named with a prefix
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _TYPES = (torch.bool, *_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -87,9 +86,9 @@ def entry(
 
     def register(translate: Callable[..., Any]) -> Callable[..., Any]:
         for name in names.split():
-            library = prims if name.startswith("prims.") else aten
-            packet, _, overload = name.removeprefix("prims.").partition(".")
-            op = getattr(library, packet)
+            library = next((x for x in _LIBRARIES if name.startswith(f"{x}.")), "aten")
+            packet, _, overload = name.removeprefix(f"{library}.").partition(".")
+            op = getattr(getattr(torch.ops, library), packet)
             for found in (getattr(op, x) for x in ([overload] if overload else op.overloads())):
                 if overload or not found._schema.is_mutable:
                     TABLE[found] = Entry(translate, applies, takes_data)

@@ -12,6 +12,7 @@ from fuser_dsl.language import ops
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.entries import Site, covers, entry
+from fuser_dsl.pytorch.table.windows import clamped
 
 _MOST_PIECES = 8  # of a cat: each element chooses among them all
 
@@ -133,15 +134,30 @@ def _embedding(site: Site, table: Any, positions: Any, *gradient_options: Any) -
     return ops.embedding(positions, table)
 
 
-def _has_one_integer_index(node: Node) -> bool:
+def _has_integer_indices(node: Node) -> bool:
     given: Any = node.args[1]
-    indices = [value(x) for x in given if x is not None]
-    return len(indices) == 1 and indices[0].dtype in (torch.int32, torch.int64)
+    return all(value(x).dtype in (torch.int32, torch.int64) for x in given if x is not None)
 
 
-@entry("index.Tensor", _has_one_integer_index)
+@entry("index.Tensor _unsafe_index.Tensor", _has_integer_indices)
 def _index(site: Site, x: Any, indices: Sequence[Any]) -> Any:
-    return x[tuple(slice(None) if positions is None else positions for positions in indices)]
+    """The indices broadcast. Their axes replace those indexed if these adjoin, or else go first."""
+    given = {axis: positions for axis, positions in enumerate(indices) if positions is not None}
+    if len(given) == 1:
+        return x[tuple(given.get(axis, slice(None)) for axis in range(x.ndim))]
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    end = start + max(positions.ndim for positions in given.values())
+    spread = {axis: ops.expand(p, site.shape[start:end]) for axis, p in given.items()}
+
+    def element(*i: Any) -> Any:
+        def position(axis: int) -> Any:
+            at, size = ops.cast(spread[axis][i[start:end]], torch.int64), x.size(axis)
+            return clamped(ops.where(at < 0, at + size, at), size)
+
+        others = iter(i[:start] + i[end:])
+        return x[tuple(position(axis) if axis in given else next(others) for axis in range(x.ndim))]
+
+    return ops.compute(site.shape, element)
 
 
 def _overwrites_an_input(node: Node) -> bool:

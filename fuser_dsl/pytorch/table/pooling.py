@@ -1,0 +1,222 @@
+"""Entries for pooling and its gradients. PyTorch pools one axis as two."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from math import inf, prod
+from typing import Any
+
+import torch
+
+from fuser_dsl.language import ops
+from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch.table.entries import Site, entry
+from fuser_dsl.pytorch.table.windows import (
+    Adaptive,
+    Sliding,
+    Windows,
+    each_axis,
+    fold,
+    only_if,
+    points,
+    tapped,
+    wide,
+)
+
+Indices = Sequence[Any]
+
+
+def _rank(site: Site) -> int:
+    return 3 if "3d" in nodes.op_name(site.node) else 2
+
+
+def _pooled_shape(site: Site) -> list[Any]:
+    return list(map(site.size, nodes.tensors(site.node)[0].shape))
+
+
+def _sliding(
+    site: Site, x: Any, pooled: Indices, kernel: Any, stride: Any, padding: Any, dilation: Any = 1
+) -> list[Windows]:
+    rank = _rank(site)
+    options = (each_axis(option, rank) for option in (kernel, stride or kernel, padding, dilation))
+    return list(map(Sliding, x.shape()[-rank:], pooled[-rank:], *options))
+
+
+def _adaptive(site: Site, x: Any, pooled: Indices) -> list[Windows]:
+    return list(map(Adaptive, x.shape()[-_rank(site) :], pooled[-_rank(site) :]))
+
+
+def _planes(x: Any, sizes: Indices, element: Callable[[Indices, Indices], Any]) -> Any:
+    """A plane of those `sizes` for each plane of `x`. `element` takes a plane and a place in it."""
+    rank = len(sizes)
+    return ops.compute([*x.shape()[:-rank], *sizes], lambda *i: element(i[:-rank], i[-rank:]))
+
+
+def _flat(positions: Indices, axes: Sequence[Windows]) -> Any:
+    """A place in a plane, as one number."""
+    flat = positions[0]
+    for position, axis in zip(positions[1:], axes[1:], strict=True):
+        flat = flat * axis.size + position
+    return ops.cast(flat, torch.int64)
+
+
+# Averages
+
+Divisor = Callable[[Indices], Any]
+
+
+def _divisor(axes: Sequence[Windows], padded: bool = False, given: int | None = None) -> Divisor:
+    return lambda at: given or prod(a.extent(w, padded) for a, w in zip(axes, at, strict=True))
+
+
+def _averages(x: Any, axes: Sequence[Windows], divisor: Divisor) -> Any:
+    def average(plane: Indices, at: Indices) -> Any:
+        def term(point: Indices) -> Any:
+            return tapped(x, plane, map(lambda axis, w, k: axis.element(w, k), axes, at, point))
+
+        return ops.div(fold("sum", [axis.length for axis in axes], term), divisor(at))
+
+    return _planes(x, [axis.count for axis in axes], average)
+
+
+def _spread(grad: Any, axes: Sequence[Windows], divisor: Divisor) -> Any:
+    def gradient(plane: Indices, at: Indices) -> Any:
+        def share(point: Indices) -> Any:
+            taps = list(map(lambda axis, i, k: axis.covering(i, k), axes, at, point))
+            among, value = divisor([tap.position for tap in taps]), tapped(grad, plane, taps)
+            among = among if isinstance(among, int) else ops.maximum(among, 1)
+            return value * ops.reciprocal(ops.cast(among, value.dtype()))
+
+        return fold("sum", [axis.overlap for axis in axes], share)
+
+    return _planes(grad, [axis.size for axis in axes], gradient)
+
+
+@entry("avg_pool2d.default avg_pool3d.default")
+def _average_pool(
+    site: Site,
+    x: Any,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    axes = _sliding(site, x, site.shape, kernel, stride, padding)
+    return _averages(
+        x, axes, _sliding_divisor(axes, ceil_mode, count_include_pad, divisor_override)
+    )
+
+
+@entry("avg_pool2d_backward.default avg_pool3d_backward.default")
+def _average_pool_backward(
+    site: Site, grad: Any, x: Any, kernel: Any, stride: Any, padding: Any, *counting: Any
+) -> Any:
+    axes = _sliding(site, x, grad.shape(), kernel, stride, padding)
+    return _spread(grad, axes, _sliding_divisor(axes, *counting))
+
+
+def _sliding_divisor(
+    axes: Sequence[Windows], ceil_mode: bool, padded: bool, given: int | None
+) -> Divisor:
+    if padded and not ceil_mode:  # every window is whole
+        given = given or prod(axis.length for axis in axes)
+    return _divisor(axes, padded, given)
+
+
+@entry("_adaptive_avg_pool2d.default _adaptive_avg_pool3d.default")
+def _adaptive_average_pool(site: Site, x: Any, sizes: Any) -> Any:
+    axes = _adaptive(site, x, site.shape)
+    return _averages(x, axes, _divisor(axes))
+
+
+@entry("_adaptive_avg_pool2d_backward.default _adaptive_avg_pool3d_backward.default")
+def _adaptive_average_pool_backward(site: Site, grad: Any, x: Any) -> Any:
+    axes = _adaptive(site, x, grad.shape())
+    return _spread(grad, axes, _divisor(axes))
+
+
+# Maxima
+
+
+def _maxima(site: Site, x: Any, axes: Sequence[Windows]) -> list[Any]:
+    """The greatest element of each window, and where it is: the first such, or the last NaN."""
+    lengths, counts = [axis.length for axis in axes], [axis.count for axis in axes]
+    lowest = -inf if x.dtype().is_float else x.dtype().limits[0]
+
+    def candidate(plane: Indices, at: Indices, point: Indices) -> tuple[Any, Indices]:
+        taps = map(lambda axis, w, k: axis.nearest(w, k), axes, at, point)
+        positions, conditions = zip(*taps, strict=True)
+        return only_if(conditions, wide(x[(*plane, *positions)]), lowest), positions
+
+    def greatest(plane: Indices, at: Indices) -> Any:
+        return fold("max", lengths, lambda point: candidate(plane, at, point)[0])
+
+    def place(plane: Indices, at: Indices) -> Any:
+        def entrant(point: Indices) -> tuple[Any, Any]:
+            value, positions = candidate(plane, at, point)
+            return value, _flat(positions, axes)
+
+        if unrolled := points(lengths):
+            return reduce(_winner, map(entrant, unrolled))[1]
+
+        def merit(point: Indices) -> Any:
+            value, flat = entrant(point)
+            tied = ops.where(value == values[(*plane, *at)], ~flat, torch.iinfo(torch.int64).min)
+            return ops.where(ops.isnan(value), flat, tied)
+
+        best = fold("max", lengths, merit)
+        return ops.maximum(best, ~best)
+
+    values = _planes(x, counts, greatest)
+    wants_places = any(user.args[1] == 1 for user in site.node.users)
+    return [values, _planes(x, counts, place) if wants_places else None]
+
+
+def _winner(holder: tuple[Any, Any], challenger: tuple[Any, Any]) -> tuple[Any, Any]:
+    (best, here), (value, there) = holder, challenger
+    return ops.maximum(best, value), ops.where((value > best) | ops.isnan(value), there, here)
+
+
+def _routed(grad: Any, places: Any, axes: Sequence[Windows]) -> Any:
+    def gradient(plane: Indices, at: Indices) -> Any:
+        def share(point: Indices) -> Any:
+            taps = list(map(lambda axis, i, k: axis.covering(i, k), axes, at, point))
+            return only_if([tapped(places, plane, taps) == here], tapped(grad, plane, taps))
+
+        here = _flat(at, axes)
+        return fold("sum", [axis.overlap for axis in axes], share)
+
+    return _planes(grad, [axis.size for axis in axes], gradient)
+
+
+@entry("max_pool2d_with_indices.default max_pool3d_with_indices.default")
+def _max_pool(
+    site: Site,
+    x: Any,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> list[Any]:
+    axes = _sliding(site, x, _pooled_shape(site), kernel, stride, padding, dilation)
+    return _maxima(site, x, axes)
+
+
+@entry("max_pool2d_with_indices_backward.default max_pool3d_with_indices_backward.default")
+def _max_pool_backward(site: Site, grad: Any, x: Any, *options: Any) -> Any:
+    *geometry, _, places = options
+    return _routed(grad, places, _sliding(site, x, grad.shape(), *geometry))
+
+
+@entry("adaptive_max_pool2d.default adaptive_max_pool3d.default")
+def _adaptive_max_pool(site: Site, x: Any, sizes: Any) -> list[Any]:
+    return _maxima(site, x, _adaptive(site, x, _pooled_shape(site)))
+
+
+@entry("adaptive_max_pool2d_backward.default adaptive_max_pool3d_backward.default")
+def _adaptive_max_pool_backward(site: Site, grad: Any, x: Any, places: Any) -> Any:
+    return _routed(grad, places, _adaptive(site, x, grad.shape()))
