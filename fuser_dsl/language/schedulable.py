@@ -1,4 +1,21 @@
-"""The scheduling methods of a tensor. They turn names and handles into a primitive's arguments."""
+"""The scheduling methods of a tensor. They turn names and handles into a primitive's arguments.
+
+Each example of a scheduling method starts from this fusion:
+
+>>> from fuser_dsl import FusionDefinition, ops
+>>> with FusionDefinition() as fd:
+...     x = fd.define_tensor([8, 100], name="x")
+...     y = (x + 1).named("y")
+...     fd.add_output(total := ops.sum(y, [1]).named("total"))
+>>> print(fd.loop_nest())
+allocate y
+for i0 in 8:
+  for i1 in 100:
+    y = add(x)
+for i0 in 8:
+  for r1 in 100:
+    total += y
+"""
 
 from __future__ import annotations
 
@@ -104,20 +121,55 @@ class Schedulable:
         """Replaces a loop by two. The inner has extent `factor`, or else the outer does.
 
         The factor need not divide the extent: the iterations that overhang are masked.
+
+        >>> _ = y.split("i1", 32)
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0 in 8:
+          for i1.outer in 4:
+            for i1.inner in 32:
+              y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
         """
         with self._call("split", axis, factor):
             arguments = {"factor": whole(factor), "inner_split": bool(inner_split)}
             return self._step("split", axis=self._axis(axis), **arguments)
 
     def inner_split(self, axis: Axis, factor: int) -> Self:
+        """`split`, with `factor` iterations in the inner loop."""
         return self.split(axis, factor)
 
     def outer_split(self, axis: Axis, factor: int) -> Self:
+        """`split`, with `factor` iterations in the outer loop.
+
+        >>> _ = y.outer_split("i1", 4)
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0 in 8:
+          for i1.outer in 4:
+            for i1.inner in 25:
+              y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         return self.split(axis, factor, inner_split=False)
 
     @_also(axis_o="outer", axis_i="inner")
     def merge(self, outer: Axis, inner: Axis | None = None) -> Self:
-        """Replaces two loops by one, in which `inner` moves fastest. It defaults to the next."""
+        """Replaces two loops by one, in which `inner` moves fastest. It defaults to the next.
+
+        >>> _ = y.merge("i0", "i1")
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0*i1 in 800:
+          y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         with self._call("merge", outer, *([] if inner is None else [inner])):
             first = self._axis(outer)
             return self._step(
@@ -129,6 +181,16 @@ class Schedulable:
         """Permutes the loops, given as {old: new position} or as a list in the new order.
 
         Loops left out of a dict keep their order. Those left out of a list keep their places.
+
+        >>> _ = y.reorder(["i1", "i0"])
+        >>> print(fd.loop_nest())
+        allocate y
+        for i1 in 100:
+          for i0 in 8:
+            y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
         """
         with self._call("reorder", order):
             if isinstance(order, Mapping):
@@ -144,14 +206,38 @@ class Schedulable:
             )
 
     def tile(self, factors: Mapping[Axis, int]) -> Self:
-        """Splits each loop by its factor, and moves the inner parts inside all the outer ones."""
+        """Splits each loop by its factor, and moves the inner parts inside all the outer ones.
+
+        >>> _ = y.tile({"i0": 4, "i1": 20})
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0.outer in 2:
+          for i1.outer in 5:
+            for i0.inner in 4:
+              for i1.inner in 20:
+                y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         with self._call("tile", factors):
             if not isinstance(factors, Mapping):
                 raise ScheduleError('give a factor for each loop, as in {"y": 32, "x": 256}.')
             return self._step("tile", tiles=[[self._axis(a), whole(f)] for a, f in factors.items()])
 
     def parallelize(self, axis: Axis, kind: ParallelType | str) -> Self:
-        """Binds a loop, for every tensor that shares it."""
+        """Binds a loop, for every tensor that shares it.
+
+        >>> _ = total.parallelize("i0", "grid_x").parallelize("r1", "block_x")
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0 in 8:
+          for i1 in 100:
+            y = add(x)
+        for i0 in 8:  # grid_x
+          for r1 in 100:  # block_x
+            total += y
+        """
         with self._call("parallelize", axis, kind):
             return self._step(
                 "parallelize", axis=self._axis(axis), kind=member(ParallelType, kind).value
@@ -161,6 +247,15 @@ class Schedulable:
         """Computes this tensor, and all between, inside the consumer's first `position` loops.
 
         A name means inside that loop, and -1 as deep as is legal without repeating a reduction.
+
+        >>> _ = y.compute_at(total, "i0")
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          allocate y
+          for i1 in 100:
+            y = add(x)
+          for r1 in 100:
+            total += y
         """
         with self._call("compute_at", consumer, position):
             (reader,) = self._numbers([consumer])
@@ -188,18 +283,46 @@ class Schedulable:
         return f" These would be legal:{''.join(calls)}" if calls else ""
 
     def compute_root(self) -> Self:
-        """Stores the whole tensor before any consumer starts. It keeps its splits and bindings."""
+        """Stores the whole tensor before any consumer starts. It keeps its splits and bindings.
+
+        >>> _ = y.compute_at(total, "i0").compute_root()
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0 in 8:
+          for i1 in 100:
+            y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         with self._call("compute_root"):
             return self._step("compute_root")
 
     def compute_inline(self) -> Self:
-        """Stores nothing: each read computes the element anew."""
+        """Stores nothing: each read computes the element anew.
+
+        >>> _ = y.compute_inline()
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          for r1 in 100:
+            total += f(x)
+        """
         with self._call("compute_inline"):
             self._history.apply("compute_inline", stages=[self._number])
             return self
 
     def compute_with(self, position: Axis) -> Self:
-        """Leaves the tensor stored where it is, but computes it in its first consumer's loops."""
+        """Leaves the tensor stored where it is, but computes it in its first consumer's loops.
+
+        >>> _ = y.compute_with("i0")
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0 in 8:
+          for i1 in 100:
+            y = add(x)
+          for r1 in 100:
+            total += y
+        """
         with self._call("compute_with", position):
             readers = computed(self._history.schedule).consumers.get(self._number)
             first = self._handle(Ref(readers[0])) if readers else self
@@ -209,12 +332,40 @@ class Schedulable:
             )
 
     def recompute(self, consumers: Schedulable | Sequence[Schedulable]) -> Self:
-        """Gives `consumers` their own copy of this tensor and its producers, and returns it."""
+        """Gives `consumers` their own copy of this tensor and its producers, and returns it.
+
+        >>> with fd:
+        ...     fd.add_output(twice := (y * 2).named("twice"))
+        >>> _ = y.recompute([twice]).compute_at(twice, -1)
+        >>> _ = y.compute_at(total, -1)
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          for r1 in 100:
+            y = add(x)
+            total += y
+        for i0 in 8:
+          for i1 in 100:
+            y.copy = add(x)
+            twice = mul(y.copy)
+        """
         with self._call("recompute", consumers):
             return self._making("recompute", consumers=self._numbers(consumers))
 
     def rfactor(self, axes: Axis | Sequence[Axis]) -> Self:
-        """Returns a new producer that reduces `axes`. This tensor then reduces what remains."""
+        """Returns a new producer that reduces `axes`. This tensor then reduces what remains.
+
+        >>> _ = y.compute_inline()
+        >>> partial = total.split("r1", 4).rfactor(["r1.outer"])
+        >>> print(fd.loop_nest())
+        allocate total.partial
+        for i0 in 8:
+          for r1.outer in 25:
+            for r1.inner in 4:
+              total.partial += f(x)
+        for i0 in 8:
+          for r1.inner in 4:
+            total += total.partial
+        """
         with self._call("rfactor", axes):
             return self._making("rfactor", loops=self._axes(axes))
 
@@ -228,6 +379,16 @@ class Schedulable:
         """Returns a new copy of this tensor, which `cached_uses` read instead: by default, all.
 
         The first three arguments are nvFuser's hints. Here lowering picks the instruction.
+
+        >>> _ = y.compute_inline()
+        >>> _ = x.cache_after().compute_at(total, "i0")
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          allocate x.cache
+          for i1 in 100:
+            x.cache = x
+          for r1 in 100:
+            total += f(x.cache)
         """
         with self._call("cache_after"):
             if isinstance(op_type, Schedulable | list | tuple):
@@ -235,17 +396,53 @@ class Schedulable:
             return self._making("cache_after", consumers=self._numbers(cached_uses) or None)
 
     def cache_before(self, op_type: object = None) -> Self:
-        """Returns a new tensor that does this one's work. This one becomes a copy of it."""
+        """Returns a new tensor that does this one's work. This one becomes a copy of it.
+
+        >>> _ = y.compute_inline()
+        >>> _ = total.cache_before().compute_at(total, "i0")
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          allocate total.cache
+          for r1 in 100:
+            total.cache += f(x)
+          total = total.cache
+        """
         with self._call("cache_before"):
             return self._making("cache_before")
 
     def cache_fork(self) -> Self:
-        """Returns a new copy that becomes the output, so that consumers need not read it back."""
+        """Returns a new copy that becomes the output, so that consumers need not read it back.
+
+        >>> with fd:
+        ...     fd.add_output(y)
+        >>> _ = y.cache_fork()
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0 in 8:
+          for i1 in 100:
+            y = add(x)
+        for i0 in 8:
+          for i1 in 100:
+            y.fork = y
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         with self._call("cache_fork"):
             return self._making("cache_fork")
 
     def set_memory_type(self, memory_type: MemoryType | str) -> Self:
-        """Says where the tensor is stored. That is obeyed or refused, and never changed."""
+        """Says where the tensor is stored. That is obeyed or refused, and never changed.
+
+        >>> _ = y.compute_at(total, "i0").set_memory_type("shared")
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          allocate y  # shared
+          for i1 in 100:
+            y = add(x)
+          for r1 in 100:
+            total += y
+        """
         with self._call("set_memory_type", memory_type):
             return self._step("set_memory_type", memory=member(MemoryType, memory_type).value)
 
@@ -253,7 +450,18 @@ class Schedulable:
     def set_allocation_domain(
         self, axes: Sequence[Axis], contiguity: bool = True, pad: int = 0
     ) -> Self:
-        """Lays the storage out in the order of `axes`, with `pad` more elements in the last."""
+        """Lays the storage out in the order of `axes`, with `pad` more elements in the last.
+
+        >>> _ = y.set_memory_type("shared").set_allocation_domain(["i1", "i0"], pad=1)
+        >>> print(fd.loop_nest())
+        allocate y  # shared, padded by 1
+        for i0 in 8:
+          for i1 in 100:
+            y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         with self._call("set_allocation_domain", axes):
             stored = [depth for depth in self._axes(axes) if not self.axis(depth).is_reduction()]
             return self._step("set_allocation_domain", loops=stored, pad=whole(pad))
@@ -262,6 +470,7 @@ class Schedulable:
         """Writes this output straight to memory on the CPU, wherever its vectors are aligned.
 
         That saves reading its lines first, and pays when it is too large to stay in cache anyway.
+        The loops do not change.
         """
         with self._call("bypass_cache"):
             return self._step("bypass_cache")
@@ -271,12 +480,33 @@ class Schedulable:
 
         It runs ahead in the innermost serial loop that it shares with its consumers. `prefetch`
         defaults to `stages - 1`; a negative one counts back from `stages`.
+
+        >>> _ = y.compute_inline()
+        >>> _ = x.cache_after().compute_at(total, "r1").circular_buffer(3)
+        >>> print(fd.loop_nest())
+        for i0 in 8:
+          for r1 in 100:
+            allocate x.cache  # 3 slots, 2 ahead
+            x.cache = x
+            total += f(x.cache)
         """
         with self._call("circular_buffer", stages, *([] if prefetch is None else [prefetch])):
             return self._step("circular_buffer", stages=whole(stages), prefetch=whole(prefetch))
 
     def set_device_mesh(self, mesh: Mesh | Sequence[Any]) -> Self:
-        """Says which devices hold the tensor. Binding a loop to `mesh_x` or `mesh_y` shards it."""
+        """Says which devices hold the tensor. Binding a loop to `mesh_x` or `mesh_y` shards it.
+
+        >>> _ = y.set_device_mesh([0, 1]).outer_split("i0", 2).parallelize(0, "mesh_x")
+        >>> print(fd.loop_nest())
+        allocate y
+        for i0.outer in 2:  # mesh_x
+          for i0.inner in 4:
+            for i1 in 100:
+              y = add(x)
+        for i0 in 8:
+          for r1 in 100:
+            total += y
+        """
         with self._call("set_device_mesh", mesh):
             checked = mesh if isinstance(mesh, Mesh) else mesh_of(mesh)
             return self._step("set_device_mesh", devices=checked.tolist())

@@ -1,4 +1,13 @@
-"""`fuser_dsl.schedule`: steps that involve many tensors. An empty selection means all of them."""
+"""`fuser_dsl.schedule`: steps that involve many tensors. An empty selection means all of them.
+
+Each example starts from this fusion:
+
+>>> from fuser_dsl import FusionDefinition, ops, schedule
+>>> with FusionDefinition() as fd:
+...     x = fd.define_tensor([8, 100], name="x")
+...     y = (x + 1).named("y")
+...     fd.add_output(total := ops.sum(y, [1]).named("total"))
+"""
 
 from __future__ import annotations
 
@@ -40,7 +49,20 @@ Tensors = Sequence[Schedulable]
 def transform_like(
     reference_tv: Schedulable, selected_tensors: Tensors = (), pos: Axis = -1
 ) -> None:
-    """Gives tensors the reference's splits, merges and order, for its first `pos` loops."""
+    """Gives tensors the reference's splits, merges and order, for its first `pos` loops.
+
+    >>> schedule.transform_like(total.split("r1", 20))
+    >>> print(fd.loop_nest())
+    allocate y
+    for i0 in 8:
+      for r1.outer in 5:
+        for r1.inner in 20:
+          y = add(x)
+    for i0 in 8:
+      for r1.outer in 5:
+        for r1.inner in 20:
+          total += y
+    """
     with naming("schedule.transform_like", reference_tv):
         _propagate(
             "transform_like",
@@ -57,7 +79,18 @@ def parallelize_like(
     selected_parallel_types: Iterable[ParallelType] | ParallelType | str = (),
     propagate_padding: bool = True,
 ) -> None:
-    """Binds loops as the reference binds the matching ones, among its first `pos`."""
+    """Binds loops as the reference binds the matching ones, among its first `pos`.
+
+    >>> schedule.parallelize_like(total.parallelize("i0", "grid_x"))
+    >>> print(fd.loop_nest())
+    allocate y
+    for i0 in 8:  # grid_x
+      for i1 in 100:
+        y = add(x)
+    for i0 in 8:  # grid_x
+      for r1 in 100:
+        total += y
+    """
     with naming("schedule.parallelize_like", reference_tv):
         given = selected_parallel_types
         listed = [given] if isinstance(given, ParallelType | str) else given
@@ -75,6 +108,15 @@ def inline_at(
     """Computes tensors inside those of their consumers' loops that match the reference's first.
 
     A selected tensor that cannot go that deep is refused, unless `best_effort`.
+
+    >>> schedule.inline_at(total, "i0")
+    >>> print(fd.loop_nest())
+    for i0 in 8:
+      allocate y
+      for i1 in 100:
+        y = add(x)
+      for r1 in 100:
+        total += y
     """
     with naming("schedule.inline_at", reference_tv, pos):
         stages = _selected(reference_tv, selected_tensors)
@@ -85,6 +127,13 @@ def inline_most(selected_tensors: Tensors = ()) -> None:
     """Computes tensors as deep inside their consumers as their loops agree.
 
     With no selection it acts on the fusion being defined, or else last defined or scheduled.
+
+    >>> schedule.inline_most()
+    >>> print(fd.loop_nest())
+    for i0 in 8:
+      for r1 in 100:
+        y = add(x)
+        total += y
     """
     with naming("schedule.inline_most"):
         if _any(selected_tensors):
@@ -95,7 +144,14 @@ def inline_most(selected_tensors: Tensors = ()) -> None:
 
 
 def compute_inline(tensors: Tensors) -> None:
-    """`compute_inline` on each of `tensors`, as one step."""
+    """`compute_inline` on each of `tensors`, as one step.
+
+    >>> schedule.compute_inline([y])
+    >>> print(fd.loop_nest())
+    for i0 in 8:
+      for r1 in 100:
+        total += f(x)
+    """
     with naming("schedule.compute_inline", tensors):
         if _any(tensors):
             first = _first(tensors)
@@ -109,7 +165,12 @@ def bounded_transform_backward(
     propagate_parallel_type: bool = False,
     transform_boundary: bool = False,
 ) -> None:
-    """`transform_like` on the tensors between the reference and its producers `to`."""
+    """`transform_like` on the tensors between the reference and its producers `to`.
+
+    >>> schedule.bounded_transform_backward(total.split("i0", 4), -1, [x])
+    >>> y.loop_names
+    ('i0.outer', 'i0.inner', 'i1')
+    """
     bounded_transform_both(reference, pos, to, (), propagate_parallel_type, transform_boundary)
 
 
@@ -120,7 +181,13 @@ def bounded_transform_forward(
     propagate_parallel_type: bool = False,
     transform_boundary: bool = False,
 ) -> None:
-    """`transform_like` on the tensors between the reference and its consumers `to`."""
+    """`transform_like` on the tensors between the reference and its consumers `to`.
+
+    >>> _ = y.split("i0", 4)
+    >>> schedule.bounded_transform_forward(y, -1, [total], transform_boundary=True)
+    >>> total.loop_names
+    ('i0.outer', 'i0.inner', 'r1')
+    """
     bounded_transform_both(reference, pos, (), to, propagate_parallel_type, transform_boundary)
 
 
@@ -146,14 +213,40 @@ def bounded_transform_both(
 
 
 def group_reductions(reductions: Tensors) -> None:
-    """Makes independent reductions with like loops share them, and their barriers."""
+    """Makes independent reductions with like loops share them, and their barriers.
+
+    >>> with fd:
+    ...     fd.add_output(peak := ops.max(x, [1]).named("peak"))
+    >>> schedule.compute_inline([y])
+    >>> schedule.group_reductions([total, peak])
+    >>> print(fd.loop_nest())
+    for i0 in 8:
+      for r1 in 100:
+        total += f(x)
+        peak max= x
+    """
     with naming("schedule.group_reductions", reductions):
         first = _first(reductions)
         first._history.apply("group_reductions", stages=first._numbers(reductions))
 
 
 def share_loops(tensors: Tensors, pos: Axis = -1) -> None:
-    """Runs the first `pos` loops of the tensors as one, though none need read another."""
+    """Runs the first `pos` loops of the tensors as one, though none need read another.
+
+    >>> with fd:
+    ...     fd.add_output(twice := (x * 2).named("twice"))
+    >>> schedule.share_loops([y, twice], "i0")
+    >>> print(fd.loop_nest())
+    allocate y
+    for i0 in 8:
+      for i1 in 100:
+        y = add(x)
+      for i1 in 100:
+        twice = mul(x)
+    for i0 in 8:
+      for r1 in 100:
+        total += y
+    """
     with naming("schedule.share_loops", tensors, pos):
         first = _first(tensors)
         arguments = {"stages": first._numbers(tensors), "position": first._position(pos)}
@@ -161,7 +254,19 @@ def share_loops(tensors: Tensors, pos: Axis = -1) -> None:
 
 
 def online(maximum: Schedulable, total: Schedulable) -> None:
-    """Computes `max(x)` and `sum(exp(x - max(x)))` in one pass, in the loops of `total`."""
+    """Computes `max(x)` and `sum(exp(x - max(x)))` in one pass, in the loops of `total`.
+
+    >>> with FusionDefinition() as fd:
+    ...     x = fd.define_tensor([100], name="x")
+    ...     peak = ops.max(x, [0]).named("peak")
+    ...     fd.add_output(total := ops.sum(ops.exp(x - peak), [0]).named("total"))
+    >>> schedule.online(peak, total)
+    >>> print(fd.loop_nest())
+    allocate total
+    for r0 in 100:
+      total online= x
+    peak = total
+    """
     with naming("schedule.online", maximum, total):
         top, sum_ = _first([maximum])._numbers([maximum, total])
         maximum._history.apply("online", maximum=top, total=sum_)

@@ -1,4 +1,12 @@
-"""Small combinations of primitives that the schedulers share. They find loops by name."""
+"""Small combinations of primitives that the schedulers share. They find loops by name.
+
+Each example starts from this fusion:
+
+>>> from fuser_dsl import FusionDefinition, ParallelType
+>>> from fuser_dsl.scheduling import recipes
+>>> with FusionDefinition() as fd:
+...     fd.add_output(y := (fd.define_tensor([8, 1024], name="x") + 1).named("y"))
+"""
 
 from __future__ import annotations
 
@@ -25,6 +33,7 @@ def merge_as(tv: TensorView, name: str, dimensions: Sequence[Expr]) -> None:
 
 
 def rename(tv: TensorView, axis: int, name: str) -> None:
+    """Names a loop. Another loop that has that name already gets a prime after it."""
     if name in tv.loop_names and tv.loop_names[axis] != name:  # the user chose this name too
         tv.axis(name).named(f"{name}'")
     tv.axis(axis).named(name)
@@ -34,6 +43,15 @@ def split_inner(tv: TensorView, loop: str, **parts: tuple[int, ParallelType]) ->
     """Splits `parts` off a loop, innermost first, each with its extent and binding.
 
     What is left keeps the loop's name. Parts of extent 1, and a loop that is absent, are skipped.
+
+    >>> lane, thread = (4, ParallelType.vectorize), (64, ParallelType.block_x)
+    >>> recipes.split_inner(y, "i1", lane=lane, thread=thread)
+    >>> print(fd.loop_nest())
+    for i0 in 8:
+      for i1 in 4:
+        for thread in 64:  # block_x
+          for lane in 4:  # vectorize
+            y = add(x)
     """
     for name, (extent, kind) in parts.items():
         if loop in tv.loop_names and (extent > 1 or kind is ParallelType.unswitch):
@@ -45,7 +63,15 @@ def split_inner(tv: TensorView, loop: str, **parts: tuple[int, ParallelType]) ->
 
 
 def split_outer(tv: TensorView, loop: str, name: str, count: int, kind: ParallelType) -> None:
-    """Splits a loop into `count` runs of consecutive iterations, chosen by a new outer loop."""
+    """Splits a loop into `count` runs of consecutive iterations, chosen by a new outer loop.
+
+    >>> recipes.split_outer(y, "i1", "piece", 2, ParallelType.grid_x)
+    >>> print(fd.loop_nest())
+    for i0 in 8:
+      for piece in 2:  # grid_x
+        for i1 in 512:
+          y = add(x)
+    """
     if loop in tv.loop_names and count > 1:
         place = tv.loop_names.index(loop)
         tv.outer_split(place, count)
@@ -55,13 +81,20 @@ def split_outer(tv: TensorView, loop: str, name: str, count: int, kind: Parallel
 
 
 def bind(tv: TensorView, **kinds: ParallelType) -> None:
+    """Binds those of the named loops that exist."""
     for name, kind in kinds.items():
         if name in tv.loop_names and kind is not ParallelType.serial:
             tv.parallelize(name, kind)
 
 
 def arrange(tv: TensorView, *names: str) -> int:
-    """Moves those of the named loops that exist to the front, in order, and counts them."""
+    """Moves those of the named loops that exist to the front, in order, and counts them.
+
+    >>> recipes.arrange(y, "i1", "lane")
+    1
+    >>> y.loop_names
+    ('i1', 'i0')
+    """
     present = [name for name in names if name in tv.loop_names]
     if tuple(present) != tv.loop_names[: len(present)]:
         tv.reorder({name: place for place, name in enumerate(present)})
@@ -69,6 +102,7 @@ def arrange(tv: TensorView, *names: str) -> int:
 
 
 def count(tv: TensorView, *names: str) -> int:
+    """How many of the named loops exist."""
     return sum(name in tv.loop_names for name in names)
 
 
@@ -80,16 +114,19 @@ def propagate(reference: TensorView, loops: int, tensors: Iterable[TensorView]) 
 
 
 def sweep_together(tensors: Sequence[TensorView], loops: int) -> None:
+    """`schedule.share_loops`, unless there is only one tensor or no loop to share."""
     if len(tensors) > 1 and loops:
         schedule.share_loops(tensors, loops)
 
 
 def inline(reference: TensorView, loops: int, tensors: Sequence[TensorView]) -> None:
+    """Moves `tensors` into the reference's first `loops` loops, as far as each can go."""
     if tensors and loops:
         schedule.inline_at(reference, loops, best_effort=True, selected_tensors=tensors)
 
 
 def tensors_of(fd: FusionDefinition, numbers: Iterable[int]) -> list[TensorView]:
+    """The handles to those stages."""
     return [tensor(fd, number) for number in numbers]
 
 

@@ -10,10 +10,12 @@ SERIAL_BYTES = 96 * 1024  # on the CPU, less traffic than this is not worth waki
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
 def round_up(a: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is at least `a`."""
     return ceil_div(a, multiple) * multiple
 
 
@@ -23,10 +25,16 @@ def floor_power(n: int) -> int:
 
 
 def ceil_power(n: int) -> int:
+    """The least power of two that is at least `n`."""
     return 1 << max(0, n - 1).bit_length()
 
 
 def powers(low: int, high: int) -> list[int]:
+    """The powers of two up to `high`, starting from `floor_power(low)`.
+
+    >>> powers(4, 40)
+    [4, 8, 16, 32]
+    """
     return [1 << n for n in range(low.bit_length() - 1, max(low, high).bit_length())]
 
 
@@ -57,10 +65,12 @@ def outgrows_cache(problem: Problem) -> bool:
 
 
 def stream_choices(problem: Problem) -> list[bool]:
+    """The values worth trying for a param that applies `bypass_cache` to the outputs."""
     writes = any(stream.is_output for stream in traffic(problem).major)
     return [False, True] if writes and not problem.target.is_cuda else [False]
 
 
 def is_worth_threads(problem: Problem) -> bool:
+    """Whether a CPU kernel has enough work to repay waking other threads."""
     weight = 4 if structure_of(problem.math).is_transcendental else 1
     return problem.target.processors > 1 and traffic(problem).bytes * weight >= SERIAL_BYTES
