@@ -47,12 +47,12 @@ def refreshed(page: Path, scope: dict[str, Any]) -> str:
         listings = "".join(f"\n```{kind}\n{shown[kind]().rstrip()}\n```\n" for kind in kinds)
         return f"```python\n{example['code']}```\n{listings}"
 
-    with _own_schedulers():
+    with own_schedulers():
         return _EXAMPLE.sub(run, text)
 
 
 @contextmanager
-def _own_schedulers() -> Iterator[None]:
+def own_schedulers() -> Iterator[None]:
     """A scheduler that one page registers must not plan the fusions of the next."""
     try:
         with patch.dict(registry._registered):

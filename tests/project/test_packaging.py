@@ -56,6 +56,7 @@ def test_an_installed_copy_runs_the_first_example_and_the_command(requirement, t
     example.write_text(f"{examples(README)[0]}\n{WHERE}")
     paths = run(python, example, cwd=tmp_path).splitlines()[-1].split()
     assert paths == [str(packages / "fuser_dsl/__init__.py"), str(packages / "schedules")]
+    assert all((packages / name / "py.typed").exists() for name in ("fuser_dsl", "tuning"))
 
     arguments = ("layer_norm", "--shape", "8x64", "--device", "cpu", "--json")
     assert "inner_persistent" in str(json.loads(run(command, "explain", *arguments, cwd=tmp_path)))
