@@ -42,6 +42,8 @@ from fuser_dsl.planning.registry import register_scheduler
 from fuser_dsl.pytorch.fused import fuse
 from fuser_dsl.pytorch.naming import named
 from fuser_dsl.runtime.stats import stats
+from fuser_dsl.standalone.building import export
+from fuser_dsl.standalone.library import load
 from fuser_dsl.testing.benchmark import bench
 
 __all__ = [
@@ -80,12 +82,14 @@ __all__ = [
     "bench",
     "compute_tensor_descriptor",
     "execute_with_dtensors",
+    "export",
     "fuse",
     "fusion",
     "get_fusion_profile",
     "get_val_tolerances",
     "host",
     "idm",
+    "load",
     "multidevice",
     "named",
     "ops",

@@ -16,13 +16,13 @@ from fuser_dsl import DefinitionError, FuserError, InputError
 from fuser_dsl.store.records import show_shapes
 
 from ..workloads import WORKLOADS
-from . import cache, doctor, inspecting, measuring
+from . import cache, doctor, exporting, inspecting, measuring
 from .cases import Budget, Request, default_shape
 from .output import print_json, print_table
 from .reading import UsageError
 
 app = typer.Typer(
-    help="Tune, inspect, time and precompile fused kernels.",
+    help="Tune, inspect, time, precompile and export fused kernels.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -66,7 +66,8 @@ def _request(
 def _takes_request(command: Callable[..., int]) -> Callable[..., None]:
     """Puts the options of `_request` in place of the first parameter, and exits with the result."""
     shared = signature(_request).parameters
-    parameters = [*shared.values(), *list(signature(command).parameters.values())[1:]]
+    own = list(signature(command).parameters.values())[1:]
+    parameters = [*shared.values(), *(x.replace(kind=x.KEYWORD_ONLY) for x in own)]
 
     @wraps(command)
     def run(**given: Any) -> None:
@@ -115,6 +116,20 @@ def explain(
 def compile_(request: Request, as_json: Json = False) -> int:
     """Fill the kernel cache ahead of time."""
     inspecting.precompile(request, as_json)
+    return 0
+
+
+@app.command("export")
+@_takes_request
+def export_(
+    request: Request,
+    output: Annotated[Path, Option("--output", "-o", help="The shared library to write.")],
+    dynamic: Annotated[Words, Option(metavar="N", help="A named size that may vary.")] = None,
+    name: Annotated[str | None, Option(help="Of the library's function.")] = None,
+    as_json: Json = False,
+) -> int:
+    """Write the tuned kernels as one shared library, which needs only tvm-ffi."""
+    exporting.export(request, output, dynamic or [], name, as_json)
     return 0
 
 

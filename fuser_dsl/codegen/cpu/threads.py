@@ -51,5 +51,5 @@ def openmp() -> tuple[int | None, ...]:
 def use_torch_threads(path: Path) -> None:
     """Fills the launcher's table in the library at `path`, which something else keeps loaded."""
     library = ctypes.CDLL(str(path))
-    (ctypes.c_void_p * len(_FUNCTIONS)).in_dll(library, TABLE)[:] = openmp()
+    (ctypes.c_void_p * len(_FUNCTIONS)).in_dll(library, TABLE)[:] = [*openmp()]
     ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
