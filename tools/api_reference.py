@@ -91,9 +91,10 @@ def _items(owner: str, values: Mapping[str, Any]) -> Iterator[str]:
     """An item for each function or property that has a docstring, and one line for the rest."""
     bare = []
     for name, value in values.items():
-        call = name + (_signature(value) if inspect.isfunction(value) else "")
+        function = inspect.unwrap(value)  # it may be behind a cache
+        call = name + (_signature(function) if inspect.isfunction(function) else "")
         original = getattr(value, "__name__", name)
-        if not isinstance(value, (FunctionType, *_PROPERTIES)) or not value.__doc__:
+        if not isinstance(function, (FunctionType, *_PROPERTIES)) or not value.__doc__:
             bare.append(call)
         elif original != name and values.get(original) is value:
             yield f"- **`{owner}{name}`** is another name for `{original}`."
