@@ -110,8 +110,8 @@ def parsed():
         help="in a large fusion's first input; 1e5:1e8 by default",
     )
     options = parser.parse_args()
-    if options.mode == "large" and options.back_end not in ("cpu", "cuda", "nvrtc"):
-        parser.error("large fusions are for cpu, cuda and nvrtc")
+    if options.mode == "large" and options.back_end == "simulator":
+        parser.error("the simulator is too slow for large fusions; try the emulator")
     if options.back_end == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device here")
     return options

@@ -25,10 +25,11 @@ def test_schedulers_are_right(back_end, seeds):
 @pytest.mark.parametrize(
     ("back_end", "elements", "seeds"),
     [
-        ("cpu", (1e3, 1e5), range(6)),
+        ("cpu", (1e3, 1e5), range(5)),
+        ("emulator", (1e4, 1e5), range(10, 16)),
         pytest.param("cuda", (1e5, 1e7), range(10), marks=pytest.mark.gpu),
     ],
-    ids=["cpu", "cuda"],
+    ids=["cpu", "emulator", "cuda"],
 )
 def test_whole_plans_are_right_at_larger_sizes(back_end, elements, seeds):
     for seed in seeds:

@@ -22,6 +22,7 @@ from fuser_dsl.planning.planner import Planner
 from fuser_dsl.planning.variants import Variant
 from fuser_dsl.reference.comparison import fault_of
 from fuser_dsl.runtime import binaries, evaluator, generalisation, kernels
+from support import emulator
 from support.fuzzing import features
 from support.fuzzing.families import FAMILIES
 from support.fuzzing.fusions import HALVES, Drawing, sample
@@ -73,10 +74,15 @@ def check(fd, arguments, back_end, whole, dynamic):
     for launch in program.launches:
         counts[launch.choice.scheduler] += 1
         counts.update(features.of(launch.choice.schedule, launch.variant.program) & _NOTED)
-        binaries.library(launch.variant.program)
-    if back_end == "nvrtc":
+    if back_end == "emulator":
+        run, device = emulator.function_of(program), "cpu"
+    elif back_end == "nvrtc":
+        for launch in program.launches:
+            binaries.library(launch.variant.program)
         return counts
-    run = evaluator.function_of(program, problem.target, partial(kernels.poisoned, problem.target))
+    else:
+        allocate = partial(kernels.poisoned, problem.target)
+        run = evaluator.function_of(program, problem.target, allocate)
     largest = max(map(problem.elements, math.stages))
     with _turn() if largest > SMALL else nullcontext():
         device = torch.empty(0, device=device).device

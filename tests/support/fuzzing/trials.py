@@ -23,15 +23,20 @@ from fuser_dsl.lowering import lower
 from fuser_dsl.planning import registry
 from fuser_dsl.planning.arguments import problem_for
 from fuser_dsl.runtime import kernels
+from support import emulator
 from support.fuzzing import features
 from support.fuzzing.families import FAMILIES
 from support.fuzzing.fusions import Drawing, Value, eagerly, sample
 from support.fuzzing.steps import RECIPES, STENCIL_RECIPES, Scheduling
 from support.simulator import simulate
 
+# The simulator runs a CUDA program's loop nest, and the emulator its text.
 # "nvrtc" compiles for CUDA and runs nothing.
-BACK_ENDS = ("cpu", "simulator", "cuda", "nvrtc")
-MAX_WORK = {"simulator": 400_000}  # statements run, beyond which a schedule is cut short
+BACK_ENDS = ("cpu", "simulator", "emulator", "cuda", "nvrtc")
+MAX_WORK = {
+    "simulator": 400_000,
+    "emulator": 20_000_000,
+}  # statements run, beyond which a schedule is cut short
 MAX_STATEMENTS = 1500  # after unrolling, likewise
 
 
@@ -209,8 +214,11 @@ def execute(fd, args, back_end, dynamic=(), program=None):
             compiler.build(program or lower(scheduled, problem), Path(directory, "kernel.so"))
         return None
     # A second run shows what the first left behind, and that the bits repeat.
-    poisoned = kernels.compiled(scheduled, problem, poison=True)
-    runs = poisoned, poisoned if problem.dynamic else fd.manual_execute
+    if back_end == "emulator":
+        runs = [emulator.compiled(program or lower(scheduled, problem), problem)] * 2
+    else:
+        poisoned = kernels.compiled(scheduled, problem, poison=True)
+        runs = poisoned, poisoned if problem.dynamic else fd.manual_execute
     first, second = ([x.cpu() for x in run(args)] for run in runs)
     torch.testing.assert_close(second, first, rtol=0, atol=0, equal_nan=True)
     return first
@@ -225,7 +233,7 @@ def _placed(args, back_end):
 
 
 def problem_of(fd, args, back_end, dynamic):
-    target = H100 if back_end in ("simulator", "nvrtc") else None
+    target = H100 if back_end in ("simulator", "emulator", "nvrtc") else None
     problem = problem_for(fd._history.schedule.original, _placed(args, back_end), target)
     sizes = [(s, 2 * n + 9) for s, n in problem.sizes.items() if s.value in dynamic and n > 0]
     return replace(problem, dynamic=tuple(sizes))

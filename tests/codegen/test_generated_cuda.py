@@ -1,0 +1,133 @@
+"""The generated CUDA, compiled for the host, is right; and each way of breaking it is noticed."""
+
+import re
+
+import pytest
+import torch
+from support import emulator
+from support.emulator import EmulationError
+from support.fuzzing import features
+
+from fuser_dsl import FusionDefinition, ops
+from fuser_dsl.codegen.cuda import nvrtc
+from fuser_dsl.reference.comparison import fault_of
+
+HALVES = torch.bfloat16, torch.float16
+
+
+def planned(function, *args):
+    with FusionDefinition() as fd:
+        for output in function(*(fd.define_tensor(x.shape, dtype=x.dtype) for x in args)):
+            fd.add_output(output)
+    return fd._math(), fd._executor().program(args, "cuda")
+
+
+def emulated(program, args):
+    """The outputs with the threads in one order, and in the other."""
+    run = emulator.function_of(program)
+    return [run(torch.device("cpu"), *args) for _ in range(2)]
+
+
+def check(function, *args):
+    math, program = planned(function, *args)
+    for outputs in emulated(program, args):
+        assert not (fault := fault_of(outputs, math, args)), fault
+    return {f for k in program.launches for f in features.of(k.choice.schedule, k.variant.program)}
+
+
+def centred_rows():
+    return check(
+        lambda x: [ops.cast(x - ops.mean(x, [1], keepdim=True), torch.bfloat16)],
+        (torch.randn(3, 8192) + torch.arange(8192) / 999).bfloat16(),
+    )
+
+
+def long_sums():
+    return check(lambda x: [ops.sum(x, [1])], torch.randn(2, 200_001))
+
+
+def test_rows_are_reduced_through_shuffles_and_shared_memory():
+    assert centred_rows() >= {"barrier", "shuffle", "wide access"}
+
+
+def test_the_last_block_finishes_a_sum():
+    assert "last block" in long_sums()
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "new", "message"),
+    [
+        (centred_rows, r"__syncthreads\(\);", "", "is wrong"),
+        (centred_rows, r"(__shfl_xor_sync\(.*), 16\)", r"\1, 8)", "is wrong"),
+        (centred_rows, r"\(uint\)a << 16", "(uint)a << 15", "is wrong"),
+        (centred_rows, r'"f"\(b\), "f"\(a\)', '"f"(a), "f"(b)', "is wrong"),
+        (long_sums, r"count - 1\) ==", "count) ==", "counters dirty"),
+        (centred_rows, r"\(const uint4\*\)p", "((const uint4*)p + 1)", "16 bytes out of range"),
+        (centred_rows, r"\(const uint4\*\)p", "(const uint4*)((char*)p + 2)", "16 misaligned"),
+        (centred_rows, r"__syncthreads", r"if (threadIdx.x > 31) \g<0>", "disagree on a barrier"),
+        (centred_rows, r"cvt\.rn\.bf16x2", "cvt.rz.bf16x2", "Add ptx::cvt_rz_bf16x2_f32 to"),
+        (centred_rows, r"__syncthreads", "__nanosleep", "__nanosleep has no stand-in"),
+    ],
+    ids=[
+        "a dropped barrier",
+        "a wrong shuffle",
+        "a wrong cast",
+        "swapped halves",
+        "a counter that does not wrap",
+        "a load that is off by one",
+        "a misaligned load",
+        "a divergent barrier",
+        "a new instruction",
+        "a new function",
+    ],
+)
+def test_a_mutation_is_noticed(case, old, new, message, monkeypatch):
+    trimmed = nvrtc.trimmed
+
+    def mutated(source):
+        text, count = re.subn(old, new, trimmed(source))
+        if not count:
+            pytest.fail(f"the kernel has no {old} to mutate")
+        return text
+
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *_: nvrtc.Binary(b"", ""))
+    monkeypatch.setattr(nvrtc, "trimmed", mutated)
+    with pytest.raises((AssertionError, EmulationError), match=message):
+        case()
+
+
+@pytest.mark.parametrize("count", [1 << 16, 4099], ids=["packed", "one by one"])
+def test_casts_to_and_from_half_types_give_pytorchs_bits(count):
+    every = torch.arange(-(1 << 15), 1 << 15).short()[torch.randperm(1 << 16)[:count]]
+    halves = [every.view(dtype) for dtype in HALVES]
+    # Halfway between neighbours, where only rounding to even is right.
+    ties = [(x.float() + (every + 1).view(x.dtype).float()) / 2 for x in halves]
+
+    def casts(cast, bfloat16, float16, *ties):
+        narrow = [cast(x, dtype) for x, dtype in zip(ties, HALVES, strict=True)]
+        return narrow + [cast(x, torch.float32) for x in (bfloat16, float16, *narrow)]
+
+    args = [*halves, *ties]
+    _, program = planned(lambda *inputs: casts(ops.cast, *inputs), *args)
+    expected = casts(torch.Tensor.to, *args)
+    torch.testing.assert_close(emulated(program, args)[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_function_of_floats_is_the_one_that_was_asked_for(dtype):
+    unary = (
+        "exp exp2 expm1 log log2 log10 log1p sigmoid tanh erf erfc erfinv erfcinv lgamma sin cos "
+        "tan asin acos atan sinh cosh asinh acosh atanh sqrt rsqrt floor ceil trunc round abs neg"
+    )
+    binary = "pow atan2 fmod nextafter div maximum minimum"
+    special = torch.tensor([0.0, -0.0, 1, -1, 0.5, 2.5, torch.inf, -torch.inf, torch.nan])
+    values = torch.cat([special, torch.randn(11) * 2]).to(dtype)
+    x, y = torch.cartesian_prod(values, values).T.contiguous()
+    check(
+        lambda x, y: (
+            [getattr(ops, name)(x) for name in unary.split()]
+            + [getattr(ops, name)(x, y) for name in binary.split()]
+        ),
+        x,
+        y,
+    )

@@ -1,0 +1,130 @@
+// Stand-ins for what generated kernels use of CUDA and of PTX.
+
+#include "machine.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ static inline
+#define __launch_bounds__(...)
+#define __align__(bytes) alignas(bytes)
+#define threadIdx machine::place.thread
+#define blockIdx machine::place.block
+#define blockDim machine::place.threads
+#define gridDim machine::place.blocks
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+
+// The same bits, cut short or padded with zeros.
+template <class To, class From> To as(From from) {
+  union { unsigned long long zero; From from; To to; } both{};
+  both.from = from;
+  return both.to;
+}
+inline float __int_as_float(int x) { return as<float>(x); }
+inline float __uint_as_float(unsigned x) { return as<float>(x); }
+inline int __float_as_int(float x) { return as<int>(x); }
+inline unsigned __float_as_uint(float x) { return as<unsigned>(x); }
+inline double __longlong_as_double(long long x) { return as<double>(x); }
+inline long long __double_as_longlong(double x) { return as<long long>(x); }
+
+// Mathematics
+
+#define LIBM(name, ...) \
+  extern "C" double name(double, ##__VA_ARGS__); \
+  template <class... Floats> float name##f(Floats... x) { return name(x...); }
+LIBM(exp) LIBM(exp2) LIBM(expm1) LIBM(log) LIBM(log2) LIBM(log10) LIBM(log1p) LIBM(sqrt)
+LIBM(sin) LIBM(cos) LIBM(tan) LIBM(asin) LIBM(acos) LIBM(atan) LIBM(erf) LIBM(erfc) LIBM(lgamma)
+LIBM(sinh) LIBM(cosh) LIBM(tanh) LIBM(asinh) LIBM(acosh) LIBM(atanh)
+LIBM(fabs) LIBM(floor) LIBM(ceil) LIBM(trunc) LIBM(rint)
+LIBM(pow, double) LIBM(atan2, double) LIBM(fmod, double) LIBM(copysign, double)
+extern "C" double fma(double, double, double), nextafter(double, double);
+extern "C" float fmaf(float, float, float), nextafterf(float, float);
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline float rsqrtf(float x) { return rsqrt(x); }
+inline double erfcinv(double x) { return machine::inverse_erfc(x); }
+inline float erfcinvf(float x) { return erfcinv(x); }
+inline double erfinv(double x) { return fabs(x) < 1e-6 ? x * sqrt(atan(1)) : erfcinv(1 - x); }
+inline float erfinvf(float x) { return erfinv(x); }
+// Like CUDA's, these drop a NaN.
+template <class A, class B> auto min(A a, B b) { return b < a || a != a ? b : a; }
+template <class A, class B> auto max(A a, B b) { return b > a || a != a ? b : a; }
+
+// Barriers and shuffles. The barriers are macros, so that the machine sees where each is called.
+
+#define __syncthreads() machine::barrier(0)
+#define __syncthreads_or(vote) (machine::barrier(vote) != 0)
+inline void __syncwarp(unsigned mask = ~0u) { machine::exchange(mask, 0); }
+inline void __threadfence() {}
+
+// A lane whose source is outside its group of `width` keeps its own value.
+template <class T> T shuffled(unsigned mask, T x, int source, int width) {
+  int lane = machine::place.lane;
+  bool inside = source >= 0 && source / width == lane / width;
+  return as<T>(machine::exchange(mask, as<unsigned long long>(x))[inside ? source : lane]);
+}
+#define SHUFFLE(name, source) \
+  template <class T> T name(unsigned mask, T x, int n, int width = 32) { \
+    int lane = machine::place.lane; \
+    return shuffled(mask, x, source, width); \
+  }
+SHUFFLE(__shfl_xor_sync, lane ^ n)
+SHUFFLE(__shfl_up_sync, lane - n)
+SHUFFLE(__shfl_down_sync, lane + n)
+SHUFFLE(__shfl_sync, lane / width * width + (n & (width - 1)))
+
+// Atomics. No other thread runs meanwhile.
+
+#define ATOMIC(name, updated) \
+  template <class T, class U> T name(T* address, U given) { \
+    T old = *address, x = given; \
+    *address = updated; \
+    return old; \
+  }
+ATOMIC(atomicAdd, old + x)
+ATOMIC(atomicMax, max(old, x))
+ATOMIC(atomicMin, min(old, x))
+ATOMIC(atomicAnd, old & x)
+ATOMIC(atomicOr, old | x)
+ATOMIC(atomicExch, x)
+ATOMIC(atomicInc, old >= x ? 0 : old + 1)
+template <class T, class U, class V> T atomicCAS(T* address, U expected, V x) {
+  return atomicExch(address, *address == T(expected) ? T(x) : *address);
+}
+
+inline unsigned long __cvta_generic_to_shared(const void* p) {
+  return (const unsigned char*)p - machine::shared;
+}
+
+// Each takes the operands of its instruction, in their order.
+namespace ptx {
+
+inline unsigned f16(float x) { return machine::narrowed(x, 5, 10); }
+inline unsigned bf16(float x) { return machine::narrowed(x, 8, 7); }
+inline float flushed(float x) { return fabs(x) < 0x1p-126 ? x * 0 : x; }
+
+inline void max_NaN_f32(float& d, float a, float b) { d = a != a || b != b ? a + b : max(a, b); }
+inline void min_NaN_f32(float& d, float a, float b) { d = a != a || b != b ? a + b : min(a, b); }
+inline void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1 / flushed(a)); }
+
+inline void cvt_f32_f16(float& d, unsigned short a) { d = machine::widened(a, 5, 10); }
+inline void cvt_rn_f16_f32(unsigned short& d, float a) { d = f16(a); }
+inline void cvt_rn_f16x2_f32(unsigned& d, float a, float b) { d = f16(a) << 16 | f16(b); }
+inline void cvt_rn_bf16x2_f32(unsigned& d, float a, float b) { d = bf16(a) << 16 | bf16(b); }
+
+inline void cp_async_ca_shared_global(unsigned to, const void* from, int bytes) {
+  machine::copy(to, from, bytes);
+}
+inline void cp_async_cg_shared_global(unsigned to, const void* from, int bytes) {
+  if (bytes != 16) machine::fail("cp.async.cg copies 16 bytes, not %d", bytes);
+  machine::copy(to, from, bytes);
+}
+inline void cp_async_commit_group() { machine::commit(); }
+inline void cp_async_wait_group(int pending) { machine::wait(pending); }
+
+}  // namespace ptx
+
+// A helper whose PTX is more than a list of instructions is replaced whole, by a function here of
+// the same name: fd_ and then the helper's.

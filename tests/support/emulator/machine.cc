@@ -1,0 +1,257 @@
+// Runs one block at a time. A warp runs until all of it is at a barrier, and then the next begins.
+
+#include "machine.h"
+
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdarg>
+#include <cstdio>
+#include <cstring>
+#include <vector>
+
+namespace machine {
+
+constexpr int WARP = 32, MAX_THREADS = 1024, JUNK = 0xFF;
+constexpr size_t STACK_BYTES = 1 << 20;
+
+Place place;
+alignas(1024) unsigned char shared[256 << 10];
+
+namespace {
+
+struct Copy { unsigned offset; const void* from; int bytes, group; };
+struct Region { const char* start; size_t bytes; };
+
+struct Fiber {
+  enum { READY, EXCHANGING, AT_BARRIER, DONE } state;
+  jmp_buf beginning, paused;
+  void* barrier;  // the call that it waits in
+  unsigned mask;
+  unsigned long long offered, received[WARP];
+  std::vector<Copy> copies;
+  int commits;
+};
+
+Fiber fibers[MAX_THREADS], *running;
+char* stacks;
+int started, votes, tally;
+jmp_buf scheduler, abandoned;
+char message[512];
+void (*kernel)(const Argument*);
+const Argument* arguments;
+std::vector<Region> regions;
+
+void pause() {
+  if (!_setjmp(running->paused)) _longjmp(scheduler, 1);
+}
+
+// A fiber is made once, and goes back to its beginning for each block.
+void begin() {
+  if (_setjmp(running->beginning)) kernel(arguments);
+  running->state = Fiber::DONE;
+  _longjmp(scheduler, 1);
+}
+
+void start(int number) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks + number * STACK_BYTES, 0, STACK_BYTES};
+  makecontext(&context, begin, 0);
+  running = &fibers[number];
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+Index unflattened(size_t n, Index sizes) {
+  return {unsigned(n % sizes.x), unsigned(n / sizes.x % sizes.y), unsigned(n / sizes.x / sizes.y)};
+}
+
+void resume(int number) {
+  running = &fibers[number];
+  place.thread = unflattened(number, place.threads);
+  place.lane = number % WARP;
+  if (!_setjmp(scheduler)) _longjmp(running->paused, 1);
+}
+
+// Completes the exchange that `lane` is in, if every lane that it names has come or has exited.
+bool exchanged(Fiber* warp, int lanes, int lane) {
+  unsigned mask = warp[lane].mask, present = 0;
+  unsigned long long values[WARP];
+  memset(values, JUNK, sizeof values);
+  for (int n = 0; n < lanes; n++) {
+    if (!(mask >> n & 1) || warp[n].state == Fiber::DONE) continue;
+    if (warp[n].state != Fiber::EXCHANGING || warp[n].mask != mask) return false;
+    values[n] = warp[n].offered;
+    present |= 1u << n;
+  }
+  for (int n = 0; n < lanes; n++) {
+    if (!(present >> n & 1)) continue;
+    memcpy(warp[n].received, values, sizeof values);
+    warp[n].state = Fiber::READY;
+  }
+  return true;
+}
+
+void run_warp(int first, int lanes, bool backwards) {
+  Fiber* warp = &fibers[first];
+  for (bool moved = true; moved;) {
+    for (int n = 0; n < lanes; n++) {
+      int lane = backwards ? lanes - 1 - n : n;
+      if (warp[lane].state == Fiber::READY) resume(first + lane);
+    }
+    moved = false;
+    for (int n = 0; n < lanes; n++)
+      moved |= warp[n].state == Fiber::EXCHANGING && exchanged(warp, lanes, n);
+  }
+  for (int n = 0; n < lanes; n++)
+    if (warp[n].state == Fiber::EXCHANGING) fail("a shuffle waits for a lane that never comes");
+}
+
+void run_block(int threads, bool backwards) {
+  for (int n = 0; n < threads; n++) {
+    fibers[n].state = Fiber::READY;
+    memcpy(fibers[n].paused, fibers[n].beginning, sizeof(jmp_buf));
+    fibers[n].copies.clear();
+    fibers[n].commits = 0;
+  }
+  int warps = (threads + WARP - 1) / WARP;
+  while (fibers[0].state != Fiber::DONE) {
+    votes = 0;
+    for (int n = 0; n < warps; n++) {
+      int first = WARP * (backwards ? warps - 1 - n : n);
+      run_warp(first, std::min(WARP, threads - first), backwards);
+    }
+    tally = votes;
+    auto state = fibers[0].state;
+    bool done = state == Fiber::DONE;
+    for (int n = 0; n < threads; n++) {
+      bool agrees = fibers[n].state == state && (done || fibers[n].barrier == fibers[0].barrier);
+      if (!agrees) fail("threads 0 and %d disagree on a barrier", n);
+      if (!done) fibers[n].state = Fiber::READY;
+    }
+  }
+}
+
+void access(const void* address, size_t bytes, const char* verb) {
+  size_t at = size_t(address);
+  bool inside = false;
+  for (Region region : regions)
+    inside |= at >= size_t(region.start) && at + bytes <= size_t(region.start) + region.bytes;
+  if (!inside) fail("it %s %zu bytes out of range", verb, bytes);
+  if (!(bytes & (bytes - 1)) && at % bytes) fail("it %s %zu misaligned bytes", verb, bytes);
+}
+
+}  // namespace
+
+void fail(const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  int length = vsnprintf(message, sizeof message / 2, format, values);
+  va_end(values);
+  Index t = place.thread, b = place.block;
+  sprintf(message + length, " (thread %u,%u,%u of block %u,%u,%u)", t.x, t.y, t.z, b.x, b.y, b.z);
+  _longjmp(abandoned, 1);
+}
+
+int barrier(int vote) {
+  votes += vote != 0;
+  running->state = Fiber::AT_BARRIER;
+  running->barrier = __builtin_return_address(0);
+  pause();
+  return tally;
+}
+
+const unsigned long long* exchange(unsigned mask, unsigned long long value) {
+  if (!(mask >> place.lane & 1)) fail("the mask of a shuffle leaves out its own lane");
+  running->state = Fiber::EXCHANGING;
+  running->mask = mask;
+  running->offered = value;
+  pause();
+  return running->received;
+}
+
+void copy(unsigned offset, const void* from, int bytes) {
+  access(from, bytes, "reads");
+  access(shared + offset, bytes, "writes");
+  memset(shared + offset, JUNK, bytes);
+  running->copies.push_back({offset, from, bytes, running->commits});
+}
+
+void commit() { running->commits++; }
+
+void wait(int pending) {
+  auto& copies = running->copies;
+  auto next = copies.begin();
+  for (; next != copies.end() && next->group < running->commits - pending; ++next)
+    memcpy(shared + next->offset, next->from, next->bytes);
+  copies.erase(copies.begin(), next);
+}
+
+unsigned narrowed(float x, int exponent, int fraction) {
+  unsigned sign = std::signbit(x) << (exponent + fraction);
+  unsigned infinity = ((1u << exponent) - 1) << fraction;
+  if (std::isnan(x)) return (1u << (exponent + fraction)) - 1;
+  if (std::isinf(x)) return sign | infinity;
+  int least = 2 - (1 << (exponent - 1)), power = x == 0 ? least : std::max(std::ilogb(x), least);
+  unsigned steps = std::nearbyint(std::ldexp(std::fabs(double(x)), fraction - power));
+  return sign | std::min(((power - least) << fraction) + steps, infinity);
+}
+
+float widened(unsigned bits, int exponent, int fraction) {
+  unsigned top = (1u << exponent) - 1, biased = bits >> fraction & top;
+  unsigned steps = bits & ((1u << fraction) - 1);
+  int power = std::max(int(biased), 1) - int(top / 2) - fraction;
+  float size = std::ldexp(float(biased ? steps + (1u << fraction) : steps), power);
+  if (biased == top) size = steps ? NAN : INFINITY;
+  return bits >> (exponent + fraction) & 1 ? -size : size;
+}
+
+double inverse_erfc(double x) {
+  if (!(x > 0 && x < 2)) return x == 0 ? INFINITY : x == 2 ? -INFINITY : NAN;
+  double low = -30, high = 30;
+  for (int n = 0; n < 100; n++) (std::erfc((low + high) / 2) > x ? low : high) = (low + high) / 2;
+  return x == 1 ? 0 : low;
+}
+
+// Gives null, or what went wrong. `sizes` are the grid's, the block's and the shared bytes.
+extern "C" const char* launch(void (*function)(const Argument*), const Argument* given,
+                              const unsigned* sizes, const Region* tensors, int count,
+                              int backwards) {
+  kernel = function, arguments = given;
+  place.blocks = {sizes[0], sizes[1], sizes[2]}, place.threads = {sizes[3], sizes[4], sizes[5]};
+  int threads = sizes[3] * sizes[4] * sizes[5], flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  if (!stacks)
+    stacks = (char*)mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
+  while (started < threads) start(started++);
+  regions.assign(tensors, tensors + count);
+  regions.push_back({(char*)shared, sizes[6]});
+  regions.push_back({stacks, MAX_THREADS * STACK_BYTES});
+  regions.push_back({(char*)fibers, sizeof fibers});
+  regions.push_back({(char*)&place, sizeof place});
+  if (_setjmp(abandoned)) return message;
+  size_t blocks = size_t(sizes[0]) * sizes[1] * sizes[2];
+  for (size_t n = 0; n < blocks; n++) {
+    place.block = unflattened(backwards ? blocks - 1 - n : n, place.blocks);
+    memset(shared, JUNK, sizes[6]);
+    run_block(threads, backwards);
+  }
+  return nullptr;
+}
+
+// Kernels are compiled with the sanitizers' calls, and these answer them.
+#define SANITIZE(name, verb) \
+  extern "C" void __asan_##name##1_noabort(void* p) { access(p, 1, verb); } \
+  extern "C" void __asan_##name##2_noabort(void* p) { access(p, 2, verb); } \
+  extern "C" void __asan_##name##4_noabort(void* p) { access(p, 4, verb); } \
+  extern "C" void __asan_##name##8_noabort(void* p) { access(p, 8, verb); } \
+  extern "C" void __asan_##name##16_noabort(void* p) { access(p, 16, verb); } \
+  extern "C" void __asan_##name##N_noabort(void* p, size_t n) { access(p, n, verb); }
+SANITIZE(load, "reads")
+SANITIZE(store, "writes")
+extern "C" void __asan_handle_no_return() {}
+extern "C" void __ubsan_handle_divrem_overflow() { fail("it divides by zero"); }
+extern "C" void __ubsan_handle_out_of_bounds() { fail("it indexes a local array out of range"); }
+
+}  // namespace machine
