@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fuser_dsl.codegen import compiler
+from fuser_dsl.codegen import compiler, libraries
 from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.lowering.nest import Buffer, Program
@@ -43,7 +42,7 @@ class Binary:
 
     @staticmethod
     def of(program: Program, problem: Problem) -> Binary:
-        with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+        with libraries.temporary_folder() as folder:
             compiler.build(program, path := Path(folder, "candidate.so"))
             library = path.read_bytes()
         outputs = tuple(
@@ -64,7 +63,7 @@ class Kernel:
 
     def __init__(self, binary: Binary, problem: Problem, device: torch.device) -> None:
         self.binary, self._device = binary, device
-        with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+        with libraries.temporary_folder() as folder:
             (path := Path(folder, "candidate.so")).write_bytes(binary.library)
             self._entry = compiler.load(path, problem.target)
         inputs = list(enumerate(problem.math.inputs))

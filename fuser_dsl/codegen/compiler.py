@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import platform
 import sys
-import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fuser_dsl import locks
 from fuser_dsl.codegen import libraries
 from fuser_dsl.codegen.cpu import threads
 from fuser_dsl.ir.problem import Target
@@ -23,7 +22,7 @@ _ABSENT = "tvm.runtime.disco"
 # Schedules say what is vectorized. LLVM's own attempts can be wrong: it has taken `i % 8` for a
 # consecutive index.
 _NO_LOOP_VECTORIZER = ["-vectorize-loops=false", "-interleave-loops=false"]
-_llvm = threading.Lock()  # TVM sets those options for the whole process while it compiles
+_llvm = locks.fork_safe()  # TVM sets those options for the whole process while it compiles
 
 
 def to_tir(program: Program, entry: str | None = None) -> Any:
@@ -52,10 +51,11 @@ def build(program: Program, path: Path | str) -> None:
     from fuser_dsl.codegen.cuda import nvrtc
 
     tvm = import_tvm()
-    with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+    with libraries.temporary_folder() as folder:
         objects: list[str | Path] = []
         with _llvm:
             module = _module(program)
+            libraries.require_room(folder)
             module.export_library(
                 str(path), fcompile=lambda _, files: objects.extend(files), workspace_dir=folder
             )
@@ -87,6 +87,7 @@ def build_object(program: Program, entry: str, path: Path) -> DeviceCode | None:
 
     with _llvm:
         module = _module(program, entry)
+        libraries.require_room(path.parent)
         module.write_to_file(str(path))
     if not module.imports:
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import subprocess
 import tempfile
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fuser_dsl.errors import FuserError
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_OBJECT_BYTES = 4 << 20  # far more than a kernel's object files take
 
 
 def cc(*arguments: object) -> None:
@@ -35,13 +39,38 @@ def ffi_includes() -> list[str]:
 
 
 @contextmanager
+def temporary_folder() -> Iterator[str]:
+    """For the files that a library is made or loaded from. Running out of room is explained."""
+    try:
+        parent = tempfile.gettempdir()
+    except FileNotFoundError as error:  # it has tried to write in each usual place
+        raise FuserError(f"{error.strerror}. Set TMPDIR to a directory that has room.") from error
+    try:
+        with tempfile.TemporaryDirectory(prefix="fuser-dsl-", dir=parent) as folder:
+            yield folder
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        raise FuserError(
+            f"There is no room for a kernel's files in {parent} ({error.strerror}). Free some "
+            f"space, or set TMPDIR to a directory that has some."
+        ) from error
+
+
+def require_room(folder: Path | str) -> None:
+    """LLVM ends the process if it cannot write a file, so this tries first."""
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        os.posix_fallocate(probe.fileno(), 0, _OBJECT_BYTES)
+
+
+@contextmanager
 def in_memory(contents: bytes) -> Iterator[Path]:
     """A path at which to load a library, whatever is done to its file afterwards.
 
     It is only a link to anonymous memory, so the temporary directory need not allow execution.
     """
     with (
-        tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder,
+        temporary_folder() as folder,
         open(os.memfd_create("fuser-dsl"), "wb") as memory,
     ):
         memory.write(contents)

@@ -7,16 +7,16 @@ time and common subexpressions are shared by construction. Make nodes with the c
 
 from __future__ import annotations
 
-import threading
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
+from fuser_dsl import locks
 from fuser_dsl.ir.dtypes import DataType
 
 _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()
-_interning = threading.Lock()
+_interning = locks.fork_safe()
 
 
 class Expr:

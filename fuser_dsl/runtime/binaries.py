@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
-import threading
 import uuid
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fuser_dsl import settings
-from fuser_dsl.codegen import compiler
+from fuser_dsl import locks, settings
+from fuser_dsl.codegen import compiler, libraries
 from fuser_dsl.lowering.nest import Program
 from fuser_dsl.runtime.stats import counts
 
@@ -27,7 +25,7 @@ _FORMAT = 1
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _loaded: dict[Path, Entry] = {}
-_compiling = threading.RLock()
+_compiling = locks.fork_safe()
 
 
 def path_of(program: Program) -> Path:
@@ -45,7 +43,7 @@ def load(program: Program) -> Entry:
     with _compiling:
         if path not in _loaded:
             # A private copy is mapped, so that nothing done to the cache reaches running code.
-            with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+            with libraries.temporary_folder() as folder:
                 private = Path(folder, path.name)
                 private.write_bytes(library(program))
                 _loaded[path] = compiler.load(private, program.target)
@@ -59,7 +57,7 @@ def library(program: Program) -> bytes:
         if (saved := _read(path)) is not None:
             counts.disk_hits += 1
             return saved
-        with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+        with libraries.temporary_folder() as folder:
             compiler.build(program, Path(folder, path.name))
             built = Path(folder, path.name).read_bytes()
         counts.compiles += 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fuser_dsl import settings
+from fuser_dsl import locks, settings
 from fuser_dsl.distributed import planner as distributed
 from fuser_dsl.distributed.declarations import Declarations
 from fuser_dsl.ir.math import Math, ScalarInput
@@ -32,7 +31,7 @@ dumpers: dict[str, Callable[[host.Launch], str]] = {}
 
 _Plan = Callable[..., list[torch.Tensor]]
 whole_recorders: dict[int, list[Run]] = {}
-_remembering = threading.Lock()
+_remembering = locks.fork_safe()
 
 
 class Executor:

@@ -7,13 +7,12 @@ share one kernel.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from fuser_dsl import settings
+from fuser_dsl import locks, settings
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr, find
@@ -77,7 +76,7 @@ class _History:
         return replace(problem, dynamic=dynamic)
 
 
-_choosing = threading.Lock()
+_choosing = locks.fork_safe()
 
 
 @cache

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -138,7 +137,7 @@ def _open_sizes(
 
 
 def _library(name: str, routine: Routine, is_seeded: bool) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as temporary:
+    with libraries.temporary_folder() as temporary:
         folder = Path(temporary)
         built: dict[str, Kernel] = {}
         kernels: dict[Program, Kernel] = {}

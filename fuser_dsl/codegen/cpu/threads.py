@@ -6,7 +6,6 @@ A kernel starts them through a function pointer, which the launcher linked into 
 from __future__ import annotations
 
 import ctypes
-import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -29,7 +28,7 @@ int (*__TVMBackendParallelLaunch)(task_function, void *, int) = launch_on_openmp
 @cache
 def launcher() -> bytes:
     """The object file that every kernel is linked with."""
-    with tempfile.TemporaryDirectory(prefix="fuser-dsl-") as folder:
+    with libraries.temporary_folder() as folder:
         source, compiled = Path(folder, "launcher.c"), Path(folder, "launcher.o")
         source.write_text(HEADER.read_text() + _POINTER)
         libraries.cc("-c", source, "-o", compiled)
