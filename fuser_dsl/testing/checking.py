@@ -17,6 +17,7 @@ from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.reference import evaluate
+from fuser_dsl.runtime.stats import stats
 from fuser_dsl.runtime.timing import replica
 
 Function = Callable[..., Any]
@@ -42,7 +43,13 @@ def results(function: Function, args: Sequence[Any], grad: bool = False) -> list
     copies = tree_map_only(Tensor, replica, list(args))
     leaves = [x.requires_grad_(grad and x.is_floating_point()) for x in tensors(copies)]
     with torch.set_grad_enabled(grad), _seeded(args):
-        outputs = tensors(function(*copies))
+        returned = function(*copies)
+    outputs = tensors(returned)
+    if not outputs and (unseen := [x for x in tree_leaves(returned) if x is not None]):
+        raise InputError(
+            f"The function returns a {type(unseen[0]).__name__}, which cannot be compared. Return "
+            f"tensors, or tuples, lists or dicts of them."
+        )
     gradients = _gradients(outputs, leaves) if grad else []
     return [x.detach() for x in (*outputs, *leaves, *gradients)]
 
@@ -69,8 +76,12 @@ def expectations(
     widened = tree_map_only(
         Tensor, lambda x: x.double() if x.is_floating_point() else x, list(args)
     )
-    # A reference that the user gives need only work in float64.
-    return results(wide, widened, grad), None if reference else results(plain, args, grad)
+    with torch.compiler.set_stance("force_eager"):
+        exact, before = results(wide, widened, grad), stats().launches
+        # A reference that the user gives need only work in float64.
+        native = None if reference else results(plain, args, grad)
+    # If it calls a fusion, its results are the very ones in question.
+    return exact, native if stats().launches == before else None
 
 
 def tensors(tree: object) -> list[Tensor]:

@@ -89,7 +89,7 @@ def test_expanded_inputs(device):
 
 def test_constants_keep_all_their_digits(device):
     y = fuse(lambda x: torch.sin(x * pi))(torch.ones(1, dtype=torch.float64, device=device))
-    assert y.item() == pytest.approx(1.2246467991473532e-16, rel=1e-6)
+    assert y.item() == pytest.approx(1.2246467991473532e-16, rel=1e-6, abs=0)
 
 
 def test_integer_division_never_traps():

@@ -1,12 +1,14 @@
 """The assertions that users get must fail when they should; timing must be sound in its method."""
 
 import os
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fuser_dsl import FuserError, FusionDefinition, bench, fuse, ops, testing
-from fuser_dsl.runtime import timing
+from fuser_dsl import FuserError, FusionDefinition, InputError, bench, fuse, ops, testing
+from fuser_dsl.runtime import binaries, timing
 
 
 def softmax(x):
@@ -33,6 +35,31 @@ def test_a_wrong_value_is_pointed_at(define):
 def test_a_wrong_gradient_is_caught():
     with pytest.raises(AssertionError, match="the gradient of tensor argument 0 is wrong"):
         testing.assert_matches(lambda x: x + x.detach(), [torch.ones(3)], lambda x: 2 * x, True)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: torch.compile(f, backend="fuser_dsl"), lambda f: partial(fuse(f))],
+    ids=["compiled", "inside a function"],
+)
+def test_a_wrong_kernel_is_not_its_own_reference(wrap, cache, monkeypatch):
+    load = binaries.load
+
+    def faulty(program):
+        def entry(x, y):
+            load(program)(x, y)
+            y.detach().add_(y.dtype is torch.float32)
+
+        return entry
+
+    monkeypatch.setattr(binaries, "load", faulty)
+    with pytest.raises(AssertionError, match="output 0 is wrong in 3 of 3"):
+        testing.assert_matches(wrap(lambda x: x * 3), [torch.ones(3)])
+
+
+def test_a_result_that_cannot_be_compared_is_refused():
+    with pytest.raises(InputError, match="returns a SimpleNamespace, which cannot be compared"):
+        testing.assert_matches(lambda x: SimpleNamespace(y=x), [torch.ones(3)])
 
 
 def test_updates_and_random_numbers_are_checked_on_copies():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fuser_dsl import testing
+from fuser_dsl.runtime import binaries
 from fuser_dsl.tuning.cli import main, reading
 
 USER_FILE = """
@@ -182,6 +183,51 @@ def test_compile_leaves_bench_nothing_to_compile(cli, backward, device):
     assert case["compiled"] == case["kernels"] == 1 + bool(backward)
     with testing.no_compiles():
         assert cli(f"bench {words}")["results"][0]["share_of_limit"] > 0
+
+
+RESULTS = """
+def in_a_dict(x):
+    return {"y": x * x}
+
+def places(x):
+    return {"y": x * x, "more": [x.argmax(0)]}
+
+def in_place(x):
+    x.mul_(3)
+
+def constant(x):
+    return x.argmax(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "wrong", "message"),
+    [
+        ("in_a_dict --backward", torch.float32, "output 0 is wrong"),
+        ("places --backward", torch.int64, "output 1 is wrong"),
+        ("in_place", torch.float32, "tensor argument 0 after the call is wrong"),
+    ],
+)
+def test_bench_checks_all_that_a_function_gives(cli, tmp_path, monkeypatch, words, wrong, message):
+    load = binaries.load
+
+    def faulty(program):
+        def entry(*operands):
+            load(program)(*operands)
+            for y in operands[len(program.inputs) :][: len(program.outputs)]:
+                y.detach().add_(y.dtype is wrong)
+
+        return entry
+
+    monkeypatch.setattr(binaries, "load", faulty)
+    (tmp_path / "results.py").write_text(RESULTS)
+    assert message in cli(f"bench results.py:{words} --input 4x8:f32 --device cpu", 1)
+
+
+def test_backward_needs_a_result_with_a_gradient(cli, tmp_path):
+    (tmp_path / "results.py").write_text(RESULTS)
+    error = cli("bench results.py:constant --backward --input 4x8:f32 --device cpu", 2)
+    assert "no result depends on a floating-point input" in error
 
 
 def test_bench_fails_on_a_slowdown_relative_to_the_limit(cli, tmp_path):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fuser_dsl import FuserError, FusionDefinition
 from fuser_dsl.pytorch.fused import Fused
@@ -241,11 +242,13 @@ def _gradients(forward: Callable[..., Any], *inputs: Tensor) -> tuple[Tensor, ..
     leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     with torch.enable_grad():
         results = forward(*leaves)
-    results = [results] if isinstance(results, Tensor) else results
-    outputs = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
-    values = [y.detach() for y in outputs]
-    wanted = [x for x in leaves if x.requires_grad]
-    gradients = torch.autograd.grad(outputs, wanted, values, allow_unused=True)
+    tensors = [y for y in tree_leaves(results) if isinstance(y, Tensor)]
+    outputs = [y for y in tensors if y.requires_grad]
+    if not outputs:
+        raise UsageError("--backward: no result depends on a floating-point input.")
+    wanted, seeds = [x for x in leaves if x.requires_grad], [y.detach() for y in outputs]
+    gradients = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True)
+    values = [y.detach() for y in tensors]
     return *values, *(gradient for gradient in gradients if gradient is not None)
 
 

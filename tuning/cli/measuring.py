@@ -12,12 +12,12 @@ from typing import Any
 
 from rich.progress import Progress
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from fuser_dsl import FuserError, testing
 from fuser_dsl.planning import choice
 from fuser_dsl.runtime import timing
 from fuser_dsl.store.records import Trial
+from fuser_dsl.testing import checking
 
 from .. import api
 from ..results import KernelResult, Result, duration
@@ -133,13 +133,13 @@ def _under(mode: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check(case: Case, args: list[Tensor]) -> None:
     def results(function: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
-        leaves = tree_leaves(case.step(function)(*map(timing.replica, inputs)))
-        return [x.detach() for x in leaves if isinstance(x, Tensor)]
+        return checking.results(case.step(function), inputs)
 
     with case.blamed():
         wide = [x.double() if x.is_floating_point() else x for x in args]
         exact, native = results(case.fused.function, wide), results(case.fused.function, args)
-    if fault := testing.mismatch(results(case.fused, args), exact, native):
+    actual = results(case.fused, args)
+    if fault := testing.mismatch(actual, exact, native, checking.labels(len(actual), args)):
         raise FuserError(f"{case} does not match PyTorch in float64: {fault}.")
 
 

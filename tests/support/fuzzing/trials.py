@@ -245,8 +245,8 @@ def _compare(what, results, wanted, rough, drift=0):
         rtol = atol = 0
         if own.is_floating_point() and own.numel():
             rtol = 2 * torch.finfo(own.dtype).eps
-            error = (own - want).nan_to_num().abs().max() * (own.itemsize > 2)
-            atol = float(1e-4 + (2e-6 + drift) * want.nan_to_num().abs().max() + 20 * error)
+            error = (own - want).nan_to_num(0, 0, 0).abs().max() * (own.itemsize > 2)
+            atol = float(1e-4 + (2e-6 + drift) * want.nan_to_num(0, 0, 0).abs().max() + 20 * error)
         torch.testing.assert_close(
             result.to(want.dtype),
             want,
