@@ -19,13 +19,20 @@ aten = torch.ops.aten
 _DIRECT: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(RESHAPES, torch.reshape),
     aten.addmm.default: torch.addmm,
+    aten.baddbmm.default: torch.baddbmm,
     aten.bmm.default: torch.bmm,
+    aten.convolution.default: torch.convolution,
     aten.expand.default: torch.broadcast_to,
     aten.mm.default: torch.mm,
     aten.permute.default: torch.permute,
     aten.t.default: torch.t,
     aten.transpose.int: torch.transpose,
     aten.unsqueeze.default: torch.unsqueeze,
+    **{
+        getattr(aten, name).default: getattr(torch, name)
+        for kind in ("cudnn", "efficient", "flash")
+        for name in [f"_scaled_dot_product_{kind}_attention"]
+    },
 }
 
 _WIDE = 4096  # outputs of a linear layer

@@ -11,19 +11,21 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.math import Math
 from fuser_dsl.pytorch import alignment, nodes, regions, rewrites, sizes
 from fuser_dsl.pytorch.bindings import binding
 from fuser_dsl.pytorch.checks import Check, checks_of
+from fuser_dsl.pytorch.fusions import Fusion, Runner, reporting
 from fuser_dsl.pytorch.partition import Group, Partition
 from fuser_dsl.pytorch.regions import Region
+from fuser_dsl.pytorch.replays import TRACED, Replays
 from fuser_dsl.pytorch.translate import translate
+from fuser_dsl.runtime import evaluator, executor
 from fuser_dsl.runtime.executor import Executor
 
 aten = torch.ops.aten
 
-Runner = Callable[[Sequence[Any], torch.device], list[torch.Tensor]]
+_SEED_STEP = 2  # so that all are aligned alike, and layers can share a kernel
 
 observers: list[list[Program]] = []  # not per thread: a backward pass on CUDA runs on another
 
@@ -62,6 +64,7 @@ class Program:
         self._symbols = rewrites.symbols(self.graph)
         self._partition = Partition(self.graph)
         self._host = Graph()
+        self._seeds: dict[torch.device, Node] = {}
         given = self._host.placeholder("inputs")
         inputs = reversed(nodes.placeholders(self.graph))
         self._values = {x: self._host.call_method("pop", (given,)) for x in inputs}
@@ -71,12 +74,15 @@ class Program:
             for group in self._partition.in_order():
                 self._add_fusion(group) if group.ours else self._add_library_call(group.nodes[0])
         self._host.output(map_aggregate(self.graph.output_node().args[0], self._result))
-        self._run = GraphModule(module, self._host).forward
+        host = GraphModule(module, self._host)
+        self._run, self._replays = host.forward, Replays(host, nodes.placeholders(self.graph))
 
     def __call__(self, inputs: list[Any]) -> Any:
         for seen in observers:
             seen.append(self)
-        return self._run(inputs)
+        if evaluator.recorders or executor.whole_recorders:
+            return self._run(inputs)
+        return self._replays(inputs)
 
     @property
     def is_one_fusion(self) -> bool:
@@ -120,28 +126,29 @@ class Program:
             self._host.call_function(function, self._arguments((subject, *arguments)))
 
     def _launch(self, region: Region) -> None:
-        with _reporting(region):
+        with reporting(region):
             math = translate(region)._builder.math()
             if math.digest not in self.runners:
                 self.runners[math.digest] = self._make_runner(math)
         self.fusions.append((region, math))
-        run, device = self.runners[math.digest], region.device
-
-        def fusion(*inputs: Any) -> list[torch.Tensor]:
-            try:
-                return run(inputs, device)
-            except Exception:
-                with _reporting(region):
-                    raise
-
         given = self._arguments(tuple(region.inputs))
         if region.needs_seed(math):
-            given += (self._host.call_function(_seed, (device,)),)
-        outputs = self._host.call_function(fusion, given)
+            given += (self._seed(region.device),)
+        outputs = self._host.call_function(Fusion(region, math, self.runners[math.digest]), given)
         for number, node in enumerate(region.outputs):
             self._values[node] = self._host.call_function(getitem, (outputs, number))
         for node in filter(nodes.is_mutation, region.nodes):
             self._values[node] = self._values[nodes.operand(node)]
+
+    def _seed(self, device: torch.device) -> Node:
+        """One launch draws the seeds of all the graph's fusions."""
+        if device not in self._seeds:
+            self._seeds[device] = self._host.call_function(_seeds, (1, device))
+        else:
+            drawn: Any = self._seeds[device].args[0]
+            self._seeds[device].update_arg(0, drawn + _SEED_STEP)
+        count: Any = self._seeds[device].args[0]
+        return self._host.call_function(getitem, (self._seeds[device], count - 1))
 
     def _result(self, x: Any) -> Any:
         """Autograd forbids updating a result that it knows for a view of a hidden tensor."""
@@ -150,7 +157,7 @@ class Program:
             isinstance(x, Node) and nodes.is_view(x) and isinstance(nodes.value(x), torch.Tensor)
         )
         if is_view and nodes.storage(x).op == "call_function":
-            return self._host.call_method("detach", (found,))
+            return self._host.call_function(torch.detach, (found,))
         return found
 
     def _arguments(self, arguments: Any) -> Any:
@@ -166,23 +173,10 @@ class Program:
 
     def _copy(self, node: Node) -> Node:
         copy = self._values[node] = self._host.node_copy(node, self._argument)
-        copy.meta, copy.target = {}, binding(node)
+        copy.meta, copy.target = {TRACED: node}, binding(node)
         return copy
 
 
-def _seed(device: torch.device) -> torch.Tensor:
+def _seeds(count: int, device: torch.device) -> torch.Tensor:
     """Drawn on the device, so that each replay of a CUDA graph draws anew."""
-    return torch.empty((), dtype=torch.int64, device=device).random_()
-
-
-@contextmanager
-def _reporting(region: Region) -> Iterator[None]:
-    """Adds a script that reproduces it to any error that we did not raise on purpose."""
-    try:
-        yield
-    except (FuserError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        note = "This is a bug in fuser-dsl. Please report it with this script:"
-        error.add_note(f"{note}\n\n{region.script()}")
-        raise
+    return torch.empty(count, dtype=torch.int64, device=device).random_()

@@ -15,7 +15,7 @@ from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.history import scheduling
 from fuser_dsl.language.knobs import Knobs
 from fuser_dsl.planning.arguments import problem_for
-from fuser_dsl.runtime.executor import Executor
+from fuser_dsl.runtime.executor import Executor, Planned
 
 ByHand = Callable[[FusionDefinition, Knobs], object]
 
@@ -26,10 +26,16 @@ class _ForEachShape:
         self._executors: dict[object, Executor] = {}
 
     def __call__(self, args: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
+        return self._executor_for(args)(args, device)
+
+    def planned(self, args: Sequence[Any], device: torch.device) -> Planned:
+        return self._executor_for(args).planned(args, device)
+
+    def _executor_for(self, args: Sequence[Any]) -> Executor:
         key = tuple((x.shape, x.stride()) for x in args if isinstance(x, torch.Tensor))
         if key not in self._executors:
             self._executors[key] = self._executor(args)
-        return self._executors[key](args, device)
+        return self._executors[key]
 
     def _executor(self, args: Sequence[Any]) -> Executor:
         raise NotImplementedError

@@ -58,25 +58,33 @@ def function_of(
     """The program as a function. Its kernels are loaded now, and compiled if need be."""
     if reason := why_not(program, target):
         raise InputError(f"The program cannot run: {reason}.")
-    function = _Translator(allocate or allocator(target), target).function(program)
-    switches = any(isinstance(statement, host.SetStream) for statement in program.statements)
-    if not target.is_cuda or (torch.cuda.device_count() < 2 and not switches):
+    function = Translator(allocate or allocator(target), target.is_cuda).function(program)
+    if not target.is_cuda:
         return function
-
-    def on_device(device: torch.device, *args: Any) -> list[torch.Tensor]:
-        with torch.cuda.device(device):  # kernels run on the current one
-            return function(device, *args)
+    if not any(isinstance(statement, host.SetStream) for statement in program.statements):
+        return on_its_gpu(function)
+    on_device = on_its_gpu(function)
 
     def restoring_stream(device: torch.device, *args: Any) -> list[torch.Tensor]:
         with torch.cuda.stream(torch.cuda.current_stream(device)):
             return on_device(device, *args)
 
-    return restoring_stream if switches else on_device
+    return restoring_stream
 
 
-class _Translator:
-    def __init__(self, allocate: Allocator, target: Target) -> None:
-        self._has_streams = target.is_cuda
+def on_its_gpu(function: Function) -> Function:
+    """Kernels run on the current device."""
+
+    def on_device(device: torch.device, *args: Any) -> list[torch.Tensor]:
+        with torch.cuda.device(device):
+            return function(device, *args)
+
+    return function if torch.cuda.device_count() < 2 else on_device
+
+
+class Translator:
+    def __init__(self, allocate: Allocator | None, has_streams: bool) -> None:
+        self._has_streams, self._device = has_streams, "device"
         self._variables: dict[host.Variable, str] = {}
         self._scope: dict[str, Any] = {
             "allocate": allocate,
@@ -90,11 +98,15 @@ class _Translator:
         }
 
     def function(self, program: host.HostProgram) -> Function:
-        lines = [f"def program(device, {self._names(program.arguments)}):"]
+        parameters = self._names(program.arguments)
+        scalars = (host.Let(x, x) for x in program.arguments if isinstance(x, host.Scalar))
+        return self._define(parameters, self._block([*scalars, *program.body]))
+
+    def _define(self, parameters: str, body: list[str]) -> Function:
+        lines = [f"def program(device, {parameters}):"]
         if self._has_streams:
             lines.append("    if not thread.has_context: bind(device)")
-        scalars = (host.Let(x, x) for x in program.arguments if isinstance(x, host.Scalar))
-        exec(_code("\n".join(lines + self._block([*scalars, *program.body]))), self._scope)
+        exec(_code("\n".join(lines + body)), self._scope)
         function: Function = self._scope.pop("program")
         return function
 
@@ -106,14 +118,13 @@ class _Translator:
         name, constant = self._name, self._constant
         match s:
             case host.Let(scalar, value):
-                kind = float if scalar.dtype.is_float else int if scalar.dtype.is_integer else bool
-                return [f"{name(scalar)} = {kind.__name__}({name(value)})"]
+                return [f"{name(scalar)} = {self._converted(scalar, name(value))}"]
             case host.Allocate(tensor, strides):
                 shape, dtype = constant(tensor.shape), constant(tensor.dtype.torch_dtype)
                 call = f"allocate({shape}, {constant(strides)}, {dtype})"
                 return [f"{name(tensor)} = {call}"]
             case host.Counters(tensor):
-                return [f"{name(tensor)} = counters({constant(tensor.shape[0])}, device)"]
+                return [f"{name(tensor)} = counters({constant(tensor.shape[0])}, {self._device})"]
             case host.Free(tensor):
                 return [f"del {name(tensor)}"]
             case host.View(tensor, base, strides, offset):
@@ -160,16 +171,28 @@ class _Translator:
         assert_never(s)
 
     def _launch(self, launch: host.Launch) -> list[str]:
-        tensors = [x for x in launch.arguments if isinstance(x, host.Tensor)]
-        scalars = [x for x in launch.arguments if isinstance(x, host.Scalar)]
-        sizes = launch.variant.size_arguments(launch.problem).values()
-        operands = self._names([*tensors, *launch.outputs, *launch.temporaries, *scalars, *sizes])
         record = self._constant(partial(_record, launch.problem, launch.scheduler))
         return [
             f"if recorders: {record}([{self._names(launch.arguments)}])",
-            f"{self._constant(verification.entry_of(launch))}({operands})",
+            self._kernel_call(launch),
             "counts.launches += 1",
         ]
+
+    def _kernel_call(self, launch: host.Launch) -> str:
+        tensors = [x for x in launch.arguments if isinstance(x, host.Tensor)]
+        scalars = [x for x in launch.arguments if isinstance(x, host.Scalar)]
+        sizes = launch.variant.size_arguments(launch.problem).values()
+        addresses = map(self._address, [*tensors, *launch.outputs, *launch.temporaries])
+        operands = ", ".join([*addresses, *map(self._name, [*scalars, *sizes])])
+        return f"{self._constant(verification.entry_of(launch))}({operands})"
+
+    def _address(self, tensor: host.Tensor) -> str:
+        """Any tensor that starts where this one does."""
+        return self._name(tensor)
+
+    def _converted(self, scalar: host.Scalar, given: str) -> str:
+        kind = float if scalar.dtype.is_float else int if scalar.dtype.is_integer else bool
+        return f"{kind.__name__}({given})"
 
     def _on_streams(self, s: host.GetStream | host.SetStream | host.Synchronize) -> str:
         if isinstance(s.stream, host.PooledStream):

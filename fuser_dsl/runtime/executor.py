@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +13,7 @@ from fuser_dsl import locks, settings
 from fuser_dsl.distributed import planner as distributed
 from fuser_dsl.distributed.declarations import Declarations
 from fuser_dsl.ir.math import Math, ScalarInput
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import Problem, Target
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.planning import arguments, host, variants
@@ -34,6 +34,12 @@ whole_recorders: dict[int, list[Run]] = {}
 _remembering = locks.fork_safe()
 
 
+class Planned(NamedTuple):
+    run: _Plan
+    program: host.HostProgram
+    target: Target
+
+
 class Executor:
     """Runs `math` as exactly `schedule`, if that is given; else it segments and schedules.
 
@@ -50,7 +56,7 @@ class Executor:
             None  # of the last call, if the schedule is distributed
         )
         self._key = key_function(math)
-        self._plans: dict[Hashable, _Plan] = {}
+        self._plans: dict[Hashable, Planned] = {}
 
     def __call__(self, args: Arguments, device: DeviceLike | None = None) -> list[torch.Tensor]:
         """The outputs. `device` says where to run math whose arguments do not."""
@@ -60,10 +66,13 @@ class Executor:
             plan = None  # new arguments, or bad ones, which the checks will describe
         if whole_recorders and not self.declarations:
             self._record_whole(args, device)
-        return (plan or self._plan(args, device))(*args)
+        return (plan or self._plan(args, device)).run(*args)
 
     def plan(self, args: Arguments, device: DeviceLike | None = None) -> _Plan:
         """What runs arguments just like `args`, while `settings.state()` stays the same."""
+        return self.planned(args, device).run
+
+    def planned(self, args: Arguments, device: DeviceLike | None = None) -> Planned:
         arguments.check(self.math, args)
         return self._plans.get(self._key(device, *args)) or self._plan(args, device)
 
@@ -88,7 +97,7 @@ class Executor:
         for launch in self.program(args, target).launches:
             binaries.library(launch.variant.program)
 
-    def _plan(self, args: Arguments, asked: DeviceLike | None) -> _Plan:
+    def _plan(self, args: Arguments, asked: DeviceLike | None) -> Planned:
         problem, device = self._problem(args, asked)
         key = self._key(asked, *args)  # before planning, during which tuned results may change
         dumps = settings.dumps()
@@ -102,8 +111,8 @@ class Executor:
         with _remembering:
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan
-        return plan
+            planned = self._plans[key] = Planned(plan, program, problem.target)
+        return planned
 
     def _noting(self, problem: Problem, plan: _Plan, *args: Any) -> list[torch.Tensor]:
         self.last_distributed = problem
