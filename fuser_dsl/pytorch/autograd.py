@@ -11,7 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from fuser_dsl.pytorch import alignment, nodes, rewrites, sizes
+from fuser_dsl.pytorch import alignment, convolutions, nodes, rewrites, sizes
 from fuser_dsl.pytorch.decompositions import decompositions
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -40,6 +40,7 @@ def options(
 def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     rewrites.simplify(joint)
+    convolutions.arrange(joint.graph)
     alignment.pad_products(joint.graph)
     joint.recompile()
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)

@@ -13,10 +13,19 @@ from fuser_dsl.errors import InputError
 from fuser_dsl.pytorch import autograd, interpolation
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.pytorch.runners import Tuned
+from fuser_dsl.runtime import builders
 from fuser_dsl.runtime.executor import Executor
 
-_TUNING_MODES = ("max-autotune", "max-autotune-no-cudagraphs")
 _TUNING_SECONDS = 5.0  # for each fusion, unless `options` says otherwise
+_LARGE = 100  # nodes
+_SPARE_CORES = 4
+_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"tuning_seconds": _TUNING_SECONDS},
+    "max-autotune-no-cudagraphs": {"tuning_seconds": _TUNING_SECONDS},
+}
+_DEFAULTS: dict[str, Any] = {"cuda_graphs": False, "tuning_seconds": 0}
 
 
 def backend(
@@ -28,17 +37,29 @@ def backend(
     """Compiles a graph that Dynamo captured.
 
     `mode="max-autotune"` tunes each fusion when it first runs, and so does
-    `options={"tuning_seconds": s}`, for that long.
+    `options={"tuning_seconds": s}`, for that long. `mode="reduce-overhead"` replays CUDA graphs,
+    and so does `options={"cuda_graphs": True}`.
     """
-    if mode not in (None, "default", *_TUNING_MODES):
-        raise InputError(f"fuser_dsl has no mode {mode!r}. Choose 'default' or 'max-autotune'.")
-    chosen = dict(options or {})
-    seconds = chosen.pop("tuning_seconds", _TUNING_SECONDS if mode in _TUNING_MODES else 0)
-    if chosen:
-        raise InputError(f"fuser_dsl has no option {min(chosen)!r}. It has only 'tuning_seconds'.")
+    if (preset := _MODES.get(mode or "default")) is None:
+        raise InputError(f"fuser_dsl has no mode {mode!r}. Choose from {', '.join(_MODES)}.")
+    chosen = {**_DEFAULTS, **preset, **(options or {})}
+    if unknown := chosen.keys() - _DEFAULTS.keys():
+        raise InputError(
+            f"fuser_dsl has no option {min(unknown)!r}. Choose from {', '.join(_DEFAULTS)}."
+        )
+    seconds = chosen["tuning_seconds"]
+    if len(module.graph.nodes) >= _LARGE and builders.count() >= _SPARE_CORES and not seconds:
+        builders.start()  # they import PyTorch while this process traces
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Program:
-        return Program(graph, partial(Tuned, seconds) if seconds else Executor)
+        return Program(graph, partial(Tuned, seconds) if seconds else Executor, ahead=True)
 
     interpolation.substitute(module)
-    return aot_autograd(**autograd.options(compile_graph, compile_graph))(module, example_inputs)
+    compilers = autograd.options(compile_graph, compile_graph)
+    if chosen["cuda_graphs"]:
+        from fuser_dsl.pytorch.cuda_graphs import CudaGraphs  # which imports Inductor
+
+        graphs = CudaGraphs(compile_graph)
+        compilers = autograd.options(graphs.forward, graphs.backward)
+        compilers["inference_compiler"] = partial(graphs.forward, is_inference=True)
+    return aot_autograd(**compilers)(module, example_inputs)

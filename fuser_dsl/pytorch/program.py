@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import getitem
 from typing import Any
 
@@ -11,8 +11,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.math import Math
-from fuser_dsl.pytorch import alignment, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch import alignment, convolutions, nodes, regions, rewrites, sizes
 from fuser_dsl.pytorch.bindings import binding
 from fuser_dsl.pytorch.checks import Check, checks_of
 from fuser_dsl.pytorch.fusions import Fusion, Runner, reporting
@@ -20,7 +21,7 @@ from fuser_dsl.pytorch.partition import Group, Partition
 from fuser_dsl.pytorch.regions import Region
 from fuser_dsl.pytorch.replays import TRACED, Replays
 from fuser_dsl.pytorch.translate import translate
-from fuser_dsl.runtime import evaluator, executor
+from fuser_dsl.runtime import evaluator, executor, preparation
 from fuser_dsl.runtime.executor import Executor
 
 aten = torch.ops.aten
@@ -41,10 +42,16 @@ def observing() -> Iterator[list[Program]]:
         observers[:] = [other for other in observers if other is not seen]
 
 
+def is_watched() -> bool:
+    """Whether launches are being recorded, so that each must go the general way."""
+    return bool(evaluator.recorders or executor.whole_recorders)
+
+
 class Program:
     """A compiled graph. It takes a list of inputs and empties it, so that each can be freed early.
 
     `runner` makes what runs the math of a region. With `undivided`, all of the graph is one region.
+    With `ahead`, the first call begins by planning and compiling all fusions side by side.
     """
 
     def __init__(
@@ -52,14 +59,16 @@ class Program:
         module: GraphModule,
         runner: Callable[[Math], Runner] = Executor,
         undivided: bool = False,
+        ahead: bool = False,
     ) -> None:
+        convolutions.arrange(module.graph)
         alignment.pad_products(module.graph)
         rewrites.prepare(module)
         self._boxed_call = True  # tells AOTAutograd about the list
         self.graph = module.graph
         self.fusions: list[tuple[Region, Math]] = []
         self.library_calls: list[str] = []
-        self._make_runner = runner
+        self._make_runner, self._is_to_prepare = runner, ahead
         self.runners: dict[str, Runner] = {}  # the layers of a model share theirs
         self._symbols = rewrites.symbols(self.graph)
         self._partition = Partition(self.graph)
@@ -80,9 +89,19 @@ class Program:
     def __call__(self, inputs: list[Any]) -> Any:
         for seen in observers:
             seen.append(self)
-        if evaluator.recorders or executor.whole_recorders:
-            return self._run(inputs)
-        return self._replays(inputs)
+        if self._is_to_prepare:
+            self._is_to_prepare = False
+            self._prepare()
+        return self._run(inputs) if is_watched() else self._replays(inputs)
+
+    def _prepare(self) -> None:
+        """For the sizes and strides that were traced."""
+        wanted = []
+        for region, math in self.fusions:
+            if isinstance(runner := self.runners[math.digest], Executor):
+                with suppress(FuserError):  # a number that depends on data has no good example
+                    wanted.append((runner, runner.problem(region.examples(math), region.device)))
+        preparation.prepare(wanted)
 
     @property
     def is_one_fusion(self) -> bool:

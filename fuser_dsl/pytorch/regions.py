@@ -38,6 +38,11 @@ class Region:
         """Math with random ops takes one more input."""
         return len(math.inputs) > len(self.inputs)
 
+    def examples(self, math: Math) -> list[Any]:
+        """Arguments for its math like those that were traced, without data."""
+        seed = torch.empty((), dtype=torch.int64, device="meta")
+        return [*(meta(value(x)) for x in self.inputs), *[seed] * self.needs_seed(math)]
+
     def script(self) -> str:
         """A program that runs this region alone, for a bug report."""
         lines = [f"def region({', '.join(x.name for x in self.inputs)}):"]

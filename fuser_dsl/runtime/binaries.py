@@ -26,6 +26,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _loaded: dict[Path, Entry] = {}
 _compiling = locks.fork_safe()
+built_ahead: set[Path] = set()  # for this process, which counts each when it first wants it
 
 
 def path_of(program: Program) -> Path:
@@ -54,14 +55,21 @@ def library(program: Program) -> bytes:
     """The kernel's shared library, which is compiled and saved unless the cache has it whole."""
     path = path_of(program)
     with _compiling:
-        if (saved := _read(path)) is not None:
+        saved = read_whole(path)
+        if saved is None or path in built_ahead:
+            counts.compiles += 1
+        else:
             counts.disk_hits += 1
-            return saved
-        with libraries.temporary_folder() as folder:
-            compiler.build(program, Path(folder, path.name))
-            built = Path(folder, path.name).read_bytes()
-        counts.compiles += 1
-    _write(path, built)
+        built_ahead.discard(path)
+        return build(program) if saved is None else saved
+
+
+def build(program: Program) -> bytes:
+    path = path_of(program)
+    with libraries.temporary_folder() as folder:
+        compiler.build(program, Path(folder, path.name))
+        built = Path(folder, path.name).read_bytes()
+    write_whole(path, built)
     return built
 
 
@@ -69,7 +77,7 @@ def _checksum(path: Path, contents: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + contents).digest()
 
 
-def _read(path: Path) -> bytes | None:
+def read_whole(path: Path) -> bytes | None:
     try:
         whole = path.read_bytes()
     except OSError:
@@ -78,7 +86,7 @@ def _read(path: Path) -> bytes | None:
     return contents if checksum == _checksum(path, contents) else None
 
 
-def _write(path: Path, contents: bytes) -> None:
+def write_whole(path: Path, contents: bytes) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -57,6 +57,7 @@ class Executor:
         )
         self._key = key_function(math)
         self._plans: dict[Hashable, Planned] = {}
+        self._expected: dict[Hashable, host.HostProgram] = {}
 
     def __call__(self, args: Arguments, device: DeviceLike | None = None) -> list[torch.Tensor]:
         """The outputs. `device` says where to run math whose arguments do not."""
@@ -75,6 +76,10 @@ class Executor:
     def planned(self, args: Arguments, device: DeviceLike | None = None) -> Planned:
         arguments.check(self.math, args)
         return self._plans.get(self._key(device, *args)) or self._plan(args, device)
+
+    def expect(self, problem: Problem, program: host.HostProgram) -> None:
+        """Keeps a program that was planned elsewhere, for when a call has that problem."""
+        self._expected[problem.signature, settings.state()] = program
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans hold loaded code, so a copy starts without them."""
@@ -102,7 +107,8 @@ class Executor:
         key = self._key(asked, *args)  # before planning, during which tuned results may change
         dumps = settings.dumps()
         copied = self._copied(args, device)
-        program = self._program(problem, generalisation.shared, copied)
+        expected = None if copied else self._expected.get((problem.signature, settings.state()))
+        program = expected or self._program(problem, generalisation.shared, copied)
         _dump(program, dumps)
         self.latest = program
         plan: _Plan = partial(function_of(program, problem.target), device)

@@ -122,8 +122,8 @@ def test_max_autotune_tunes_on_first_use():
 
 
 def test_unknown_modes_and_options():
-    with pytest.raises(RuntimeError, match="no mode 'reduce-overhead'"):
-        compiled(lambda x: x + 1, mode="reduce-overhead")(torch.ones(2))
+    with pytest.raises(RuntimeError, match="no mode 'fastest'"):
+        compiled(lambda x: x + 1, mode="fastest")(torch.ones(2))
     with pytest.raises(RuntimeError, match="no option 'seconds'"):
         compiled(lambda x: x + 2, options={"seconds": 1})(torch.ones(2))
 

@@ -69,7 +69,7 @@ def clear(only_kernels: bool, as_json: bool) -> None:
         results = len(Store.current().winners())
         Store.current().clear()
     files = _kernels()
-    for file in files:
+    for file in (*files, *(settings.cache_dir() / "plans").glob("[0-9a-f]" * 40 + ".pickle")):
         file.unlink(missing_ok=True)
     kernels = len(files)
     settings.invalidate()
