@@ -106,7 +106,7 @@ def test_200_row_counts_through_a_layer_norm_take_few_kernels(define, cache, dev
     for rows in [*range(1, 101), *range(137, 10137, 100)]:
         x = torch.randn(rows, 96, device=device)
         torch.testing.assert_close(fd.execute([x, w, b])[0], functional.layer_norm(x, [96], w, b))
-    assert stats().compiles - before <= 10
+    assert stats().compiles - before <= (7 if device == "cpu" else 10)
 
 
 def variant_for(fd, x, origin="heuristic"):

@@ -42,8 +42,8 @@ CONSTRUCTS = {
 )
 def test_random_schedules_are_refused_or_right(back_end, mode, seeds, expected):
     counts = survey(seeds, back_end, mode)
-    assert counts["accepted"] >= 0.8 * len(seeds)
-    assert counts["steps taken"] >= 5 * counts["accepted"]
+    assert counts["accepted"] >= 0.9 * len(seeds)
+    assert counts["steps taken"] >= 8 * counts["accepted"]
     # A few are rare enough to be missed by chance.
     assert len(expected - counts.keys()) <= len(expected) // 10
 

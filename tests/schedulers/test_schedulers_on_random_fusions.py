@@ -18,7 +18,7 @@ from fuser_dsl.planning import registry
 )
 def test_schedulers_are_right(back_end, seeds):
     counts = survey(seeds, back_end, "schedulers")
-    assert counts["accepted"] >= 0.4 * len(seeds)
+    assert counts["accepted"] >= 0.65 * len(seeds)
     assert len(counts.keys() & registry.schedulers().keys()) >= 4
 
 
