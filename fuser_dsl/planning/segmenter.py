@@ -66,14 +66,11 @@ class Segmenter:
 
     def parts(self) -> list[Part]:
         """In an order in which they can run."""
-        deep = bool(self._sections.reasons)
-        if not self.flow.calls and not deep and (parts := self._uncut()) is not None:
+        if not self.flow.calls and not self._sections.reasons and (parts := self._uncut()) is not None:
             return parts
         self._views = self.flow.views(relabelling=True)
         self._required = self.flow.required | set(self._views.values())
-        self._partition = Partition(self._accepted_atoms(), self._required)
-        if deep:
-            self._merge_connected()
+        self._start_from_atoms()
         while self._merge_by_traffic() or self._merge_connected():
             pass
         self._recompute()
@@ -125,22 +122,26 @@ class Segmenter:
                 return [Part(whole, self.verdict(whole)), *views] if outputs else views
         return None
 
-    def _accepted_atoms(self) -> list[Group]:
+    def _start_from_atoms(self) -> None:
         """Breaks up the atoms that are refused, and then stores the cheap stages that they read."""
         anchors: set[int] = set()
         pinned: set[int] = set()
         while True:
             cheap = self.flow.cheap(self._required, pinned)
             atoms, settled = self._atoms(anchors, cheap), len(anchors) + len(pinned)
+            self._partition = Partition(atoms, self._required)
+            if self._sections.reasons:  # nobody is asked about the atoms of an accepted section
+                self._merge_connected()
             for group, stages in atoms.items():
-                if group.sealed or self.verdict(group).refusal is None:
+                merged = group not in self._partition.positions
+                if merged or group.sealed or self.verdict(group).refusal is None:
                     continue
                 if len(stages) > 1:
                     anchors.update(stages[1 :: -(-len(stages) // _PIECES)])
                 else:
                     pinned.update(p for p in self._math.stages[stages[0]].producers if p in cheap)
             if len(anchors) + len(pinned) == settled:
-                return list(atoms)
+                return
 
     def _atoms(self, anchors: Set[int], cheap: dict[int, Ref | None]) -> dict[Group, list[int]]:
         """Each atom with the stages that it owns, last first. Producers come before consumers."""
