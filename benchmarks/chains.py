@@ -89,6 +89,24 @@ def sparse_sums(x, step):
     return x - ops.sum(x, [1], keepdim=True)
 
 
+def sparse_crosswise_sums(x, step):
+    for _ in range(24):
+        x = pointwise(x, step)
+    return x - ops.sum(x, [step % 2], keepdim=True)
+
+
+def shuffled_norm(x, step):
+    return norm(shuffle(x, step), step)
+
+
+def smoothed_norm(x, step):
+    return norm(smooth(x, step), step)
+
+
+def residual_norm(x, step):
+    return x + norm(x, step)
+
+
 def traced_smooth(x, _):
     p = F.pad(x, (1, 1, 1, 1))
     return (p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:]) / 4
@@ -117,6 +135,7 @@ def traced_layer(x, _):
 DEFINED = [
     *(pointwise, diamond, stencil, stencil_1d, smooth, smooth_1d, difference, roll, bare_roll),
     *(shift, mirror, transpose, shuffle, regroup, norm, crosswise_sums, sparse_sums),
+    *(sparse_crosswise_sums, shuffled_norm, smoothed_norm, residual_norm),
 ]
 TRACED = [traced_smooth, traced_smooth_1d, traced_roll, traced_shuffle, traced_norm, traced_layer]
 
