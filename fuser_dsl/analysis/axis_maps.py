@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import count
 
 from fuser_dsl.analysis.domains import admits
@@ -144,6 +144,7 @@ class _Phantoms(dict[Expr, Expr]):
 
 
 def _carry(stage: Stage, terms: Terms, known: Mapping[Expr, Expr], phantoms: _Phantoms) -> Terms:
+    @cache
     def carry(term: Expr) -> Expr | None:
         if term in known:
             return known[term]
@@ -173,9 +174,12 @@ def _refit(term: Expr, sources: Sequence[Expr]) -> Expr:
 
 def refitted(term: Expr, old: Expr, new: Expr) -> Expr:
     """The same splits and merges, with `new` where `old` was."""
-    if term is old or not axes.children(term):
-        return new if term is old else term
-    return _refit(term, [refitted(source, old, new) for source in axes.children(term)])
+    done = {old: new}
+    for axis in axes.lineage([term]):
+        if axis is not old:
+            sources = [done[source] for source in axes.children(axis)]
+            done[axis] = _refit(axis, sources) if sources else axis
+    return done[term]
 
 
 def counterparts(math: Math, reference: int, terms: Iterable[Expr]) -> dict[int, Terms]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,8 @@ from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Loop, Placement, Schedule
+
+MAX_NAME = 120  # characters in the name of a merged loop
 
 
 def loops_of(schedule: Schedule, stage: int) -> tuple[Loop, ...]:
@@ -85,11 +88,18 @@ def completed(stage: Stage, wanted: Iterable[Loop], old: Sequence[Loop]) -> tupl
 
 def axis_name(stage: Stage, axis: Expr) -> str:
     """The name that splitting and merging the stage's own loops would have given `axis`."""
-    sources = [axis_name(stage, source) for source in axes.children(axis)]
-    if sources:
-        return "*".join(sources) if axis.op == "join" else f"{sources[0]}.{axis.op}"
     names = {root: name for name, root in stage.named_loops}
-    return names.get(axis, f"b{axis.value}")
+    for term in axes.lineage([axis]):
+        if sources := [names[source] for source in axes.children(term)]:
+            names[term] = joined_name(*sources) if term.op == "join" else f"{sources[0]}.{term.op}"
+        names.setdefault(term, f"b{term.value}")
+    return names[axis]
+
+
+def joined_name(outer: str, inner: str) -> str:
+    """A long name is abridged, or each split that is merged again would double it."""
+    name = f"{outer}*{inner}"
+    return name if len(name) <= MAX_NAME else f"{name[:16]}~{zlib.crc32(name.encode()):08x}"
 
 
 def next_number(schedule: Schedule) -> int:

@@ -11,7 +11,7 @@ from fuser_dsl.analysis.ordering import loop_tree, nests
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.schedule import Loop, ParallelType, Schedule
-from fuser_dsl.primitives.editing import loop_at, loops_of, require_unshared
+from fuser_dsl.primitives.editing import joined_name, loop_at, loops_of, require_unshared
 
 MAX_FACTOR = 2**31 - 1
 MAX_LOOPS = 64
@@ -54,7 +54,7 @@ def merge(schedule: Schedule, stage: int, outer: int, inner: int) -> Schedule:
         )
     loops = list(loops_of(schedule, stage))
     loops[min(outer, inner)] = Loop(
-        axes.merge(first.axis, second.axis), f"{first.name}*{second.name}"
+        axes.merge(first.axis, second.axis), joined_name(first.name, second.name)
     )
     del loops[max(outer, inner)]
     assert domains.disjoint([loop.axis for loop in loops])
