@@ -73,7 +73,13 @@ def postorder(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None)
 
 def find(op: str, *roots: Expr) -> list[Expr]:
     """The nodes under `roots` whose op is `op`."""
-    return [node for node in postorder(roots) if node.op == op]
+    # No extent holds one of these, and the extents of a chain of slices are as deep as it is long.
+    stop = _is_root if op in ("read", "clamped", "root", "phantom") else None
+    return [node for node in postorder(roots, stop) if node.op == op]
+
+
+def _is_root(node: Expr) -> bool:
+    return node.op == "root"
 
 
 def spell(roots: Iterable[Expr]) -> str:
