@@ -7,7 +7,7 @@ expression, PyTorch for free.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
@@ -31,6 +31,7 @@ class Group:
     ours: bool
     members: int
     ancestors: int = 0
+    dependants: set[Node] = field(default_factory=set)  # the nodes outside it that need one inside
 
 
 class Partition:
@@ -49,6 +50,8 @@ class Partition:
             if node.op == "call_function" and not self.is_free(node):
                 self._place(node)
         self._join_siblings()
+        for group in self._groups:
+            group.nodes.sort(key=self.position.__getitem__)
 
     @cached_property
     def calls_library(self) -> bool:
@@ -94,6 +97,7 @@ class Partition:
         self._groups[group] = None
         for need in needs:
             group.ancestors |= self.group_of[need].ancestors | self.group_of[need].members
+            self.group_of[need].dependants.add(node)
         if group.ours:
             joined = [p for p in producers if p in self._ours and not self._is_table_for(p, node)]
             self._classify(node, joined)
@@ -129,12 +133,24 @@ class Partition:
             return
         members = a.members | b.members
         ancestors = (a.ancestors | b.ancestors) & ~members
-        later = [g for g in self._groups if g.ancestors & members and g is not a and g is not b]
+        later = self._after(a, b)
         if any(group.members & ancestors for group in later):
             return
         for group in later:
             group.ancestors |= members | ancestors
-        a.nodes = sorted(a.nodes + b.nodes, key=self.position.__getitem__)
+        if len(a.nodes) < len(b.nodes):
+            a, b = b, a
+        a.nodes += b.nodes
         a.members, a.ancestors = members, ancestors
         self.group_of.update(dict.fromkeys(b.nodes, a))
+        a.dependants = {x for x in a.dependants | b.dependants if self.group_of[x] is not a}
         del self._groups[b]
+
+    def _after(self, *groups: Group) -> set[Group]:
+        """The other groups that wait for any of these."""
+        found, pending = set(groups), list(groups)
+        while pending:
+            reached = {self.group_of[node] for node in pending.pop().dependants} - found
+            found |= reached
+            pending += reached
+        return found.difference(groups)
