@@ -69,6 +69,9 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             or patterns[0] ^ patterns[1] != set(structure.dimensions)
         ):
             return "it does not reduce both along rows and along columns"
+        returning = filter(structure.is_broadcast_back, structure.reductions)
+        if len(set(map(structure.reduced, returning))) > 1:  # whichever way the columns run
+            return "a reduction along columns is broadcast back"
         return None
 
     def why_not_for(self, problem: Problem) -> str | None:
