@@ -64,9 +64,12 @@ class Stencil(Scheduler[StencilParams]):
         return f"it has more than {MOST_STAGES} stages" if len(reused) > MOST_STAGES else None
 
     def suggest(self, problem: Problem) -> StencilParams:
-        letters = []
-        for reused in reused_stages(problem.math):
+        letters, stages = [], reused_stages(problem.math)
+        # Inlining one that follows another would multiply the places at which that is read.
+        later = problem.math.downstream(c for r in stages for c in problem.math.consumers[r.stage])
+        for reused in stages:
             cheap = reused.work * (reused.places - 1) <= CHEAP_WORK
+            cheap &= not (reused.has_window and reused.stage in later)
             letters.append(INLINED if cheap else TILED if reused.has_window else WHOLE)
         if WHOLE in letters:  # what a whole stage reads cannot wait for the output's tiles
             last = len(letters) - letters[::-1].index(WHOLE)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from fuser_dsl.analysis.places import Place, are_neighbours, own_place, reads_at
-from fuser_dsl.ir import index
-from fuser_dsl.ir.expr import TRUE
+from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir.expr import TRUE, postorder
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
@@ -32,14 +32,15 @@ class _Demand:
     """What the later stages of a section ask of one stage, along the deepest path."""
 
     places: dict[Place, int] = field(default_factory=dict)  # each with the moves that led to it
-    reader_places: int = 0
+    reader_places: int = 0  # the most that any of its readers has
+    repeated: bool = False  # whether arithmetic on its elements is inlined at several places
     reductions: int = 0
     stencils: int = 0
 
     @property
     def is_stencil(self) -> bool:
         points = {place[1:] for place in self.places}
-        wide = self.reader_places == 1 and len(points) > 2 and len(min(points, key=len)) >= 2
+        wide = not self.repeated and len(points) > 2 and len(min(points, key=len)) >= 2
         return wide and are_neighbours(points)
 
     @property
@@ -60,7 +61,6 @@ class Sections:
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow, self._order = flow, list(flow.stages)
-        self._cheap = flow.cheap(flow.required, frozenset())
         self.of: dict[int, int] = {}  # the section of each stage
         self.reasons: list[str] = []  # why each section but the earliest begins where it does
         end, widths = len(self._order), None
@@ -85,7 +85,7 @@ class Sections:
                 demand = _Demand()
             elif stage.reduction:
                 demand = _Demand(reductions=demand.reductions + 1)
-            elif number not in self._cheap and demand.is_stencil:
+            elif demand.is_stencil and _computes(stage):
                 demand = _Demand(reductions=demand.reductions, stencils=demand.stencils + 1)
             if reason := demand.excess:
                 return position + 1, reason
@@ -95,11 +95,12 @@ class Sections:
     def _widths(self) -> list[tuple[int, int]]:
         """What a cut before each position would store: roughly its bytes, and how many tensors."""
         flow = self._flow
+        cheap = flow.cheap(flow.required, frozenset())
         positions = {number: position for position, number in enumerate(self._order)}
         last_read: dict[Ref, int] = {}
         for number, position in positions.items():
             for ref in operands(flow.stages[number]):
-                if (source := self._cheap.get(ref.stage, ref)) and not flow.is_given(source.stage):
+                if (source := cheap.get(ref.stage, ref)) and not flow.is_given(source.stage):
                     last_read[source] = position
         sizes, counts = [0] * (len(positions) + 1), [0] * (len(positions) + 1)
         for ref, last in last_read.items():
@@ -120,10 +121,18 @@ def _pass_on(
             depth = 0 if _is_plain(there) else moves + (not _is_plain(read.args))
             places = demands[producer].places
             places[there] = max(places.get(there, 0), depth)
+    repeated = demand.repeated or (len(demand.places) > 1 and _computes(stage))
     for theirs in map(demands.__getitem__, stage.producers):
         theirs.reader_places = max(theirs.reader_places, len(demand.places), 1)
+        theirs.repeated |= repeated
         theirs.reductions = max(theirs.reductions, demand.reductions)
         theirs.stencils = max(theirs.stencils, demand.stencils)
+
+
+def _computes(stage: Stage) -> bool:
+    """Whether it does more than move and select elements."""
+    nodes = postorder(stage.values, stop=lambda node: node.op in ("read", "root"))
+    return any(node.op in scalar.ELEMENTWISE for node in nodes)
 
 
 def _is_plain(place: Place) -> bool:
