@@ -64,17 +64,21 @@ def choose(problem: Problem, scheduler: Scheduler) -> Choice:
 
 
 def choose_whole(problem: Problem) -> Choice | None:
-    """A user's tuned schedule, if it runs in one kernel what the heuristics run slower in many."""
+    """A tuned schedule that runs in one kernel what the heuristics would cut into several."""
     if mode() == "off":
         return None
     key = Key.of(problem)
     for winner in nearest_first(key, known_winners(key.math)[0]):
-        if winner.key == key and winner.scheduler == MANUAL and winner.beat_heuristic:
+        if winner.key == key and not _lost(winner):
             try:
-                return Choice(replayed(winner, problem), MANUAL, None, "tuned", "")
+                return Choice(replayed(winner, problem), winner.scheduler, None, "tuned", "")
             except ScheduleError as error:
                 warnings.warn(f"Ignoring a tuned schedule. {_headline(error)}", stacklevel=2)
     return None
+
+
+def may_have_winners() -> bool:
+    return bool(os.environ.get("FUSER_DSL_TUNED")) or Store.current().path.exists()
 
 
 def mode() -> str:

@@ -17,7 +17,7 @@ from fuser_dsl.ir.rewrite import evaluate, substitute
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.planning import host, layouts, variants
-from fuser_dsl.planning.choice import Choice, choose, choose_whole
+from fuser_dsl.planning.choice import Choice, choose, choose_whole, may_have_winners
 from fuser_dsl.planning.dataflow import Dataflow
 from fuser_dsl.planning.groups import Group
 from fuser_dsl.planning.layouts import Shape
@@ -92,7 +92,7 @@ class Planner:
     def _segmented(self) -> Statements:
         segmenter = Segmenter(self._problem)
         flow, (parts, kernels) = segmenter.flow, self._scheduled(segmenter)
-        if len(parts) > 1 and not flow.calls:
+        if len(parts) > 1 and not flow.calls and may_have_winners():
             whole = segmenter.extractor.whole()
             problem = whole.problem(flow.layout, self._problem.target)
             if choice := choose_whole(problem):
