@@ -42,8 +42,8 @@ def smooth_1d(x, _):
     return (p[:-2] + p[2:]) / 2
 
 
-def difference(x, _):
-    return x[:, 1:] - x[:, :-1]
+def shrink_1d(x, _):
+    return (x[1:] + x[:-1]) / 2
 
 
 def roll(x, _):
@@ -133,7 +133,7 @@ def traced_layer(x, _):
 
 
 DEFINED = [
-    *(pointwise, diamond, stencil, stencil_1d, smooth, smooth_1d, difference, roll, bare_roll),
+    *(pointwise, diamond, stencil, stencil_1d, smooth, smooth_1d, shrink_1d, roll, bare_roll),
     *(shift, mirror, transpose, shuffle, regroup, norm, crosswise_sums, sparse_sums),
     *(sparse_crosswise_sums, shuffled_norm, smoothed_norm, residual_norm),
 ]
@@ -157,3 +157,8 @@ def chained(step, length):
     with FusionDefinition() as fd:
         fd.add_output(chain(fd.define_tensor([-1] * len(shape_for(step)))))
     return fd
+
+
+def plan(step, chain, target, shape=None):
+    x = torch.empty(shape or shape_for(step), device="meta")
+    return chain.explain(x if step in TRACED else [x], target=target)

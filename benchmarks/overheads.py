@@ -6,6 +6,7 @@ python benchmarks/overheads.py [--device cuda] [--only host cold kernels plannin
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import random
 import subprocess
@@ -14,15 +15,17 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
+import chains
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fuser_dsl import FusionDefinition, TensorView, fuse, ops, stats, testing
+from fuser_dsl import FusionDefinition, fuse, ops, stats, testing
 from fuser_dsl.planning.arguments import resolve_target
 from fuser_dsl.runtime import timing
 
 WIDTH = 768
+STEPS = 5  # of the shorter chain
 
 
 def layer_norm(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
@@ -108,33 +111,24 @@ def kernels(device: str) -> Iterator[str]:
             yield f"{name:<14}{label:<14}{compiles:3} kernels, {taken:.1f} s with the checks"
 
 
-def pointwise_chain(x: TensorView, length: int) -> TensorView:
-    for _ in range(length // 2):
-        x = ops.tanh(x + 1)
-    return x
-
-
-def cut_chain(x: TensorView, length: int) -> TensorView:
-    """Sums over rows and columns in turn, which no one kernel takes."""
-    for step in range(length // 10):
-        x = pointwise_chain(x - ops.sum(x, [step % 2], keepdim=True), 8)
-    return x
-
-
 def planning(device: str) -> Iterator[str]:
-    """Segmenting, scheduling and lowering chains of 200 and 2,000 ops (best of 3)"""
-    args = [torch.empty(256, 1024, device="meta")]
+    """Processor time to segment, schedule and lower each of `chains`, and one ten times as long"""
 
-    def once(chain: Callable[[TensorView, int], TensorView], length: int) -> float:
-        with FusionDefinition() as fd:
-            fd.add_output(chain(fd.define_tensor([-1, -1]), length))
-        start = time.perf_counter()
-        fd.explain(args, target=device)
-        return time.perf_counter() - start
+    def once(step: Callable[..., object], length: int) -> tuple[float, int]:
+        chain = chains.chained(step, length)
+        gc.collect()
+        start = time.process_time()
+        plan = chains.plan(step, chain, device)
+        return time.process_time() - start, len(plan.kernels)
 
-    for chain in (pointwise_chain, cut_chain):
-        short, long = (min(once(chain, length) for _ in range(3)) for length in (200, 2000))
-        yield f"{chain.__name__:<17}{short:6.2f} s and {long:6.2f} s: {long / short:.1f} times"
+    once(chains.TRACED[0], 1)
+    gc.freeze()  # or each full collection walks all that PyTorch has imported
+    for step in (*chains.DEFINED, *chains.TRACED):
+        (short, _), (long, count) = once(step, STEPS), once(step, 10 * STEPS)
+        yield (
+            f"{step.__name__:<22}{short:6.2f} s for {STEPS} steps and {long:6.2f} s for "
+            f"{10 * STEPS}: {long / short:4.1f} times, in {count} kernels"
+        )
 
 
 def main() -> None:

@@ -66,7 +66,11 @@ class Segmenter:
 
     def parts(self) -> list[Part]:
         """In an order in which they can run."""
-        if not self.flow.calls and not self._sections.reasons and (parts := self._uncut()) is not None:
+        if (
+            not self.flow.calls
+            and not self._sections.reasons
+            and (parts := self._uncut()) is not None
+        ):
             return parts
         self._views = self.flow.views(relabelling=True)
         self._required = self.flow.required | set(self._views.values())
