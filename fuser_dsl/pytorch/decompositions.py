@@ -8,7 +8,7 @@ PyTorch runs it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from math import pi, sqrt
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import (
     guard_int,
     statically_known_true,
 )
+from torch.utils._pytree import tree_map_only
 
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
 
@@ -43,6 +44,9 @@ _PYTORCH = """
     native_group_norm_backward native_layer_norm_backward nll_loss_forward rad2deg rsub
     sigmoid_backward sinc smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     softshrink stack tanh_backward threshold threshold_backward xlogy
+    _unsafe_masked_index _weight_norm_interface addr affine_grid_generator dist logaddexp2
+    nll_loss2d_forward norm renorm rot90 soft_margin_loss soft_margin_loss_backward special_entr
+    special_xlog1py take trace
 """
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -185,6 +189,32 @@ def nll_loss_backward(
     return torch.where(chosen, scale.unsqueeze(-1), 0).view(x.shape)
 
 
+@_spells(aten.nll_loss2d_backward.default)
+def nll_loss2d_backward(grad: Tensor, x: Tensor, target: Tensor, *options: Any) -> Tensor:
+    weight, reduction, ignore_index, total_weight = options
+    counted = target != ignore_index
+    scale = -_wide(grad) / total_weight if reduction == 1 else -_wide(grad)
+    scale = scale if weight is None else scale * weight[torch.where(counted, target, 0)]
+    chosen = torch.arange(x.shape[1], device=x.device).view(-1, 1, 1) == target.unsqueeze(1)
+    return torch.where(chosen, torch.where(counted, scale, 0).to(x.dtype).unsqueeze(1), 0)
+
+
+@_spells(aten._cdist_forward.default)
+def distances(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    """`cdist` has chosen a matrix product before this, where that is faster."""
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1).contiguous()  # type: ignore[no-any-return]
+
+
+@_spells(aten._pdist_forward.default)
+def distances_within(x: Tensor, p: float = 2) -> Tensor:
+    """Counted from the end, pair k has the row r for which r (r + 1) / 2 <= k is last to hold."""
+    last = x.shape[0] - 1
+    k = torch.arange(last * (last + 1) // 2, device=x.device).flip(0)
+    r = ((8 * k + 1).double().sqrt().long() - 1) // 2
+    pair = (aten._unsafe_index(x, [n]) for n in (last - 1 - r, last - k + r * (r + 1) // 2))
+    return torch.linalg.vector_norm(torch.sub(*pair), p, -1)  # type: ignore[no-any-return]
+
+
 @_spells(aten.std.correction)
 def std(x: Tensor, *arguments: Any, **options: Any) -> Any:
     if x.is_complex():
@@ -250,8 +280,10 @@ def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
 def slice_backward(
     grad: Tensor, shape: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Any:
-    if step != 1 or free_unbacked_symbols([*shape, start, grad]):
+    if free_unbacked_symbols([*shape, start, grad]):
         return NotImplemented
+    if step != 1:
+        return aten.slice_scatter(grad.new_zeros(shape), grad, dim, start, end, step)
     size = shape[dim]
     before = max(start + size, 0) if start < 0 else min(start, size)
     inner = [0, 0] * (grad.ndim - 1 - dim % grad.ndim)
@@ -262,3 +294,21 @@ def slice_backward(
 @_spells(aten.select_backward.default)
 def select_backward(grad: Tensor, shape: Sequence[int], dim: int, index: int) -> Any:
     return slice_backward(grad.unsqueeze(dim), shape, dim, index, index + 1, 1)
+
+
+def _copied(view: Any, *arguments: Any, **options: Any) -> Any:
+    copy = partial(Tensor.clone, memory_format=torch.contiguous_format)
+    return tree_map_only(Tensor, copy, view(*arguments, **options))
+
+
+_VIEWS = """
+    alias as_strided detach diagonal expand narrow permute select.int slice.Tensor split.Tensor
+    split_with_sizes squeeze squeeze.dim squeeze.dims t transpose.int unbind.int unfold unsqueeze
+    view
+"""
+for _view in _VIEWS.split():
+    _name, _, _overload = _view.partition(".")
+    _copy, _plain = (
+        getattr(getattr(aten, x), _overload or "default") for x in (f"{_name}_copy", _name)
+    )
+    _OURS[_copy] = partial(_copied, aten.reshape.default if _name == "view" else _plain)

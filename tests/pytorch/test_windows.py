@@ -10,6 +10,11 @@ from support.eager import assert_gradients_like_eager, assert_like_eager
 from fuser_dsl import fuse
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
 def resized(**options):
     return partial(F.interpolate, **options)
 
@@ -40,6 +45,9 @@ WINDOWS = {
     "average_large": (PLANE, lambda x: F.avg_pool2d(x, (7, 9), 2, 3)),
     "average_adaptive": (PLANE, lambda x: F.adaptive_avg_pool2d(x, (5, 7))),
     "average_adaptive_3d": (VOLUME, lambda x: F.adaptive_avg_pool3d(x, (2, 9, 4))),
+    "depthwise": (PLANE, depthwise(F.conv2d, 3, 3, padding=1)),
+    "depthwise_strided": (PLANE, depthwise(F.conv2d, 3, 2, stride=2, padding=2, dilation=(1, 3))),
+    "depthwise_1d": (LINE, depthwise(F.conv1d, 4, padding=3, dilation=2)),
     "area": (LINE, resized(size=9, mode="area")),
     "nearest": (PLANE, resized(scale_factor=2)),
     "nearest_odd": (PLANE, resized(scale_factor=(1.7, 0.6))),
@@ -78,7 +86,7 @@ def test_windows_and_their_gradients(name, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("name", [name for name in WINDOWS if "depthwise" not in name])
 def test_windows_of_constant_size_with_channels_last(name, device):
     shape, function = WINDOWS[name]
     x = torch.randn(shape, device=device)
@@ -122,5 +130,5 @@ def causal_convolution(x, w, b):
 
 def test_a_causal_convolution_is_one_kernel(device):
     args = [torch.randn(shape, device=device) for shape in ((2, 6, 40), (6, 1, 4), (6,))]
-    assert_like_eager(causal_convolution, *args, atol=1e-2 if device == "cuda" else 1e-5, rtol=1e-5)
+    assert_like_eager(causal_convolution, *args, atol=1e-5, rtol=1e-5)
     assert len(fuse(causal_convolution).explain(*args).kernels) == 1

@@ -10,8 +10,10 @@ from fuser_dsl.pytorch.table import (  # noqa: F401
     elementwise,
     factories,
     pooling,
+    rearrangements,
     reductions,
     resampling,
+    sampling,
     shapes,
 )
 from fuser_dsl.pytorch.table.entries import TABLE, Entry, Site, covers

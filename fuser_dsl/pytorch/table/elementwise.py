@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from fuser_dsl.language import ops
+from fuser_dsl.language.ops import pairs
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.entries import Site, entry
@@ -21,7 +22,7 @@ def _is_numeric(node: Node) -> bool:
 _SAME_NAME = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
     bitwise_right_shift bitwise_xor ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor
-    floor_divide fmod frac lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
+    floor_divide fmod frac gcd lgamma log log10 log1p log2 maximum minimum mul neg reciprocal relu
     remainder round.default rsqrt sigmoid sign sin sinh sqrt tan tanh trunc
 """
 _RENAMED = {
@@ -81,6 +82,29 @@ def _div(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
 @entry("clamp", takes_data=True)
 def _clamp(site: Site, x: Any, min: Any = None, max: Any = None) -> Any:
     return ops.clamp(*site.promoted(x, min, max))
+
+
+@entry("fmax fmin")
+def _extreme_number(site: Site, a: Any, b: Any) -> Any:
+    a, b = site.promoted(a, b)
+    extreme = (ops.maximum if nodes.op_name(site.node) == "fmax" else ops.minimum)(a, b)
+    return ops.where(ops.isnan(a), b, ops.where(ops.isnan(b), a, extreme))
+
+
+@entry("hypot")
+def _hypotenuse(site: Site, a: Any, b: Any) -> Any:
+    return pairs.hypotenuse(ops, *site.promoted(a, b))
+
+
+@entry("nextafter", lambda node: value(node).dtype.itemsize >= 4)
+def _next_after(site: Site, a: Any, b: Any) -> Any:
+    return ops.nextafter(*site.promoted(a, b))
+
+
+@entry("round.decimals", lambda node: value(node).is_floating_point())
+def _round(site: Site, x: Any, decimals: int) -> Any:
+    scale = 10.0 ** abs(decimals)
+    return ops.round(x * scale) / scale if decimals >= 0 else ops.round(x / scale) * scale
 
 
 @entry("where.self")

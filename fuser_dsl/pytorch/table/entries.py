@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fuser_dsl.language import ops
 from fuser_dsl.language.builder import MAX_RANK
@@ -77,6 +78,21 @@ def _is_plain(x: torch.Tensor, device: torch.device) -> bool:
         and x.ndim <= MAX_RANK
         and all(map(sizes.is_index, x.shape))
     )
+
+
+def has_fixed_options(*options: Any) -> bool:
+    """Whether these lists of numbers are the same in every call."""
+    return all(isinstance(number, int) for option in options for number in option)
+
+
+def is_dense(node: Node) -> bool:
+    """Whether the elements fill their memory, in some order of the axes."""
+    x, step = value(node), 1
+    for axis in reversed(nodes.memory_order(x)):
+        if nodes.example(x.shape[axis]) != 1 and not statically_known_true(x.stride(axis) == step):
+            return False
+        step *= x.shape[axis]
+    return True
 
 
 def entry(

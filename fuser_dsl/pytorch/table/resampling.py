@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property, reduce
 from typing import Any
@@ -12,9 +12,16 @@ import torch
 from fuser_dsl.language import ops
 from fuser_dsl.pytorch import interpolation  # noqa: F401
 from fuser_dsl.pytorch.table.entries import Site, entry
-from fuser_dsl.pytorch.table.windows import ceildiv, clamped, fold, known, only_if, wide
-
-Line = Callable[[Any], Any]  # the element at each position along one axis
+from fuser_dsl.pytorch.table.windows import (
+    Line,
+    along,
+    ceildiv,
+    clamped,
+    fold,
+    known,
+    only_if,
+    wide,
+)
 
 _FINEST = 2**24  # the denominator of the ratio that stands for a factor
 _EXACT = 256  # floats hold multiples of 1 / this without rounding, for any length of an axis
@@ -196,19 +203,12 @@ def _resampler(
     return (_Cubic if mode == "bicubic" else _Linear)(size, count, factor, origin, dtype)
 
 
-def _along(x: Any, axis: int, size: Any, element: Callable[[Line, Any], Any]) -> Any:
-    def at(*i: Any) -> Any:
-        return element(lambda position: x[(*i[:axis], position, *i[axis + 1 :])], i[axis])
-
-    return ops.compute([*x.shape()[:axis], size, *x.shape()[axis + 1 :]], at)
-
-
 @entry("fuser_dsl.interpolate.default")
 def _interpolate(site: Site, x: Any, sizes: Any, factors: Sequence[float], *options: Any) -> Any:
     for axis in reversed(range(2, x.ndim)):
         count, factor = site.shape[axis], factors[axis - 2]
         resampler = _resampler(site.dtype, x.size(axis), count, factor, *options)
-        x = x if resampler.is_identity else _along(x, axis, count, resampler.sample)
+        x = x if resampler.is_identity else along(x, axis, count, resampler.sample)
     return x
 
 
@@ -217,5 +217,5 @@ def _gradient(site: Site, grad: Any, sizes: Any, factors: Sequence[float], *opti
     for axis in range(2, grad.ndim):
         size, factor = site.shape[axis], factors[axis - 2]
         resampler = _resampler(site.dtype, size, grad.size(axis), factor, *options)
-        grad = grad if resampler.is_identity else _along(grad, axis, size, resampler.gradient)
+        grad = grad if resampler.is_identity else along(grad, axis, size, resampler.gradient)
     return grad

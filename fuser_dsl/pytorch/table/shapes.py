@@ -14,7 +14,8 @@ from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.entries import Site, covers, entry
 from fuser_dsl.pytorch.table.windows import clamped
 
-_MOST_PIECES = 8  # of a cat: each element chooses among them all
+# Each element of a cat chooses among all pieces, so many pieces must make a small whole.
+_FEW_PIECES, _MOST_PIECES, _MOST_CHOICES = 8, 256, 2**25
 
 # Views
 
@@ -91,7 +92,12 @@ def _triangle(site: Site, x: Any, diagonal: Any = 0) -> Any:
     return getattr(ops, nodes.op_name(site.node))(x, diagonal)
 
 
-@entry("cat.default", lambda node: len(node.all_input_nodes) <= _MOST_PIECES)
+def _is_cheap_to_join(node: Node) -> bool:
+    pieces, elements = len(node.all_input_nodes), nodes.example(value(node).numel())
+    return pieces <= _FEW_PIECES or (pieces <= _MOST_PIECES and pieces * elements <= _MOST_CHOICES)
+
+
+@entry("cat.default", _is_cheap_to_join)
 def _cat(site: Site, pieces: Sequence[Any], dim: int = 0) -> Any:
     rank = value(site.node).ndim  # an empty vector may join tensors of any rank
     return ops.cat(site.promoted(*(x for x in pieces if x.ndim == rank)), dim)
@@ -102,15 +108,27 @@ def _pad(site: Site, x: Any, widths: Sequence[Any], value: Any = 0) -> Any:
     return ops.pad(x, widths, ops.cast(value, site.dtype))
 
 
-@entry("slice_scatter", lambda node: _argument(node, 5, 1) == 1)
+@entry("slice_scatter", lambda node: isinstance(_argument(node, 5, 1), int))
 def _slice_scatter(
     site: Site, x: Any, piece: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     before = ops.minimum(_start(x, dim, start, _argument(site.node, 3)), x.size(dim))
+    if step > 1:
+        return _interleaved(site, x, piece, dim % x.ndim, before, step)
     inner = [0, 0] * (x.ndim - 1 - dim % x.ndim)
     widths = [*inner, before, x.size(dim) - before - piece.size(dim)]
     inside = ops.pad(ops.full(piece.shape(), True, torch.bool), widths)
     return ops.where(inside, ops.pad(ops.cast(piece, site.dtype), widths), x)
+
+
+def _interleaved(site: Site, x: Any, piece: Any, axis: int, start: Any, step: int) -> Any:
+    def element(*i: Any) -> Any:
+        n, rest = (i[axis] - start) // step, (i[axis] - start) % step
+        is_here = (n >= 0) & (n < piece.size(axis)) & (rest < 1)
+        new = ops.constant_edge(piece)[(*i[:axis], n, *i[axis + 1 :])]
+        return ops.where(is_here, ops.cast(new, site.dtype), x[i])
+
+    return ops.compute(site.shape, element)
 
 
 @entry("select_scatter")
@@ -168,7 +186,7 @@ def _overwrites_an_input(node: Node) -> bool:
     return views[0].op == "placeholder" and all(map(covers, views[1:]))
 
 
-@entry("copy.default")
+@entry("copy.default fill.Tensor")
 @entry("copy_.default", _overwrites_an_input)
 def _copy(site: Site, old: Any, new: Any, non_blocking: bool = False) -> Any:
     fits = list(map(str, value(operand(site.node, 1)).shape)) == [*map(str, value(site.node).shape)]

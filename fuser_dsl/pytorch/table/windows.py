@@ -19,6 +19,8 @@ from fuser_dsl.language.scalars import Scalar
 
 MOST_UNROLLED = 32  # points of a window. A larger one is a reduction.
 
+Line = Callable[[Any], Any]  # the element at each position along one axis
+
 _COMBINERS = {"sum": ops.add, "max": ops.maximum, "min": ops.minimum}
 
 
@@ -198,3 +200,19 @@ def fold(reducer: str, lengths: Sequence[Any], term: Callable[[Sequence[Any]], A
         return reduce(_COMBINERS[reducer], map(term, unrolled))
     point = [ops.reduce_axis(length) for length in lengths]
     return getattr(ops, reducer)(term(point), point)
+
+
+def along(
+    x: Any,
+    dim: int,
+    size: Any,
+    element: Callable[[Line, Any], Any],
+    edge: Callable[[Any], Any] = lambda x: x,
+) -> Any:
+    """Makes each line of `x` along `dim` into one of that `size`. `edge` extends what is read."""
+    axis, source = dim % x.ndim, edge(x)
+
+    def at(*i: Any) -> Any:
+        return element(lambda position: source[(*i[:axis], position, *i[axis + 1 :])], i[axis])
+
+    return ops.compute([*x.shape()[:axis], size, *x.shape()[axis + 1 :]], at)
