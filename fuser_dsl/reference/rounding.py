@@ -22,6 +22,7 @@ from fuser_dsl.reference.evaluator import evaluate_in
 from fuser_dsl.reference.ops import Arithmetic
 
 _ULPS = 8  # of noise, which is more than any one operation is off by
+_DRIFT = 128  # ulps by which a total may be off, if an accumulator adds one number 1024 times
 # A rounding that a kernel took the other way goes that way in nearly half of the evaluations.
 _EVALUATIONS = 32
 _INEXACT = scalar.FLOAT | {"add", "sub", "mul"}
@@ -51,11 +52,13 @@ class _Noisy(Arithmetic):
         return torch.where(is_exact & (node.dtype is not DataType.Double) | x.isinf(), x, noisy)
 
     def accumulated(self, reducer: str, x: Tensor, dtype: DataType) -> Tensor:
-        """Half of the noise has one sign throughout, as the errors of a running total may."""
+        """Some of the noise is common to all terms, as the errors of a running total may be."""
         if reducer not in _ACCUMULATING or not dtype.is_float:
             return x
         limits = torch.finfo(torch.float64 if dtype is DataType.Double else torch.float32)
         noisy = x + x.abs() * (_ULPS * limits.eps) * (self._noise(x.shape) + self._noise(()))
+        if reducer != "prod":
+            noisy *= 1 + _DRIFT * limits.eps * self._noise(())
         # Whether terms so large overflow depends on their order.
         return torch.where(x.isinf(), x, noisy.masked_fill(x.abs() > limits.max / 1024, nan))
 

@@ -107,6 +107,11 @@ def cancelling(device):
     return torch.cat([half, -half.flip(1)], 1)
 
 
+def centred_twice(x):
+    centred = x - x.mean(1, keepdim=True)
+    return centred - centred.sum(1, keepdim=True)
+
+
 def rounded_in_between(x):
     y = F.layer_norm(x.float(), x.shape[1:]).bfloat16()
     return (y.float() - F.layer_norm(x.float(), x.shape[1:])) * 1e3, (y * 7).floor().int()
@@ -119,9 +124,17 @@ def rounded_in_between(x):
         (lambda x: (x.sum(1), x.sum(1) > 0), cancelling),
         (lambda x: x.sum(), cancelling),
         (lambda x: x.var(1), lambda device: torch.randn(50, 3000, device=device) + 1e5),
+        (centred_twice, lambda device: torch.rand(40, 1, device=device).repeat(1, 1 << 15)),
         (rounded_in_between, lambda device: torch.randn(300, 1000, device=device).bfloat16()),
     ],
-    ids=["junk", "rows that cancel", "one sum that cancels", "a large mean", "bfloat16"],
+    ids=[
+        "junk",
+        "rows that cancel",
+        "one sum that cancels",
+        "a large mean",
+        "constant rows",
+        "bfloat16",
+    ],
 )
 def test_rounding_raises_no_alarm(function, data, device):
     assert checked_by(fuse(function), data(device))
