@@ -73,7 +73,7 @@ class FusionDefinition(DefinitionExtras):
     def __init__(self) -> None:
         super().__init__()
         self._builder = Builder()
-        self._history = History(lambda: self._builder.math())
+        self._history = History(self._declared)
         self._handles: dict[Ref, TensorView] = {}
         self._entered: list[Token[FusionDefinition | None]] = []
         self._ready: _Ready | None = None
@@ -96,7 +96,7 @@ class FusionDefinition(DefinitionExtras):
 
     def define_tensor(
         self,
-        shape: Sequence[int] | None = None,
+        shape: Sequence[int] | int | None = None,
         contiguity: declare.Contiguity = False,
         dtype: AnyType = DataType.Float,
         is_cpu: bool = False,
@@ -106,11 +106,17 @@ class FusionDefinition(DefinitionExtras):
         strides: Sequence[int] | None = None,
         static_sizes: bool = False,
         name: str | None = None,
+        symbolic_sizes: Sequence[int] | None = None,
+        contiguous: declare.Contiguity = None,
     ) -> TensorView:
         """The next input. In `shape`, -1 is any size, and only a 1 broadcasts.
 
         Or give the `sizes` and `strides` of an example. Any strides are accepted at run time.
+        Older scripts give a rank or `symbolic_sizes` for the shape, and `contiguous`.
         """
+        shape = symbolic_sizes if shape is None else shape
+        shape = [-1] * shape if isinstance(shape, int) and shape >= 0 else shape
+        contiguity = contiguity if contiguous is None else contiguous
         with declaring(self, "define_tensor"):
             if isinstance(contiguity, DataType | torch.dtype):
                 contiguity, dtype = False, contiguity
@@ -149,12 +155,38 @@ class FusionDefinition(DefinitionExtras):
         with declaring(self, "define_scalar", list(handles([value]))):
             return declare.number(value, dtype, name)
 
-    def define_vector(self, size: int) -> list[Scalar]:
-        """The next `size` inputs, all integers. `execute` takes them as one list."""
-        return [self.define_scalar(DataType.Int) for _ in range(as_int(size, "a vector's size"))]
+    def define_constant(self, val: float, dtype: AnyType | None = None) -> Scalar:
+        """What older scripts call `define_scalar` with a value."""
+        return self.define_scalar(val, dtype)
 
-    def add_output(self, output: TensorView, alias_input: TensorView | None = None) -> None:
-        """Makes `output` the next result; or has it overwrite `alias_input` instead."""
+    def define_vector(
+        self,
+        size: int | Sequence[int | Scalar] | None = None,
+        dtype: AnyType = DataType.Int,
+        *,
+        values: Sequence[int | Scalar] | None = None,
+    ) -> list[Scalar]:
+        """The next `size` inputs, which `execute` takes as one list; or a list of these values."""
+        given = size if values is None else values
+        if isinstance(given, Sequence):
+            return [x if isinstance(x, Scalar) else self.define_scalar(x, dtype) for x in given]
+        return [self.define_scalar(dtype) for _ in range(as_int(given, "a vector's size"))]
+
+    def add_output(
+        self,
+        output: TensorView,
+        alias_input: TensorView | Sequence[int] | None = None,
+        *,
+        stride_order: Sequence[int] | None = None,
+    ) -> None:
+        """Makes `output` the next result; or has it overwrite `alias_input` instead.
+
+        Older scripts give a `stride_order` here, in place of that op.
+        """
+        if isinstance(alias_input, _LISTS):
+            alias_input, stride_order = None, alias_input
+        if stride_order:
+            output = ops.stride_order(output, stride_order)
         with declaring(self, "add_output", list(handles([output, alias_input]))):
             declare.output(output, alias_input)
 
@@ -185,6 +217,11 @@ class FusionDefinition(DefinitionExtras):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The math and the schedule. A copy loads its own kernels."""
+        kept = {name: x for name, x in vars(self).items() if name not in ("fec", "ke")}
+        return kept | {"_entered": [], "_ready": None, "_serial": None}
 
     def undo(self, steps: int = 1) -> None:
         """Takes back the last steps of the schedule."""
@@ -265,6 +302,9 @@ class FusionDefinition(DefinitionExtras):
 
     def _repr_mimebundle_(self, **_: object) -> Mapping[str, str]:
         return drawing.picture(graph.of_math(self._history.schedule.math))
+
+    def _declared(self) -> Math:
+        return self._builder.math()
 
     def _stages(self) -> Mapping[int, Stage]:
         return self._history.schedule.math.stages if self._history.steps else self._builder.stages

@@ -11,8 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from fuser_dsl.pytorch import alignment, convolutions, nodes, rewrites, sizes
-from fuser_dsl.pytorch.decompositions import decompositions
+from fuser_dsl.pytorch import aliasing, alignment, convolutions, nodes, refusals, rewrites, sizes
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Parts = tuple[GraphModule, GraphModule]
@@ -32,7 +31,7 @@ def options(
         "inference_compiler": forward,
         "bw_compiler": backward,
         "partition_fn": part or least_saved,
-        "decompositions": decompositions(),
+        "decompositions": refusals.decompositions(),
         "keep_inference_input_mutations": True,
     }
 
@@ -42,8 +41,11 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     rewrites.simplify(joint)
     convolutions.arrange(joint.graph)
     alignment.pad_products(joint.graph)
+    aliasing.draw_once(joint.graph)
     joint.recompile()
+    owners = aliasing.owners(joint.graph, given["num_fwd_outputs"])
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
+    aliasing.restore(forward.graph, owners)
     _save_symbols(forward, backward)
     return forward, backward
 

@@ -3,61 +3,68 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
-from copy import copy
-from itertools import chain, count
+from collections.abc import Callable, Sequence
+from itertools import chain, count, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.utils import _pytree as pytree
 
-from fuser_dsl.errors import InputError
+from fuser_dsl.errors import DefinitionError, InputError
+from fuser_dsl.pytorch.ambient.places import same
 
 REAL = (Tensor, torch.nn.Parameter)
-_TENSOR = object()  # holds a tensor's place
+_PLAIN = (int, bool, str, type(None))
 
 
-def is_real(x: object) -> bool:
-    return type(x) in REAL
+def is_real(x: Any) -> bool:
+    """Whether it is a plain tensor with data. The wrappers of transforms have the same type."""
+    if type(x) not in REAL:
+        return False
+    return not (torch._is_functional_tensor(x) or is_functorch_wrapped_tensor(x))
 
 
 class Call:
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        self._function = function
+        self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
         found, self._structure = pytree.tree_flatten_with_path((tuple(args), kwargs))
-        self._leaves = [_TENSOR if isinstance(x, Tensor) else x for _, x in found]
-        self.tensors: list[Tensor] = [x for _, x in found if isinstance(x, Tensor)]
-        positional = self._parameter_names(args, kwargs)
-        self.names = [_name(path, positional) for path, x in found if isinstance(x, Tensor)]
+        self._leaves = [x for _, x in found]
+        self._positional = self._parameter_names(args, kwargs)
+        named = [(_name(path, self._positional), x) for path, x in found]
+        self.tensors: list[Tensor] = [x for _, x in named if isinstance(x, Tensor)]
+        self.names = [name for name, x in named if isinstance(x, Tensor)]
+        in_key = (*REAL, *_PLAIN, float, complex)
+        self.objects = [(name, x) for name, x in named if type(x) not in in_key]
         for name, x in zip(self.names, self.tensors, strict=True):
-            if not is_real(x) or x.layout is not torch.strided or x.is_nested:
-                kind = x.layout if is_real(x) else type(x).__name__
+            if type(x) not in REAL or x.layout is not torch.strided or x.is_nested:
+                kind = x.layout if type(x) in REAL else type(x).__name__
                 raise InputError(f"{self.name}: {name} must be a plain, dense tensor, got {kind}.")
 
-    @property
-    def objects(self) -> list[object]:
-        """The function, and the arguments that are not tensors."""
-        return [self._function, *self._leaves]
-
-    def without_tensors(self) -> Call:
-        """A copy that keeps no tensor alive."""
-        other = copy(self)
-        other.tensors = []
-        return other
-
     def run(self, tensors: Sequence[Tensor]) -> Any:
-        """Calls the function with other tensors in the same places."""
+        """Calls the function with other tensors in the same places, in copies of their nests."""
         given = iter(tensors)
-        leaves = [next(given) if leaf is _TENSOR else leaf for leaf in self._leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return self._function(*args, **kwargs)
+        leaves = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        nests = pytree.tree_unflatten(leaves, self._structure)
+        before = pytree.tree_flatten_with_path(nests)[0]
+        result = self.function(*nests[0], **nests[1])
+        after = pytree.tree_flatten_with_path(nests)[0]
+        for old, new in zip_longest(before, after, fillvalue=((), None)):
+            if old[0] != new[0] or not same(old[1], new[1]):
+                name = _name(old[0] or new[0], self._positional)
+                raise DefinitionError(
+                    f"{self.name} changes the structure or an entry of an argument, at {name}, "
+                    "which its caller would not see. Return the new value, or update the old "
+                    "tensor in place with copy_."
+                )
+        return result
 
     def _parameter_names(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
-        function = self._function
+        function = self.function
         try:
             signature = inspect.signature(getattr(function, "forward", function))
         except ValueError:  # a built-in that does not say
@@ -85,28 +92,34 @@ def _name(path: Any, positional: Sequence[str]) -> str:
     return f"{name}{pytree.keystr(tuple(inside))}"
 
 
-def describe(args: Sequence[Any], tensors: list[Tensor], key: list[Any], sizes: list[Any]) -> None:
-    """Collects the tensors of a call, what a trace depends on, and the sizes that it may vary."""
+def describe(
+    args: Sequence[Any], tensors: list[Tensor], objects: list[Any], key: list[Any], hints: list[Any]
+) -> None:
+    """Collects the tensors and objects of a call, and what a trace depends on.
+
+    `hints` gets what may vary for one trace, and tells which trace served such a call before.
+    """
     for x in args:
         kind = type(x)
         if kind in REAL:
             tensors.append(x)
             key += x.dtype, x.device, x.requires_grad, x.ndim
-            sizes += x.shape, x.stride()
+            hints += x.shape, x.stride()
         elif kind is float or kind is complex:
             key.append((kind, repr(x)))  # 0.0 is not -0.0, and NaN is itself
-        elif kind in (int, bool, str) or x is None:
+        elif kind in _PLAIN:
             key.append((kind, x))
         elif kind is tuple or kind is list:
             key.append((kind, len(x)))
-            describe(x, tensors, key, sizes)
+            describe(x, tensors, objects, key, hints)
         elif kind is dict:
             key.append((kind, *x))
-            describe(list(x.values()), tensors, key, sizes)
-        else:
+            describe(list(x.values()), tensors, objects, key, hints)
+        elif not pytree.tree_is_leaf(x):
             leaves, structure = pytree.tree_flatten(x)
-            if structure.is_leaf():
-                key.append((kind, x if isinstance(x, Hashable) else id(x)))
-            else:
-                key.append((kind, repr(structure)))
-                describe(leaves, tensors, key, sizes)
+            key.append((kind, repr(structure)))
+            describe(leaves, tensors, objects, key, hints)
+        else:  # a trace's guard compares it, so no key need keep it alive
+            objects.append(x)
+            key.append(kind)
+            hints.append(id(x))

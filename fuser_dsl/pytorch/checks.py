@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from fuser_dsl.errors import InputError
-from fuser_dsl.pytorch.nodes import operand, value
+from fuser_dsl.pytorch.nodes import operand, recorded, value
 
 aten = torch.ops.aten
 
 _DIVISIONS = (aten.floor_divide, aten.div, aten.remainder, aten.fmod)
+_IGNORED = "fuser_dsl_ignored_class"  # a key in `Node.meta`
 _SAME_VALUES = (aten.view, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.clone)
 
 
@@ -32,6 +33,12 @@ class Check(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
 
+def expect_classes(chosen: Tensor, ignored: int) -> None:
+    """Marks `arange(n) == labels` as a loss's gradient, whose graph may lack the loss itself."""
+    if (node := recorded(chosen)) is not None:
+        node.meta[_IGNORED] = ignored
+
+
 def checks_of(node: Node) -> Iterator[Check]:
     result = value(node)
     if not isinstance(result, Tensor) or result.device.type != "cpu":
@@ -43,6 +50,9 @@ def checks_of(node: Node) -> Iterator[Check]:
             yield Check(nonzero, _values(args[1]))
     elif op in (aten.gather, aten.index_select):
         yield _range_check(args[2], (value(args[0]).shape or [1])[args[1]])
+    elif _IGNORED in node.meta and op is aten.eq:
+        size = value(args[0]).shape[0]
+        yield Check(in_range, _values(args[1]), (size, False, node.meta[_IGNORED]))
     elif op is aten.embedding:
         yield _range_check(args[1], value(args[0]).shape[0])
     elif op is aten.index:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.fx.node import map_arg
 
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.language.definition import FusionDefinition
-from fuser_dsl.pytorch import autograd, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch import ambient, autograd, nodes, regions, rewrites, sizes
 from fuser_dsl.pytorch.calls import Call
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.pytorch.runners import ByHand, Scheduled
@@ -32,26 +33,41 @@ class Compiled:
 
     forward: Program
 
-    def __init__(self, call: Call, by_hand: ByHand | None) -> None:
-        self.trace = trace = Trace(call)
+    def __init__(self, call: Call, by_hand: ByHand | None, symbolic: bool = True) -> None:
+        self.trace = trace = Trace(call, symbolic)
         self._name, self._by_hand = call.name, by_hand
         self._backward: GraphModule | None = None
         self._written = trace.written
         inputs = trace.stand_ins()
         self._run: Callable[[list[Any]], Sequence[Any]]
         is_direct = not (
-            (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
+            trace.has_gradient
+            or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
             or torch._C._is_any_autocast_enabled()
             or any(map(nodes.is_mutation, trace.graph.graph.nodes))
         )
-        if is_direct:
-            self._run = self._forward(trace.graph, inputs)
-        else:
-            self._run = self._through_autograd(inputs)
+        with trace.running():
+            self._run = (
+                self._forward(trace.graph, inputs) if is_direct else self._through_autograd(inputs)
+            )
         self.is_one_fusion = is_direct and not by_hand and self.forward.is_one_fusion
 
+    @staticmethod
+    def of(call: Call, by_hand: ByHand | None) -> Compiled:
+        """For any sizes; or for these alone, if Python or one of PyTorch's ops needs numbers."""
+        try:
+            return Compiled(call, by_hand)
+        except (DefinitionError, ScheduleError):
+            raise
+        except Exception as error:
+            if hasattr(error, "__notes__"):  # a bug of ours, which is never hidden
+                raise
+            with suppress(InputError) if isinstance(error, InputError) else nullcontext():
+                return Compiled(call, by_hand, symbolic=False)
+            raise
+
     def __call__(self, tensors: list[Tensor]) -> Any:
-        tensors += self.trace.captured
+        """Takes the tensors of a call, and then those that the trace's guard gives."""
         if self._written:
             self._refuse_overlap(tensors)
         return self.trace.assemble(self._run(tensors))
@@ -77,19 +93,33 @@ class Compiled:
         def with_sizes(tensors: list[Tensor]) -> list[Any]:
             return [*tensors, *(tensors[number].shape[axis] for number, axis in places)]
 
+        grad_mode = torch.is_grad_enabled()
+        enables_grad = self.trace.has_gradient and not grad_mode
+
+        def flat(*given: Any) -> tuple[Any, ...]:
+            with torch.no_grad() if enables_grad else nullcontext():
+                return self.trace.flat(*given[: len(inputs)])
+
         module: Any = torch.nn.Module()
-        module.forward = lambda *given: self.trace.flat(*given[: len(inputs)])
+        module.forward = flat
         options = autograd.options(self._forward, lambda graph, _: Program(graph), self._part)
-        with self.trace.tracing(), tracing(TracingContext(detect_fake_mode(inputs))):
+        with (
+            tracing(TracingContext(detect_fake_mode(inputs))),
+            torch.set_grad_enabled(grad_mode or enables_grad),
+            self.trace.watching(),
+        ):
             run = aot_module_simplified(module, with_sizes(inputs), **options)
+        run = torch.enable_grad()(run) if enables_grad else run
         return lambda tensors: run(*with_sizes(tensors))
 
+    @ambient.paused()
     def _part(self, joint: GraphModule, inputs: Any, **given: Any) -> autograd.Parts:
         _specialise_numbers(joint)
         part = autograd.inputs_saved if self._by_hand else autograd.least_saved
         forward, self._backward = part(joint, inputs, **given)
         return forward, self._backward
 
+    @ambient.paused()
     def _forward(self, module: GraphModule, inputs: Sequence[Any]) -> Program:
         _specialise_numbers(module)
         self.forward = Program(module)

@@ -23,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._pytree import tree_map_only
 
+from fuser_dsl.pytorch import checks
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
 
 aten = torch.ops.aten
@@ -180,12 +181,14 @@ def nll_loss_backward(
     total_weight: Tensor,
 ) -> Tensor:
     """A comparison with each class, where PyTorch scatters."""
+    target = target.long()
     counted = target != ignore_index
     scale = -_wide(grad) / total_weight if reduction == 1 else -_wide(grad)
     if weight is not None:
         scale = scale * weight[torch.where(counted, target, 0).view(-1)].view(target.shape)
     scale = torch.where(counted, scale, 0).to(x.dtype)
     chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
+    checks.expect_classes(chosen, ignore_index)
     return torch.where(chosen, scale.unsqueeze(-1), 0).view(x.shape)
 
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
+import warnings
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, update_wrapper
+from operator import attrgetter
 from types import MethodType
 from typing import TYPE_CHECKING, Any, overload
 
@@ -18,7 +23,7 @@ from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.pytorch.calls import Call, describe
 from fuser_dsl.pytorch.naming import namer
-from fuser_dsl.pytorch.shortcuts import Shortcut
+from fuser_dsl.pytorch.shortcuts import Shortcut, is_intercepted
 
 if TYPE_CHECKING:
     from fuser_dsl.language.definition import FusionDefinition
@@ -26,9 +31,15 @@ if TYPE_CHECKING:
     from fuser_dsl.pytorch.compiled import Compiled
     from fuser_dsl.pytorch.runners import ByHand
 
+    _Found = tuple[Compiled, list[Tensor]]  # with the tensors that it captures
+
 _MOST_SHAPES = 4096
 _MOST_TRACES = 64
-_tracing = threading.RLock()  # PyTorch's tracers keep global state
+_PATIENCE = 3  # with traces that serve one call each, before a warning
+_tracing = threading.RLock()  # PyTorch's tracers keep global state, which a child must not inherit
+os.register_at_fork(
+    before=_tracing.acquire, after_in_parent=_tracing.release, after_in_child=_tracing.release
+)
 
 
 class Fused:
@@ -43,34 +54,41 @@ class Fused:
         self._traces: list[tuple[object, Compiled]] = []  # each with the kind of call, newest last
         self._seen: dict[object, Compiled] = {}  # by the kind of call and its sizes
         self._shortcut = Shortcut()
+        self._unsettled = 0  # traces in a row that changed what they read
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or namer.get() is not None:
             return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
         if not kwargs and (result := self._shortcut.take(args)) is not None:
             return result
+        if is_intercepted() and _is_recorded():
+            return self.function(*args, **kwargs)
         tensors: list[Tensor] = []
+        objects: list[Any] = []
         kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
-        sizes: list[Any] = []
-        describe(args, tensors, kind, sizes)
+        hints: list[Any] = []
+        describe(args, tensors, objects, kind, hints)
         if kwargs:
-            describe([kwargs], tensors, kind, sizes)
+            describe([kwargs], tensors, objects, kind, hints)
         if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
             raise InputError(f"{self!r} has no forward-mode derivative. Call its .function.")
         if torch._C._is_any_autocast_enabled():
             kind += map(_autocast, ("cpu", "cuda"))
-        key = (*kind, *sizes)
+        if torch._C._is_torch_function_mode_enabled():
+            kind.append(torch.get_default_device())
+        key = (*kind, *hints)
         compiled = self._seen.get(key)
-        if compiled is None or not compiled.trace.is_current():
+        if compiled is None or (captured := compiled.trace.guard(tensors + objects)) is None:
             with _tracing:
-                compiled = self._find(kind, tensors) or self._add(kind, args, kwargs)
+                found = self._find(kind, tensors, objects)
+                compiled, captured = found or self._add(kind, args, kwargs)
                 if len(self._seen) >= _MOST_SHAPES:
                     self._seen.clear()
-                self._seen[key] = compiled
-        result = compiled(tensors)
-        if compiled.is_one_fusion and not kwargs:
+                if not self._unsettled or found:
+                    self._seen[key] = compiled
+        elif compiled.is_one_fusion and not (kwargs or captured):
             self._shortcut.note(compiled, key, args)
-        return result
+        return compiled(tensors + captured)
 
     def definition(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> FusionDefinition:
         """The function on such arguments, as a new definition with no schedule.
@@ -79,7 +97,7 @@ class Fused:
         inputs are the values that the forward pass saves, and then the gradients of the results.
         """
         with torch.set_grad_enabled(backward):
-            return self._compile(args, kwargs, backward).definition(backward)
+            return self._examine(args, kwargs, backward).definition(backward)
 
     def explain(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> Plan:
         """The kernels and library calls of such a call, or of its backward pass. Nothing runs.
@@ -90,7 +108,7 @@ class Fused:
 
         target = kwargs.pop("target") if isinstance(kwargs.get("target", 0), _TARGETS) else None
         with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
-            compiled = self._compile(args, kwargs, backward)
+            compiled = self._examine(args, kwargs, backward)
         if backward:
             return plan_of(compiled.backward(), target)
         tensors = Call(self.function, args, kwargs).tensors + compiled.trace.captured
@@ -102,39 +120,67 @@ class Fused:
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
+        with suppress(AttributeError):
+            if attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
         return Fused, (self.function, self.schedule)
 
     def __repr__(self) -> str:
         return f"fuse({getattr(self.function, '__qualname__', self.function)})"
 
-    def _find(self, kind: object, tensors: list[Tensor]) -> Compiled | None:
+    def _find(self, kind: object, tensors: list[Tensor], objects: list[Any]) -> _Found | None:
         for traced, compiled in reversed(self._traces):
-            if traced == kind and compiled.trace.is_current() and compiled.trace.serves(tensors):
-                return compiled
+            captured = compiled.trace.guard(tensors + objects) if traced == kind else None
+            if captured is not None and compiled.trace.serves(tensors):
+                return compiled, captured
         return None
 
-    def _add(self, kind: object, args: Any, kwargs: Any) -> Compiled:
+    def _add(self, kind: object, args: Any, kwargs: Any) -> _Found:
         compiled = self._compile(args, kwargs)
-        if len(self._traces) >= _MOST_TRACES:
-            del self._traces[0]
-            self._seen.clear()
-        self._traces.append((kind, compiled))
-        return compiled
+        captured = compiled.trace.captured
+        changed = compiled.trace.settle(partial(self._forget, weakref.ref(compiled)))
+        self._unsettled = self._unsettled + 1 if changed else 0
+        if not changed:
+            if len(self._traces) >= _MOST_TRACES:
+                self._forget(weakref.ref(self._traces[0][1]))
+            self._traces.append((kind, compiled))
+        elif self._unsettled == _PATIENCE:
+            warnings.warn(
+                f"{self!r} changes {changed} at each call, so each call traces it again, which "
+                "is slow. Change that outside the function, or keep it in a tensor.",
+                stacklevel=3,
+            )
+        return compiled, captured
+
+    def _forget(self, compiled: weakref.ref[Compiled]) -> None:
+        """The collector may call this at any moment, so it replaces and never edits."""
+        self._traces = [entry for entry in self._traces if entry[1] is not compiled()]
+        self._seen, self._shortcut = {}, Shortcut()
 
     def _compile(self, args: Any, kwargs: Any, backward: bool = False) -> Compiled:
-        from fuser_dsl.pytorch.compiled import Compiled
-
-        call = Call(self.function, args, kwargs)
-        enabled = torch.is_grad_enabled()
+        call, enabled = Call(self.function, args, kwargs), torch.is_grad_enabled()
         with _tracing, torch.inference_mode(False), torch.set_grad_enabled(enabled):
+            from fuser_dsl.pytorch.compiled import Compiled
+
             if backward and not any(x.requires_grad for x in call.tensors):
                 call = Call(self.function, *tree_map_only(Tensor, _with_gradient, (args, kwargs)))
-            return Compiled(call, self.schedule)
+            return Compiled.of(call, self.schedule)
+
+    def _examine(self, args: Any, kwargs: Any, backward: bool) -> Compiled:
+        """A trace that is not to be run, and so leaves no effect."""
+        compiled = self._compile(args, kwargs, backward)
+        compiled.trace.undo()
+        return compiled
 
 
 _TARGETS = (str, torch.device, Target, type(None))
+
+
+def _is_recorded() -> bool:
+    """Whether one of PyTorch's tracers is at work, which would not see our kernels."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))
+    return any(modes) or torch._C._is_tracing()
 
 
 def _with_gradient(x: Tensor) -> Tensor:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, Node
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
@@ -109,3 +111,12 @@ def op_name(node: Node) -> str:
     if isinstance(op, OpOverload):
         return str(op.overloadpacket).removeprefix("aten.")
     return getattr(op, "__name__", str(op))
+
+
+def recorded(tensor: Tensor) -> Node | None:
+    """The node of a tensor in the graph that is being traced, if one is."""
+    if (mode := proxy_tensor.get_proxy_mode()) is None:
+        return None
+    inner = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+    slot = proxy_tensor.get_proxy_slot(inner, mode.tracer, None)
+    return None if slot is None else slot.proxy.node

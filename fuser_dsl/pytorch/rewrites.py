@@ -161,12 +161,19 @@ def _drop_no_op(node: Node) -> Node | None:
     if not (alike and same(before.shape, after.shape)):
         return None
     if nodes.is_view(node):
-        return source
+        return None if _is_detached_twin(node) else source
     if not same(before.stride(), after.stride()) or any(map(_is_written, _aliases(source))):
         return None
     origin = nodes.storage(source)
     visible = origin.op != "call_function" or _is_returned(origin)
     return None if visible and _is_returned(node) else source
+
+
+def _is_detached_twin(node: Node) -> bool:
+    """Autograd tells a result from its detached twin by which object it is."""
+    if node.target not in (aten.detach.default, aten.alias.default) or not _is_returned(node):
+        return False
+    return any(x is not node and user.op == "output" for x in _aliases(node) for user in x.users)
 
 
 def _aliases(node: Node) -> list[Node]:
@@ -321,6 +328,7 @@ def computed(graph: Graph, size: sympy.Expr, known: dict[sympy.Symbol, Node]) ->
 
 def _make_at_each_use(node: Node) -> None:
     """A filled tensor costs a fusion nothing, so none needs to store one for another."""
-    for user in list(node.users)[1:]:
+    shared = [x for x in node.users if x.op == "output" or (nodes.is_view(x) and _is_returned(x))]
+    for user in [x for x in node.users if x not in shared][not shared :]:
         with node.graph.inserting_before(user):
             user.replace_input_with(node, node.graph.node_copy(node))

@@ -25,11 +25,14 @@ if TYPE_CHECKING:
 
 _REPEATS = 2  # of one call, after which its shortcut is made
 
+_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_is_tracing = torch._C._is_tracing
+
 _SOURCE = """
 def take(args):
-    if len(args) == {count} and alike(*args) and circumstances() == before and is_current():
+    if len(args) == {count} and alike(*args) and circumstances() == before:
         [{names}] = args
-        if {aligned} and not (observers or recorders):
+        if guard(args) is not None and {aligned} and not (observers or recorders):
             y = plan({operands})
             return assemble([{results}])
 """
@@ -46,7 +49,7 @@ class Shortcut:
         """Hears of a call that has gone the long way."""
         call = compiled, key, _circumstances()
         self._last, self._repeats = call, self._repeats + 1 if call == self._last else 0
-        is_due = self._repeats == _REPEATS and args and not compiled.trace.captured
+        is_due = self._repeats == _REPEATS and args and not is_intercepted()
         is_due = is_due and forward_ad._current_level < 0  # the guards do not see tangents
         if is_due and all(is_real(x) and x.data_ptr() % MAX_ALIGNMENT == 0 for x in args):
             self.take = _taker(compiled, args)
@@ -69,7 +72,7 @@ def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
         "alike": guards.check,
         "circumstances": _circumstances,
         "before": _circumstances(),
-        "is_current": compiled.trace.is_current,
+        "guard": compiled.trace.guard,
         "observers": program.observers,
         "recorders": executor.whole_recorders,
         "plan": runner.plan([args[n] for n in operands], region.device),
@@ -79,9 +82,20 @@ def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
     return scope.pop("take")
 
 
+def is_intercepted() -> bool:
+    """Whether a mode or a tracer sees PyTorch's ops."""
+    return bool(_modes() or _function_modes() or _is_tracing())
+
+
 def _circumstances() -> tuple[object, ...]:
     modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(), forward_ad._current_level
-    return modes, torch.get_default_dtype(), torch.get_num_threads(), settings.state()
+    return (
+        modes,
+        is_intercepted(),
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        settings.state(),
+    )
 
 
 @cache

@@ -6,10 +6,11 @@ every shape that meets its guards.
 
 from __future__ import annotations
 
+import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from functools import cached_property
 from operator import itemgetter
@@ -21,19 +22,15 @@ from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, _symbolic_trace
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental import symbolic_shapes as shapes
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fuser_dsl.errors import DefinitionError, InputError
-from fuser_dsl.pytorch import nodes
-from fuser_dsl.pytorch.ambient import Ambient
-from fuser_dsl.pytorch.calls import Call, is_real
-from fuser_dsl.pytorch.decompositions import decompositions
-from fuser_dsl.pytorch.interpolation import SUBSTITUTES
+from fuser_dsl.pytorch import ambient, effects, nodes, refusals
+from fuser_dsl.pytorch.calls import Call
+from fuser_dsl.pytorch.lifting import Lifting
 from fuser_dsl.pytorch.naming import named, namer
 from fuser_dsl.pytorch.sizes import expression
 
@@ -45,21 +42,32 @@ _NEEDS_DATA = (
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device)
 _FRAMEWORK = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
+# A tensor without data logs a traceback for an error that we are about to raise in better words.
+logging.getLogger(fake_tensor.__name__).addFilter(lambda _: namer.get() is None)
+
 
 class Trace:
     """One function, as seen on one kind of call.
 
     The inputs of `graph` are the tensors of the call and then `captured`, those that the function
-    found elsewhere. `assemble` makes the function's result from the graph's.
+    found elsewhere. `assemble` makes the function's result from the graph's. Unless it is
+    `symbolic`, the trace serves these sizes alone.
     """
 
-    def __init__(self, call: Call) -> None:
-        self._call = call.without_tensors()
+    guard: ambient.Guard
+
+    def __init__(self, call: Call, symbolic: bool = True) -> None:
+        self._call, self._is_symbolic = call, symbolic
         self._shapes = shapes.ShapeEnv(duck_shape=False)
         self._mode = fake_tensor.FakeTensorMode(shape_env=self._shapes)
+        self._record = ambient.Record(
+            call.function, [*zip(call.names, call.tensors, strict=True), *call.objects]
+        )
+        self._has_run = False
         self.captured: list[Tensor] = []
         self.names = list(call.names)
         self._inputs = [self._symbolic(x, number) for number, x in enumerate(call.tensors)]
+        self._arguments = list(self._inputs)
         self.sizes: dict[Any, int] = {  # the traced value of each symbol
             expression(size): nodes.example(size)
             for x in self._inputs
@@ -67,11 +75,13 @@ class Trace:
             if isinstance(size, torch.SymInt)
         }
         self.assemble: Callable[[Sequence[Any]], Any] = tuple
-        self.graph = self._record()
-        if self.captured:  # found on the way, and inputs from now on
-            self.graph = self._record()
-        self._ambient = Ambient(self._call.objects)
-        self._forms = list(map(_form, self.captured))
+        self.has_gradient = False  # whether one flows from a result to an input
+        self.has_python_backward = False
+        with self.running():
+            self.graph = self._graph()
+            if self.captured:  # found on the way, and inputs from now on
+                self.graph = self._graph()
+            effects.check_updates(call.name, self.graph.graph)
 
     @property
     def written(self) -> list[int]:
@@ -84,11 +94,25 @@ class Trace:
     def guards(self) -> list[Any]:
         return [self._shapes.replace(guard.expr) for guard in self._shapes.guards]
 
-    def is_current(self) -> bool:
-        """Whether all that the function found outside its arguments is as it was."""
-        if self.captured and self._forms != list(map(_form, self.captured)):
-            return False
-        return self._ambient.unchanged()
+    def settle(self, expire: Callable[[], None]) -> str | None:
+        """Makes `guard`, and lets go of the call. The function's last run is the one that counts.
+
+        Returns what the function has changed, if that makes this the only call that it serves.
+        """
+        record = self._record
+        self.guard = ambient.guard(record, self.captured, expire)
+        del self._call, self._record, self.captured
+        if not record.is_complete:
+            return "the debugger's state"
+        if record.has_filled_a_cache():
+            return "a cache"
+        if self.guard(record.arguments) is None:
+            return next((p.name for p in record.changed() if p.is_read), "what it reads")
+        return None
+
+    def undo(self) -> None:
+        """Puts back all that the function has written in Python objects."""
+        self._record.undo()
 
     def serves(self, tensors: Sequence[Tensor]) -> bool:
         """Whether arguments of the traced ranks and types have sizes and strides that fit."""
@@ -101,53 +125,65 @@ class Trace:
 
     def flat(self, *inputs: Tensor) -> tuple[Any, ...]:
         """The function, from flat inputs to flat results."""
-        count = len(self._call.names)
-        lifting = _Lifting(dict(zip(self.captured, inputs[count:], strict=True)), self._capture)
-        before = Ambient(self._call.objects)
-        with _naming(), self._explaining():
+        _leave_other_threads_alone()
+        self.undo()
+        call, record, count = self._call, self._record, len(self._arguments)
+        known = list(zip(self.captured, inputs[count:], strict=True))
+        lifting = Lifting(record, known, self._capture)
+        for stand_in, real in zip(inputs, call.tensors, strict=False):
+            lifting.stand_in(stand_in, real)
+        watching = nullcontext() if self._has_run else ambient.watching(record)
+        with _naming(), self._explaining(), effects.keeping_modes(call.name):
             for tensor, name in zip(inputs, self.names, strict=True):
                 named(tensor, name)
-            with lifting:
-                result = self._call.run(inputs[:count])
+            with lifting, watching:
+                result = call.run(inputs[:count])
             result = pytree.tree_map(lifting.swap, result)
-        if before.restore(lambda now: isinstance(now, Tensor) and not is_real(now)):
-            raise DefinitionError(
-                f"{self._call.name} assigns a tensor to a variable outside itself, which later "
-                "calls would not do. Return it, or update the old tensor in place with copy_."
-            )
+        effects.check_leaks(call.name, record)
         flat = self._flatten(result)
-        if _reaches_real_leaf(flat):
-            raise DefinitionError(
-                f"{self._call.name} gives a torch.autograd.Function a tensor that is not among its "
-                "own arguments, which would get no gradient. Pass that tensor as an argument."
-            )
+        steps = effects.backward_steps(call.name, flat, inputs)
+        self.has_gradient |= any(hasattr(step, "variable") for step in steps)
+        self.has_python_backward |= lifting.has_hooks or any(map(effects.is_python, steps))
+        self._has_run = True
         return flat
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """For as long as `flat` may be called. If anything fails, the function has done nothing."""
+        try:
+            with self._shapes.ignore_fresh_unbacked_symbols(), effects.without_saving_hooks():
+                yield
+        except BaseException:
+            self.undo()
+            raise
+
+    def watching(self) -> AbstractContextManager[None]:
+        """For a backward pass that runs the user's own Python."""
+        return ambient.watching(self._record) if self.has_python_backward else nullcontext()
 
     @cached_property
     def _guard_code(self) -> str | None:
-        arguments: Any = self._inputs[: len(self._call.names)]
+        arguments: Any = self._arguments
         return self._shapes.produce_guards_expression(arguments, ignore_static=False)
 
-    def _record(self) -> GraphModule:
+    def _graph(self) -> GraphModule:
         inputs = self.stand_ins()
-        record = proxy_tensor.make_fx(lambda *x: self.flat(*x), decompositions())
-        with self._mode, enable_python_dispatcher(), self.tracing():
+        record = proxy_tensor.make_fx(lambda *x: self.flat(*x), refusals.decompositions())
+        with self._mode, enable_python_dispatcher():
             graph: GraphModule = record(*inputs)
         return graph
 
-    @contextmanager
-    def tracing(self) -> Iterator[None]:
-        with self._shapes.ignore_fresh_unbacked_symbols():
-            yield
-
     def _symbolic(self, x: Tensor, number: int) -> Tensor:
-        """A tensor like `x`, with a new symbol for each size."""
-        dynamic = [shapes.DimDynamic.DYNAMIC] * x.ndim
-        sizes, strides, _ = self._shapes.create_symbolic_sizes_strides_storage_offset(
-            x,
-            LocalSource(f"t{number}"),
-            symbolic_context=shapes.StatelessSymbolicContext(dynamic_sizes=dynamic),
-        )
+        """A tensor like `x`, with a new symbol for each size if the trace is symbolic."""
+        sizes: Any = x.shape
+        strides: Any = x.stride()
+        if self._is_symbolic:
+            dynamic = [shapes.DimDynamic.DYNAMIC] * x.ndim
+            sizes, strides, _ = self._shapes.create_symbolic_sizes_strides_storage_offset(
+                x,
+                LocalSource(f"t{number}"),
+                symbolic_context=shapes.StatelessSymbolicContext(dynamic_sizes=dynamic),
+            )
         device = "cpu" if x.is_meta else x.device
         with self._mode, enable_python_dispatcher():
             fake = torch.empty_strided(sizes, strides, dtype=x.dtype, device=device)
@@ -202,6 +238,11 @@ class Trace:
                 "One trace must serve any values. Use torch.where, or torch.compile(..., "
                 'backend="fuser_dsl"), which splits the function there.'
             ) from None
+        except ambient.UnwatchableError as error:
+            raise DefinitionError(
+                f"{self._call.name} {error}, at {_line_of(error)}\nLater calls would not do that "
+                "again. Do it outside the function, and pass the result as an argument."
+            ) from None
         except RuntimeError as error:
             if type(error) is not RuntimeError or not _is_framework(_frames(error)[-1]):
                 raise
@@ -233,47 +274,6 @@ def _line_of(error: Exception) -> str:
     return f"{frame.filename}, line {frame.lineno}:\n    {frame.line}"
 
 
-def _reaches_real_leaf(results: Sequence[Any]) -> bool:
-    """`Function.apply` takes its operands without a word to `_Lifting`."""
-    steps = list({x.grad_fn for x in results if isinstance(x, Tensor) and x.grad_fn})
-    seen = set(steps)
-    for step in steps:
-        if is_real(getattr(step, "variable", None)):
-            return True
-        earlier = {found for found, _ in step.next_functions if found} - seen
-        seen |= earlier
-        steps += earlier
-    return False
-
-
-def _form(x: Tensor) -> tuple[object, ...]:
-    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
-
-
-class _Lifting(TorchFunctionMode):
-    """Puts a stand-in for each real tensor that the function comes by."""
-
-    def __init__(self, known: dict[Tensor, Tensor], capture: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._stand_ins = {id(real): stand_in for real, stand_in in known.items()}
-        self._capture = capture
-
-    def swap(self, x: Any) -> Any:
-        if not is_real(x):
-            return x
-        if id(x) not in self._stand_ins:
-            self._stand_ins[id(x)] = self._capture(x)
-        return self._stand_ins[id(x)]
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) is Tensor.grad:
-            raise DefinitionError("a fused function cannot use .grad. Pass gradients as arguments.")
-        swapped, options = pytree.tree_map(self.swap, (args, kwargs or {}))
-        result = SUBSTITUTES.get(func, func)(*swapped, **options)
-        # `self.total += x` assigns what the op returns, which must stay the real tensor.
-        return args[0] if args and is_real(args[0]) and result is swapped[0] else result
-
-
 def _is_nest(x: Any) -> bool:
     return not isinstance(x, (Tensor, *nodes.SYMBOLIC))
 
@@ -288,7 +288,13 @@ def _naming() -> Iterator[None]:
 
 
 def _write_name(tensor: Tensor, name: str) -> None:
-    if (mode := proxy_tensor.get_proxy_mode()) is not None:
-        inner = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
-        if (slot := proxy_tensor.get_proxy_slot(inner, mode.tracer, None)) is not None:
-            slot.proxy.node.meta.setdefault(nodes.NAMES, []).append(name)
+    if (node := nodes.recorded(tensor)) is not None:
+        node.meta.setdefault(nodes.NAMES, []).append(name)
+
+
+def _leave_other_threads_alone() -> None:
+    """FX patches `nn.Module` and raises a flag, for all threads. Tracing ops needs neither."""
+    if patcher := _symbolic_trace.CURRENT_PATCHER:
+        patcher.revert_all_patches()
+        patcher.patches_made.clear()
+        _symbolic_trace._is_fx_tracing_flag = False

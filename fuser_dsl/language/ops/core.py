@@ -23,6 +23,7 @@ from fuser_dsl.language.builder import Builder, Call
 from fuser_dsl.language.current import current_definition
 from fuser_dsl.language.scalars import Scalar, Tier
 from fuser_dsl.language.sizes import literal
+from fuser_dsl.language.spellings import respelled
 from fuser_dsl.language.tensor import TensorView
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def op(function: Function) -> Function:
         if _running.get():
             return function(*args, **kwargs)
         name = f"ops.{function.__name__}"
+        args, kwargs = respelled(function.__name__, args, kwargs)
         args, kwargs = tuple(map(_copied, args)), {k: _copied(v) for k, v in kwargs.items()}
         found = list(handles([*args, *kwargs.values()]))
         owner = found[0]._definition if found else current_definition(name)

@@ -1,0 +1,77 @@
+"""Keeps the memory of a forward pass as eager has it, once the partitioner has had its way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fuser_dsl.pytorch import nodes, rewrites
+
+aten = torch.ops.aten
+
+
+def draw_once(joint: Graph) -> None:
+    """A checkpoint would draw its random numbers again. What they come to is saved instead."""
+    for node in joint.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and "recompute" in node.meta:
+            masks = [x for x in node.users if x.target is aten.ge.Scalar]
+            del node.meta["recompute"]
+            for saved in masks if len(masks) == len(node.users) else [node]:
+                saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def owners(graph: Graph, count: int) -> list[Node | None]:
+    """Whose memory each of the first `count` results is."""
+    return [_owner(x) for x in nodes.results(graph)[:count]]
+
+
+def restore(forward: Graph, before: Sequence[Node | None]) -> None:
+    """Copies results that were apart `before`, and saved values that the pass goes on to overwrite.
+
+    The partitioner merges equal computations, and takes an input to last until the backward pass.
+    """
+    picked: dict[object, Node] = {}  # several nodes may pick one result of an op
+    for node in forward.nodes:
+        is_pick = node.target is getitem and nodes.tensors(node)
+        if is_pick and picked.setdefault(node.args, node) is not node:
+            node.replace_all_uses_with(picked[node.args])
+    results = nodes.results(forward)
+    writes = [node for node in forward.nodes if nodes.is_mutation(node)]
+    written = {nodes.storage(x) for write in writes for x in nodes.written_by(write)}
+    keepers: dict[Node | None, Node | None] = {}
+    copies: dict[tuple[Node, Node | None], Node] = {}
+    for position, x in enumerate(results):
+        if (owner := _owner(x)) is None:
+            continue
+        if position >= len(before):
+            if owner in written:
+                results[position] = _copied(x, None, copies)
+        elif keepers.setdefault(owner, before[position]) is not before[position]:
+            results[position] = _copied(x, before[position], copies)
+    forward.output_node().args = (tuple(results),)
+
+
+def _owner(x: Any) -> Node | None:
+    is_tensor = isinstance(x, Node) and isinstance(nodes.value(x), torch.Tensor)
+    return nodes.storage(x) if is_tensor else None
+
+
+def _copied(x: Node, purpose: Node | None, made: dict[Any, Node]) -> Node:
+    """The same view, of the copy of its owner that is made for this purpose."""
+    graph = x.graph
+    if (x, purpose) not in made:
+        if x is nodes.storage(x):
+            earliest = nodes.placeholders(graph)[-1] if x.op == "placeholder" else x
+            with graph.inserting_after(earliest):
+                made[x, purpose] = rewrites.call(graph, aten.clone.default, x)
+        else:
+            source = _copied(nodes.operand(x), purpose, made)
+            with graph.inserting_before(graph.output_node()):
+                made[x, purpose] = graph.node_copy(x, lambda y: source if y is x.args[0] else y)
+    return made[x, purpose]

@@ -1,0 +1,88 @@
+"""Sees each of PyTorch's functions that a traced function calls, and the tensors that it passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from fuser_dsl.errors import DefinitionError
+from fuser_dsl.pytorch import ambient
+from fuser_dsl.pytorch.calls import is_real
+from fuser_dsl.pytorch.interpolation import SUBSTITUTES
+
+# What these do to a tensor that outlives the call is no part of a graph.
+_LASTING = {
+    **dict.fromkeys(["requires_grad", "requires_grad_", "detach_"], "requires_grad"),
+    **dict.fromkeys(["register_hook", "register_post_accumulate_grad_hook"], "hooks"),
+    **dict.fromkeys(["set_", "resize_", "resize_as_", "share_memory_"], "storage"),
+}
+
+
+class Lifting(TorchFunctionMode):
+    """Puts a stand-in for each real tensor that the function comes by.
+
+    `known` pairs those of an earlier run with their stand-ins, and `capture` makes a new one.
+    """
+
+    def __init__(
+        self,
+        record: ambient.Record,
+        known: Sequence[tuple[Tensor, Tensor]],
+        capture: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__()
+        self.has_hooks = False
+        self._record, self._capture = record, capture
+        self._stand_ins = {id(real): (real, stand_in) for real, stand_in in known}
+        self._inputs = {id(stand_in): real for real, stand_in in known}
+        # Those that each run makes anew, as from an array, are known by their turn.
+        self._unmet = {id(real): x for real, x in known if not record.is_outside(real)}
+
+    def stand_in(self, stand_in: Tensor, argument: Tensor) -> None:
+        """A stand-in has the attributes that the user gave to the argument."""
+        self._record.stand_in(stand_in, argument)
+        self._inputs[id(stand_in)] = argument
+        for name, value in vars(argument).items():
+            if not hasattr(stand_in, name) and not name.startswith("_dynamo"):
+                setattr(stand_in, name, value)
+
+    def swap(self, x: Any) -> Any:
+        if isinstance(x, torch.Generator) and not self._record.is_outside(x):
+            raise ambient.UnwatchableError("makes a torch.Generator")
+        if not is_real(x):
+            return x
+        if id(x) not in self._stand_ins:
+            made = self._unmet.pop(next(iter(self._unmet))) if self._unmet else self._capture(x)
+            self._stand_ins[id(x)], self._inputs[id(made)] = (x, made), x
+        self._unmet.pop(id(x), None)
+        return self._stand_ins[id(x)][1]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with ambient.paused():
+            swapped, options = pytree.tree_map(self.swap, (args, kwargs or {}))
+            self._check(func, swapped)
+            result = SUBSTITUTES.get(func, func)(*swapped, **options)
+        # `self.total += x` assigns what the op returns, which must stay the real tensor.
+        return args[0] if args and is_real(args[0]) and result is swapped[0] else result
+
+    def _check(self, func: Any, args: Sequence[Any]) -> None:
+        name, owner = getattr(func, "__name__", ""), getattr(func, "__self__", None)
+        if owner is Tensor.grad:
+            raise DefinitionError("a fused function cannot use .grad. Pass gradients as arguments.")
+        if func in (Tensor.backward, torch.autograd.backward):
+            raise ambient.UnwatchableError("calls backward, which writes .grad")
+        if name == "__set__":
+            name = getattr(owner, "__name__", "")
+            if owner is Tensor.data:
+                raise ambient.UnwatchableError("assigns .data")
+        self.has_hooks |= name == "register_hook"
+        if name in _LASTING and args and id(args[0]) in self._inputs:
+            wanted = name != "detach_" and all(args[1:2])
+            if _LASTING[name] != "requires_grad" or wanted != args[0].requires_grad:
+                tensor = self._record.name(self._inputs[id(args[0])])
+                raise ambient.UnwatchableError(f"changes the {_LASTING[name]} of {tensor}")

@@ -1,0 +1,92 @@
+"""Gradients, aliasing and errors that compilers are known to lose, through both ways in."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.eager import gradients
+from torch.utils.checkpoint import checkpoint
+
+from fuser_dsl import fuse
+
+
+@pytest.fixture(params=["fuse", "backend"])
+def wrap(request):
+    torch.compiler.reset()
+    return fuse if request.param == "fuse" else lambda f: torch.compile(f, backend="fuser_dsl")
+
+
+def ramp(*shape, grad=False, device="cpu"):
+    count = torch.Size(shape).numel()
+    return torch.arange(1.0, count + 1, device=device).view(shape).clone().requires_grad_(grad)
+
+
+def shares(a, b):
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def test_state_that_is_updated_after_its_use(wrap, device):
+    def step(w, state):
+        y = w * (state + 1) + w * state.flip(0).clone()[0]
+        state.mul_(10)
+        return y
+
+    args = ramp(3, grad=True, device=device), ramp(3, device=device)
+    torch.testing.assert_close(gradients(wrap(step), args), gradients(step, args))
+
+
+def test_checkpoints_inside_and_around(wrap, device):
+    def block(x):
+        return checkpoint(lambda t: F.dropout(t, 0.5) * t, x, use_reentrant=False)
+
+    x = torch.ones(256, device=device, requires_grad=True)
+    y = checkpoint(wrap(block), x, use_reentrant=False)
+    y.sum().backward()
+    assert 0 < y.count_nonzero() < 256 and torch.equal(x.grad, 2 * y)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_results_share_memory_as_in_eager(wrap, grad):
+    def function(x):
+        zeros, first, second = torch.zeros_like(x), x.sort().values, x.sort().values
+        return zeros, zeros[1:], zeros + x, first, second, second[1:]
+
+    def sharing(results):
+        return [[shares(a, b) for a in results] for b in results]
+
+    x = ramp(3, grad=grad)
+    assert sharing(wrap(function)(x)) == sharing(function(x))
+
+
+def test_a_detached_twin_takes_no_gradient_away(wrap):
+    x = ramp(3, grad=True)
+    y, twin = wrap(lambda x: (y := x * x, y.detach()))(x)
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 4, 6] and shares(y, twin) and not twin.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function"),
+    [
+        (torch.uint8, lambda x: torch.full_like(x, 300)),
+        (torch.int8, lambda x: F.pad(x, (1, 0), value=128)),
+        (torch.int16, lambda x: x.clamp(max=2**20)),
+        (torch.half, lambda x: x.masked_fill(x > 1, -1e9)),
+    ],
+)
+def test_a_number_that_does_not_fit(wrap, dtype, function):
+    for run in (function, wrap(function)):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            run(ramp(3).to(dtype))
+
+
+def test_classes_as_bytes(wrap):
+    args = ramp(2, 200, grad=True).cos(), torch.tensor([156, 0], dtype=torch.uint8)
+    loss = wrap(lambda x, classes: F.cross_entropy(x, classes))
+    torch.testing.assert_close(gradients(loss, args), gradients(F.cross_entropy, args))
+
+
+def test_a_bad_class_where_only_the_gradient_is_wanted(wrap):
+    gradient = wrap(lambda x, classes: torch.func.grad(F.cross_entropy)(x, classes))
+    gradient(ramp(2, 3), torch.tensor([-100, 2]))
+    with pytest.raises(IndexError, match="index 3 is out of bounds"):
+        gradient(ramp(2, 3), torch.tensor([0, 3]))
