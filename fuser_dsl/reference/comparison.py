@@ -42,12 +42,17 @@ def mismatch(
 
 
 def fault_of(
-    actual: Sequence[Tensor], math: Math, args: Sequence[Any], names: Sequence[str] | None = None
+    actual: Sequence[Tensor],
+    math: Math,
+    args: Sequence[Any],
+    names: Sequence[str] | None = None,
+    chain: int = 0,
 ) -> str | None:
     """How `actual` differs from the outputs of `math`, by more than rounding can explain.
 
     This suits any data. An element that `mismatch` would refuse still passes if noise the size of
     rounding errors moves it as far. Each costlier step is taken only while one is in doubt.
+    `chain` is the most values that one accumulator took in.
     """
     if not actual:
         return None
@@ -59,7 +64,7 @@ def fault_of(
     native = evaluate(math, args, float64=False, device=device)
     for doubt, x, wanted, own in zip(doubts, actual, exact, native, strict=True):
         doubt &= ~(_right(x, wanted, own) | _reaches(own, x, wanted))
-    others = perturbed(math, args, device)
+    others = perturbed(math, args, device, chain)
     while any(doubt.any() for doubt in doubts) and (other := next(others, None)):
         for doubt, x, wanted, moved in zip(doubts, actual, exact, other, strict=True):
             doubt &= ~_reaches(moved, x, wanted)

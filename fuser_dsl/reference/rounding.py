@@ -22,22 +22,28 @@ from fuser_dsl.reference.evaluator import evaluate_in
 from fuser_dsl.reference.ops import Arithmetic
 
 _ULPS = 8  # of noise, which is more than any one operation is off by
-_DRIFT = 128  # ulps by which a total may be off, if an accumulator adds one number 1024 times
+_CHAIN = 1024  # values that any accumulator may take in, one after another
 # A rounding that a kernel took the other way goes that way in nearly half of the evaluations.
 _EVALUATIONS = 32
 _INEXACT = scalar.FLOAT | {"add", "sub", "mul"}
 _ACCUMULATING = ("sum", "prod", "welford", "online")
 
 
-def perturbed(math: Math, args: Sequence[Any], device: torch.device) -> Iterator[list[Tensor]]:
-    """The outputs under one draw of the noise after another. The user's generators are unused."""
-    arithmetic = _Noisy(True, device, torch.Generator(device).manual_seed(0))
+def perturbed(
+    math: Math, args: Sequence[Any], device: torch.device, chain: int = 0
+) -> Iterator[list[Tensor]]:
+    """The outputs under one draw of the noise after another. The user's generators are unused.
+
+    `chain` is the most values that one accumulator takes in.
+    """
+    arithmetic = _Noisy(True, device, torch.Generator(device).manual_seed(0), max(chain, _CHAIN))
     return (evaluate_in(arithmetic, math, args) for _ in range(_EVALUATIONS))
 
 
 @dataclass(frozen=True)
 class _Noisy(Arithmetic):
     generator: torch.Generator
+    chain: int
 
     def apply(self, node: Expr, args: Sequence[Tensor]) -> Tensor:
         x = super().apply(node, args)
@@ -56,9 +62,10 @@ class _Noisy(Arithmetic):
         if reducer not in _ACCUMULATING or not dtype.is_float:
             return x
         limits = torch.finfo(torch.float64 if dtype is DataType.Double else torch.float32)
-        noisy = x + x.abs() * (_ULPS * limits.eps) * (self._noise(x.shape) + self._noise(()))
-        if reducer != "prod":
-            noisy *= 1 + _DRIFT * limits.eps * self._noise(())
+        ulps = _ULPS * self._noise(x.shape) + self.chain**0.5 / 4 * self._noise(())
+        noisy = x + x.abs() * limits.eps * ulps
+        if reducer != "prod":  # adding one number again and again rounds the same way each time
+            noisy *= 1 + self.chain / 8 * limits.eps * self._noise(())
         # Whether terms so large overflow depends on their order.
         return torch.where(x.isinf(), x, noisy.masked_fill(x.abs() > limits.max / 1024, nan))
 

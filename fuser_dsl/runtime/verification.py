@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fuser_dsl import settings
 from fuser_dsl.errors import FuserError
+from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.schedule import BLOCK, GRID, ParallelType, Schedule
 from fuser_dsl.planning import host
 from fuser_dsl.reference.comparison import fault_of
 from fuser_dsl.runtime import binaries
@@ -68,7 +71,13 @@ def _check(launch: host.Launch, entry: binaries.Entry, operands: Sequence[Any]) 
     made = tuple(output.tensor for output in program.outputs)
     math = replace(launch.problem.math, outputs=made, updates={})
     names = [repr(tensor.name) for tensor in launch.outputs]
-    fault = fault_of([x.detach() for x in outputs], math, arguments, names)
+    fault = fault_of(
+        [x.detach() for x in outputs],
+        math,
+        arguments,
+        names,
+        longest_chain(launch.choice.schedule, launch.problem),
+    )
     if program.counters and temporaries[-1].any():
         fault = fault or "it leaves its counters dirty for the next launch"
     counts.checked += 1
@@ -77,6 +86,19 @@ def _check(launch: host.Launch, entry: binaries.Entry, operands: Sequence[Any]) 
             f"FUSER_DSL_CHECK: a {launch.choice.scheduler} kernel for {program.target.name} does "
             f"not match the reference: {fault}.\n{_reproduction(launch, arguments)}"
         )
+
+
+def longest_chain(schedule: Schedule, problem: Problem) -> int:
+    """The most values that one accumulator takes in, one after another."""
+    apart = {ParallelType.vectorize, *GRID, *(BLOCK if problem.target.is_cuda else ())}
+    return max(
+        prod(
+            problem.value(loop.extent)
+            for loop in placement.loops
+            if schedule.math.reduces(number, loop.axis) and loop.kind not in apart
+        )
+        for number, placement in schedule.placements.items()
+    )
 
 
 def _of_kind(kind: type, launch: host.Launch) -> list[host.Value]:

@@ -140,6 +140,14 @@ def test_rounding_raises_no_alarm(function, data, device):
     assert checked_by(fuse(function), data(device))
 
 
+def test_one_accumulator_is_allowed_its_drift():
+    with FusionDefinition() as fd:
+        fd.add_output(ops.sum(fd.define_tensor([-1]), [0]))
+    x = torch.full([1 << 18], 0.1)
+    assert checked_by(fd.manual_execute, [x]) == 1
+    assert fault_of(fd.manual_execute([x]), fd._math(), [x])  # as it would be of a short chain
+
+
 @pytest.mark.parametrize("error", [1e-3, torch.nan, torch.inf])
 def test_rounding_excuses_only_the_elements_that_it_moves(error, define):
     x = torch.cat([cancelling("cpu")[-3:], torch.rand(3, 10000)])

@@ -22,6 +22,7 @@ from fuser_dsl.planning.planner import Planner
 from fuser_dsl.planning.variants import Variant
 from fuser_dsl.reference.comparison import fault_of
 from fuser_dsl.runtime import binaries, evaluator, generalisation, kernels
+from fuser_dsl.runtime.verification import longest_chain
 from support import emulator
 from support.fuzzing import features
 from support.fuzzing.families import FAMILIES
@@ -84,15 +85,16 @@ def check(fd, arguments, back_end, whole, dynamic):
         allocate = partial(kernels.poisoned, problem.target)
         run = evaluator.function_of(program, problem.target, allocate)
     largest = max(map(problem.elements, math.stages))
+    chain = max([0, *(longest_chain(k.choice.schedule, k.problem) for k in program.launches)])
     with _turn() if largest > SMALL else nullcontext():
         device = torch.empty(0, device=device).device
-        _compare(partial(run, device), math, arguments(partial(_filled, device, whole)))
+        _compare(partial(run, device), math, arguments(partial(_filled, device, whole)), chain)
     return counts
 
 
-def _compare(run, math, args):
+def _compare(run, math, args, chain):
     first = run(*args)
-    fault = fault_of(first, math, args)
+    fault = fault_of(first, math, args, chain=chain)
     assert not fault, f"the kernels are wrong\n{fault}"
     # A second run shows what the first left behind.
     for x, again in zip(first, run(*args), strict=True):

@@ -8,7 +8,6 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import prod
 from pathlib import Path
 
 import torch
@@ -23,6 +22,7 @@ from fuser_dsl.lowering import lower
 from fuser_dsl.planning import registry
 from fuser_dsl.planning.arguments import problem_for
 from fuser_dsl.runtime import kernels
+from fuser_dsl.runtime.verification import longest_chain
 from support import emulator
 from support.fuzzing import features
 from support.fuzzing.families import FAMILIES
@@ -190,16 +190,7 @@ def check(fd, args, back_end, dynamic=(), expected=None, program=None):
 
 def _serial_drift(fd, args, back_end):
     """The relative error to allow where a schedule has one accumulator add over 1024 values."""
-    scheduled, problem = fd._history.schedule, problem_of(fd, args, back_end, ())
-    apart = ("vectorize", "grid") if back_end == "cpu" else ("vectorize", "grid", "block")
-    longest = max(
-        prod(
-            problem.value(loop.extent)
-            for loop in placement.loops
-            if scheduled.math.reduces(number, loop.axis) and not loop.kind.name.startswith(apart)
-        )
-        for number, placement in scheduled.placements.items()
-    )
+    longest = longest_chain(fd._history.schedule, problem_of(fd, args, back_end, ()))
     return longest * 2.0**-25 if longest > 1024 else 0  # half of the worst case
 
 
