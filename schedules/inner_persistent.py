@@ -187,7 +187,10 @@ class InnerPersistent(Scheduler[PersistentParams]):
         recipes.merge_as(reference, "rows", kept)
         recipes.merge_as(reference, "slab", reduced[:slabs])
         recipes.merge_as(reference, "columns", reduced[slabs:])
-        (_for_gpu if cuda else _for_cpu)(reference, params)
+        if cuda:
+            _for_gpu(reference, params, flow.most(structure.patterns[0]))
+        else:
+            _for_cpu(reference, params)
         loops = recipes.arrange(
             reference, "rows", "row", "slab", "columns", "turn", "thread", "lane"
         )
@@ -209,11 +212,14 @@ class InnerPersistent(Scheduler[PersistentParams]):
         return fd
 
 
-def _for_gpu(tv: TensorView, params: PersistentParams) -> None:
+def _for_gpu(tv: TensorView, params: PersistentParams, longest: int | None) -> None:
     recipes.split_inner(tv, "rows", row=(params.rows, ParallelType.block_y))
     lanes = (params.vector, ParallelType.vectorize)
     recipes.split_inner(tv, "columns", lane=lanes, thread=(params.threads, ParallelType.block_x))
     if params.keep == "registers":
+        if longest:  # registers are counted out for that, which leaves one column
+            turns = ceil_div(longest, params.vector * params.threads)
+            recipes.split_inner(tv, "columns", turn=(turns, ParallelType.unroll))
         recipes.bind(tv, columns=ParallelType.unroll)
     else:
         recipes.split_inner(tv, "columns", turn=(params.unroll, ParallelType.unroll))

@@ -105,7 +105,8 @@ def load(path: Path | str, target: Target) -> Callable[..., None]:
         import_tvm()
         nvrtc.intercept()
     with libraries.in_memory(Path(path).read_bytes()) as private:
-        module = libraries.module(private)
+        # A CUDA graph keeps the address of a kernel, and does not say when it is gone.
+        module = libraries.module(private, for_good=target.is_cuda)
         if not target.is_cuda:
             threads.use_torch_threads(private)
     kernel: Callable[..., None] = module["main"]

@@ -80,8 +80,8 @@ def in_memory(contents: bytes) -> Iterator[Path]:
         yield path
 
 
-def module(path: Path) -> Any:
-    """The library as a `tvm_ffi.Module`."""
+def module(path: Path, for_good: bool = True) -> Any:
+    """The library as a `tvm_ffi.Module`. Unless it is loaded for good, it goes with its users."""
     import tvm_ffi
 
-    return tvm_ffi.load_module(path)
+    return tvm_ffi.load_module(path, keep_module_alive=for_good)

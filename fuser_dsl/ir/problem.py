@@ -71,6 +71,7 @@ class Problem:
     target: Target
     # Sizes that the kernel takes as arguments, each with the most that it may be; none is zero.
     dynamic: tuple[tuple[Expr, int], ...] = ()
+    multiples: tuple[tuple[Expr, int], ...] = ()  # some of those, each with what divides it
 
     @cached_property
     def _concrete(self) -> Rewriter:
@@ -79,8 +80,13 @@ class Problem:
     @cached_property
     def compiled_sizes(self) -> Mapping[Expr, Expr]:
         """What the kernel knows of each symbolic size: its value, or that it is an argument."""
-        arguments = {s: index.argument(n, limit) for n, (s, limit) in enumerate(self.dynamic)}
-        return {size: index.lift(value) for size, value in self.sizes.items()} | arguments
+        known = {size: index.lift(value) for size, value in self.sizes.items()} | self.arguments
+        return known | {s: index.mul(index.ceildiv(known[s], n), n) for s, n in self.multiples}
+
+    @property
+    def arguments(self) -> dict[Expr, Expr]:
+        """The kernel's argument for each dynamic size."""
+        return {size: index.argument(n, limit) for n, (size, limit) in enumerate(self.dynamic)}
 
     def value(self, size: Expr) -> int:
         return int(self._concrete(size).value)

@@ -34,7 +34,7 @@ class Context:
     @property
     def scalars(self) -> tuple[Expr, ...]:
         given = (x.value for x in self.math.inputs if isinstance(x, ScalarInput))
-        return (*given, *(self.size(size) for size, _ in self.problem.dynamic))
+        return (*given, *self.problem.arguments.values())
 
     def consumers(self, stage: int) -> list[int]:
         return [consumer for consumer in self.math.consumers[stage] if consumer in self.stages]

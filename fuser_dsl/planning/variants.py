@@ -11,7 +11,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.lowering.nest import Program
 from fuser_dsl.planning.choice import Choice
-from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.planning.registry import Params, Scheduler
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,14 @@ class Variant:
 
     program: Program
     dynamic: tuple[tuple[Expr, int], ...]
+    multiples: tuple[tuple[Expr, int], ...] = ()
+    params: Params | None = None  # if they are not those of the launch's choice
 
     @staticmethod
-    def of(schedule: Schedule, problem: Problem) -> Variant:
-        return Variant(lowering.lower(schedule, problem), problem.dynamic)
+    def of(schedule: Schedule, problem: Problem, params: Params | None = None) -> Variant:
+        return Variant(
+            lowering.lower(schedule, problem), problem.dynamic, problem.multiples, params
+        )
 
     def size_arguments(self, problem: Problem) -> dict[Expr, int]:
         """The value of each such argument, in the order in which the kernel takes them."""

@@ -21,6 +21,7 @@ from fuser_dsl.runtime.stats import counts
 
 Entry = Callable[..., object]
 
+MAX_LOADED = 512  # of the latest kernels; an older one stays only while a plan has it
 _FORMAT = 1
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -42,13 +43,16 @@ def load(program: Program) -> Entry:
     """The kernel's entry point: from memory, else from disk, else newly compiled."""
     path = path_of(program)
     with _compiling:
-        if path not in _loaded:
+        if (entry := _loaded.pop(path, None)) is None:
             # A private copy is mapped, so that nothing done to the cache reaches running code.
             with libraries.temporary_folder() as folder:
                 private = Path(folder, path.name)
                 private.write_bytes(library(program))
-                _loaded[path] = compiler.load(private, program.target)
-        return _loaded[path]
+                entry = compiler.load(private, program.target)
+        _loaded[path] = entry
+        if len(_loaded) > MAX_LOADED:
+            del _loaded[next(iter(_loaded))]
+        return entry
 
 
 def library(program: Program) -> bytes:

@@ -24,7 +24,7 @@ from fuser_dsl.runtime import binaries, evaluator, generalisation
 from fuser_dsl.runtime.evaluator import Run, function_of
 from fuser_dsl.runtime.keys import key_function
 
-MAX_PLANS = 4096  # kept by one executor; the oldest goes first, and its kernels stay loaded
+MAX_PLANS = 4096  # kept by one executor; the oldest goes first
 
 # For each name that FUSER_DSL_DUMP may hold, the text of a launch. Later layers fill this in.
 dumpers: dict[str, Callable[[host.Launch], str]] = {}

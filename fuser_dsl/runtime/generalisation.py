@@ -2,12 +2,14 @@
 
 The first few shapes of some math each get a kernel with constant extents. If more come that differ
 from those in outer sizes alone, such sizes become arguments, and shapes whose params are equal
-share one kernel.
+share one kernel. The lengths of rows are kept constant for longer, since they matter more. Then a
+kernel is told only a bound on them and what divides them, and has the params of the longest.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -16,15 +18,18 @@ from fuser_dsl import locks, settings
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr, find
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem
 from fuser_dsl.ir.rewrite import Rewriter, evaluate
+from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.planning.choice import Choice
-from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.planning.registry import Params, Scheduler
 from fuser_dsl.planning.segments import is_extent
 from fuser_dsl.planning.variants import Variant
 from fuser_dsl.runtime import binaries
 
 SPECIALISED = 3  # shapes of one family that get kernels of their own
+SPECIALISED_ROWS = 8  # and lengths of rows
+_SHORT_ROWS = (128, 512, 2048)  # the first bounds on a length; the others are powers of two
 _ROOM = 2**30  # what offsets may grow to: half of 32 bits, since ragged tiles overhang
 
 
@@ -34,46 +39,108 @@ def shared(problem: Problem, choice: Choice, scheduler: Scheduler | None) -> Var
         return _history(settings.cache_dir()).variant(problem, choice, scheduler)
 
 
+Sizes = Mapping[Expr, int]
+
+
+@dataclass
+class _Family:
+    """The sizes that some problems have had."""
+
+    specialised: set[tuple[int, ...]] = field(default_factory=set)
+    first: Sizes = field(default_factory=dict)
+    changed: set[Expr] = field(default_factory=set)
+
+    def changing(self, sizes: Sizes, most: int) -> list[Expr]:
+        """Which are to be arguments. None are, in the first `most` shapes."""
+        self.note(sizes)
+        now = tuple(sizes.values())
+        if len(self.specialised) < most or now in self.specialised:
+            self.specialised.add(now)
+            return []
+        return self.among(sizes)
+
+    def note(self, sizes: Sizes) -> None:
+        self.first = {**sizes, **self.first}
+        self.changed.update(size for size, n in sizes.items() if n != self.first[size])
+
+    def among(self, sizes: Sizes) -> list[Expr]:
+        """An axis of extent 1 has no stride, and so is a layout of its own."""
+        return [size for size, n in sizes.items() if n > 1 and size in self.changed]
+
+
 @dataclass
 class _History:
     variants: dict[Hashable, Variant] = field(default_factory=dict)
-    families: dict[Hashable, set[tuple[int, ...]]] = field(default_factory=dict)
+    families: dict[Hashable, _Family] = field(default_factory=lambda: defaultdict(_Family))
 
     def variant(self, problem: Problem, choice: Choice, scheduler: Scheduler | None) -> Variant:
         steps = repr(choice.schedule.steps)
         if known := self.variants.get((problem.signature, steps)):
             return known
-        general = None if choice.origin == "tuned" else self._generalised(problem)
-        recipe = steps if choice.params is None else choice.params
+        general, model = (None, None) if choice.origin == "tuned" else self._generalised(problem)
+        params = choice.params
+        if model and scheduler and choice.origin == "heuristic":
+            params = scheduler.suggest(model)
+        recipe = steps if params is None else params
         if general and (known := self.variants.get((general.signature, recipe))):
             return known
         exact = Variant.of(choice.schedule, problem)
         if general and not binaries.is_cached(exact.program):
-            variant = _lowered(general, choice, scheduler)
+            variant = _lowered(general, choice.schedule, params, scheduler)
             if variant and variant.program.index_dtype is exact.program.index_dtype:
-                self.variants[general.signature, recipe] = variant
-                return variant
-        self.variants[problem.signature, steps] = exact
-        return exact
+                return self._remembered((general.signature, recipe), variant)
+        return self._remembered((problem.signature, steps), exact)
 
-    def _generalised(self, problem: Problem) -> Problem | None:
-        outer = outer_sizes(problem)
-        inner = frozenset(item for item in problem.sizes.items() if item[0] not in outer)
-        seen = self.families.setdefault((problem.math.digest, inner, problem.target), set())
-        now = tuple(problem.sizes[size] for size in outer)
-        if len(seen) < SPECIALISED or now in seen:
-            seen.add(now)
-            return None
-        # An axis of extent 1 has no stride, and so is a layout of its own.
-        changing = [
-            size
-            for place, size in enumerate(outer)
-            if now[place] > 1 and any(earlier[place] != now[place] for earlier in seen)
-        ]
-        if not changing:
-            return None
-        dynamic = tuple(zip(changing, limits(problem, changing), strict=True))
-        return replace(problem, dynamic=dynamic)
+    def _remembered(self, key: Hashable, variant: Variant) -> Variant:
+        if len(self.variants) >= binaries.MAX_LOADED:
+            del self.variants[next(iter(self.variants))]
+        self.variants[key] = variant
+        return variant
+
+    def _generalised(self, problem: Problem) -> tuple[Problem | None, Problem | None]:
+        """The problem with sizes as arguments. If rows are among them, also that of the longest."""
+        outer = {size: problem.sizes[size] for size in outer_sizes(problem)}
+        inner = {size: n for size, n in problem.sizes.items() if size not in outer}
+        kind = problem.math.digest, problem.target
+        (everything := self.families[kind]).note(outer)
+        lengths = {size: n for size, n in inner.items() if is_extent(size)}
+        if rows := everything.changing(lengths, SPECIALISED_ROWS):
+            bounded = _with_bounded_rows(problem, rows)
+            model, changing = _longest(bounded), everything.among(outer)
+        else:
+            bounded, model = problem, None
+            changing = self.families[kind, frozenset(inner.items())].changing(outer, SPECIALISED)
+        found = limits(model or problem, changing) if changing else []
+        dynamic = (*bounded.dynamic, *zip(changing, found, strict=True))
+        return replace(bounded, dynamic=dynamic) if dynamic else None, model
+
+
+def _with_bounded_rows(problem: Problem, rows: Sequence[Expr]) -> Problem:
+    """Only a GPU needs its vectors aligned. Narrow ones are told apart only on long rows."""
+    stages, dynamic, multiples = problem.math.stages, [], []
+    tensors = (stages[number] for number in (*problem.layouts, *problem.math.output_stages))
+    widest = MAX_ALIGNMENT // max(2, min(x.dtypes[0].itemsize for x in tensors))
+    for size in rows:
+        length = problem.sizes[size]
+        limit = next((n for n in _SHORT_ROWS if n >= length), _rounded_up(length, bits=0))
+        dynamic.append((size, limit))
+        widths = (widest, 2) if limit > _SHORT_ROWS[-1] else (widest,)
+        if problem.target.is_cuda and (fit := [n for n in widths if length % n == 0]):
+            multiples.append((size, fit[0]))
+    return replace(problem, dynamic=tuple(dynamic), multiples=tuple(multiples))
+
+
+def _longest(bounded: Problem) -> Problem:
+    """The problem whose rows are as long as they may be, and on a GPU no better aligned."""
+    multiples, is_aligned = dict(bounded.multiples), not bounded.target.is_cuda
+    lengths = {size: n - multiples.get(size, not is_aligned) for size, n in bounded.dynamic}
+    given = {bounded.arguments[size]: length for size, length in lengths.items()}
+    layouts = {
+        n: replace(x, strides=tuple(evaluate(s, given) for s in bounded.compiled_strides(n)))
+        for n, x in bounded.layouts.items()
+    }
+    sizes = {**bounded.sizes, **lengths}
+    return replace(bounded, sizes=sizes, layouts=layouts, dynamic=(), multiples=())
 
 
 _choosing = locks.fork_safe()
@@ -84,12 +151,14 @@ def _history(cache_dir: Path) -> _History:
     return _History()
 
 
-def _lowered(general: Problem, choice: Choice, scheduler: Scheduler | None) -> Variant | None:
+def _lowered(
+    general: Problem, schedule: Schedule, params: Params | None, scheduler: Scheduler | None
+) -> Variant | None:
     """None if the schedule needs to know one of the sizes, as it does to bind it to threads."""
     try:
-        if scheduler is None or choice.params is None:
-            return Variant.of(choice.schedule, general)
-        return Variant.of(scheduler.apply(general, choice.params), general)
+        if scheduler is None or params is None:
+            return Variant.of(schedule, general)
+        return Variant.of(scheduler.apply(general, params), general, params)
     except ScheduleError:
         return None
 

@@ -107,8 +107,9 @@ def _of_kind(kind: type, launch: host.Launch) -> list[host.Value]:
 
 def _reproduction(launch: host.Launch, arguments: list[Any]) -> str:
     """Saves all that the launch depends on, and gives the script that repeats it."""
-    problem = replace(launch.problem, dynamic=launch.variant.dynamic)
-    schedule, params = launch.choice.schedule, launch.choice.params
+    variant = launch.variant
+    problem = replace(launch.problem, dynamic=variant.dynamic, multiples=variant.multiples)
+    schedule, params = launch.choice.schedule, variant.params or launch.choice.params
     if problem.dynamic and launch.scheduler and params is not None:
         schedule = launch.scheduler.apply(problem, params)
     path = settings.cache_dir() / "mismatches" / f"{uuid.uuid4().hex[:12]}.pt"

@@ -57,6 +57,11 @@ class Traffic:
     def size(self, dimensions: Iterable[Expr]) -> int:
         return prod(self.extents[dimension] for dimension in dimensions)
 
+    def most(self, dimensions: Iterable[Expr]) -> int | None:
+        """What their size may grow to, if the kernel takes it as an argument."""
+        size = Rewriter(self._problem.compiled_sizes)(index.mul(*map(axes.extent, dimensions)))
+        return None if size.op == "const" else int(index.bounds(size)[1])
+
     def separate(self, chosen: Collection[Expr]) -> tuple[list[Expr], list[Expr]]:
         """The other dimensions and the chosen ones, each in memory order."""
         return [d for d in self.order if d not in chosen], [d for d in self.order if d in chosen]

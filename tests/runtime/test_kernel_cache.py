@@ -1,18 +1,22 @@
 """Kernels are compiled once, survive what happens to their files, and serve many shapes."""
 
+import gc
+import random
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
+from support.emulator import kernels as emulator
 from torch.nn import functional
 
 from fuser_dsl import DataType, ParallelType, ops, settings, stats, testing
-from fuser_dsl.planning import variants
 from fuser_dsl.planning.arguments import problem_for
 from fuser_dsl.planning.choice import Choice, choose
 from fuser_dsl.planning.registry import first_to_accept
-from fuser_dsl.runtime import binaries
+from fuser_dsl.runtime import binaries, generalisation
 
 X = torch.arange(8.0)
 
@@ -20,7 +24,7 @@ X = torch.arange(8.0)
 def restart():
     """Forgets every loaded kernel, as a new process would have."""
     binaries._loaded.clear()
-    variants._history.cache_clear()
+    generalisation._history.cache_clear()
     settings.invalidate()
 
 
@@ -114,10 +118,10 @@ def variant_for(fd, x, origin="heuristic"):
     scheduler = first_to_accept(problem)
     choice = choose(problem, scheduler)
     choice = Choice(choice.schedule, choice.scheduler, choice.params, origin, "")
-    return variants.shared(problem, choice, scheduler)
+    return generalisation.shared(problem, choice, scheduler)
 
 
-def test_only_outer_sizes_are_generalised_and_indices_stay_narrow(define, cache):
+def test_outer_sizes_are_generalised_first_and_indices_stay_narrow(define, cache):
     fd = define(lambda x: x + 1, torch.ones(1, 1))
 
     def dynamic(rows, width, **options):
@@ -136,3 +140,55 @@ def test_a_size_that_a_schedule_must_know_stays_constant(define, cache):
     fd["y"].parallelize(0, ParallelType.unroll)
     for n in range(2, 7):
         assert torch.equal(fd.execute([X[:n]])[0], X[:n] + 1)
+
+
+def test_200_row_lengths_through_a_softmax_take_few_kernels(define, cache, device):
+    fd = define(lambda x: ops.softmax(x, 1), torch.ones(1, 1))
+    before = stats().compiles
+    for length in [*random.Random(0).sample(range(2, 8192), 194), 2, 128, 129, 2048, 2049, 8192]:
+        x = torch.randn(3, length, device=device)
+        torch.testing.assert_close(fd.execute([x])[0], x.softmax(1))
+    assert stats().compiles - before <= 20
+
+
+def test_a_gpu_keeps_a_changing_row_in_registers_and_loads_it_wide(define, cache, monkeypatch):
+    monkeypatch.setattr(generalisation, "SPECIALISED_ROWS", 1)
+    fd = define(lambda x: ops.softmax(x, 1), torch.ones(1, 1))
+    lengths = 7, 2052, 4096, 2050, 4095
+    _, *found = (variant_for(fd, torch.empty(3, n, device="meta")) for n in lengths)
+    assert found[0] is found[1]
+    assert [(x.params.keep, x.params.vector) for x in found[1:]] == [
+        ("registers", vector) for vector in (4, 2, 1)
+    ]
+    for variant, length in zip(found, lengths[1:], strict=True):
+        x = torch.randn(3, length)
+        problem = replace(problem_for(fd._math(), [x], "cuda"), dynamic=variant.dynamic)
+        (y,) = emulator.compiled(variant.program, problem)([x])
+        torch.testing.assert_close(y, x.softmax(1))
+
+
+def test_rows_and_their_lengths_change_together(define, cache, monkeypatch):
+    monkeypatch.setattr(generalisation, "SPECIALISED_ROWS", 1)
+    fd = define(lambda x, w: ops.sum(x * w, [1]), torch.ones(1, 1), torch.ones(1))
+    before = stats().compiles
+    for rows, length in zip(range(2, 12), range(20, 120, 10), strict=True):
+        x, w = torch.randn(rows, length), torch.randn(length)
+        torch.testing.assert_close(fd.execute([x, w])[0], x @ w)
+    assert stats().compiles - before <= 3
+
+
+def test_old_kernels_are_unloaded_once_no_plan_has_them(define, cache, monkeypatch):
+    def mapped():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("memfd:fuser-dsl")
+
+    restart()
+    monkeypatch.setattr(binaries, "MAX_LOADED", 1)
+    kept = define(lambda x: x - 1, X)
+    kept.execute([X])
+    define(lambda x: x + 1, X).execute([X])
+    before = mapped()
+    for n in (2, 3):
+        assert torch.equal(define(lambda x, n=n: x + n, X).execute([X])[0], X + n)
+    assert mapped() <= before
+    assert torch.equal(kept.execute([X])[0], X - 1)
