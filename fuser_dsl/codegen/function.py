@@ -79,7 +79,7 @@ class Function:
         for launch in self.program.launches:
             body = nest.rewritten(launch.body, Rewriter(arrivals)) if arrivals else launch.body
             self.launch(Launch(launch.blocks, launch.threads, body))
-        attributes = {"global_symbol": self.program.target.entry_name, "tirx.noalias": True}
+        attributes = {"global_symbol": self.program.entry_name, "tirx.noalias": True}
         return tirx.PrimFunc(parameters, sequence(self.lines)).with_attr(attributes)
 
     def declare(self, buffer: Buffer, scope: str, alignment: int | None = None) -> Tir:

@@ -10,16 +10,20 @@ from fuser_dsl.display.markup import BLUE, GREY, ORANGE, View, pre, span
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.schedule import ParallelType, Schedule
+from fuser_dsl.lowering.windows import narrowed
 
 Line = tuple[str, str]  # as text, and as HTML
 
 
 def axis_tree(schedule: Schedule, number: int) -> View:
     """A merge hangs under its inner axis, and its outer axis points there."""
-    stage, placement = schedule.math.stages[number], schedule.placements[number]
-    if placement.inlined:
-        text = f"{stage.name} is inlined, so it has no loops"
+    whole = schedule.math.stages[number]
+    if schedule.placements[number].inlined:
+        text = f"{whole.name} is inlined, so it has no loops"
         return View._of(text, pre(escape(text)))
+    if number in (narrow := narrowed(schedule, {})[0]).placements:
+        schedule = narrow  # its loops run over only the window that its consumers read
+    stage, placement = schedule.math.stages[number], schedule.placements[number]
     depths = {axis: depth for depth, axis in enumerate(placement.axes)}
     lineage, sizes = axes.lineage(placement.axes), _size_names(schedule)
     names = _names(schedule, number, lineage)
@@ -52,7 +56,7 @@ def axis_tree(schedule: Schedule, number: int) -> View:
 
     roots = [x for x in lineage if not axes.children(x)]
     roots.sort(key=lambda x: (x.op != "root", x.value if x.op == "root" else 0))
-    shape = ", ".join(size_text(size, sizes) for size in stage.shape)
+    shape = ", ".join(size_text(size, sizes) for size in whole.shape)
     title = f"{stage.name}: {stage.dtypes[0].value}[{shape}]"
     texts, htmls = zip((title, escape(title)), *under(roots, ""), strict=True)
     return View._of("\n".join(texts), pre("\n".join(htmls)))

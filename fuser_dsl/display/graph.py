@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fuser_dsl.display.markup import NEUTRAL, fill
@@ -41,18 +41,25 @@ def of_math(math: Math) -> Graph:
     return graph
 
 
-def of_programs(programs: Iterable[host.HostProgram]) -> Graph:
+def of_program(program: host.HostProgram) -> Graph:
     """A tensor that two kernels each compute for themselves is drawn in both."""
     graph = Graph()
-    for program in programs:
-        _add_program(graph, program)
+    add_program(graph, program)
+    return with_legend(graph)
+
+
+def with_legend(graph: Graph) -> Graph:
     if any(node.fill == NEUTRAL for node in graph.nodes):
         graph.legend.append((NEUTRAL, "left to PyTorch"))
     return graph
 
 
-def _add_program(graph: Graph, program: host.HostProgram) -> None:
-    makers: dict[host.Operand, Node] = {}
+def add_program(
+    graph: Graph, program: host.HostProgram, given: Sequence[Node | None] = ()
+) -> list[Node]:
+    """Draws a program whose arguments may be in the graph already, and returns its results."""
+    pairs = zip(program.arguments, given, strict=False)
+    makers: dict[host.Operand, Node] = {x: node for x, node in pairs if node}
     stacks: dict[host.Tensor, host.Tensor] = {}  # each with the chunk that a loop writes in it
 
     def add(tensor: host.Tensor, op: str, colour: str, operands: Iterable[host.Operand]) -> None:
@@ -60,7 +67,7 @@ def _add_program(graph: Graph, program: host.HostProgram) -> None:
         makers[tensor] = graph.add(tensor.name, f"{op} {list(tensor.shape)}", colour, known)
 
     for argument in program.arguments:
-        if isinstance(argument, host.Tensor):
+        if isinstance(argument, host.Tensor) and argument not in makers:
             add(argument, "input", OUTSIDE, ())
     for statement in program.statements:
         match statement:
@@ -91,6 +98,7 @@ def _add_program(graph: Graph, program: host.HostProgram) -> None:
                     if tensor not in makers:
                         add(tensor, "empty", OUTSIDE, ())
                     makers[tensor].is_output = True
+    return [makers[tensor] for tensor in program.results]
 
 
 def _add_launch(graph: Graph, launch: host.Launch, makers: dict[host.Operand, Node]) -> None:

@@ -1,32 +1,99 @@
-"""A schedule's recorded steps, as the Python that would take them again."""
+"""A schedule's recorded steps, as the Python that would take them again.
+
+It should outlast a small edit to the math. So it calls loops by name, and finds a tensor that has
+only a numbered name by its op or its place among the outputs.
+"""
 
 from __future__ import annotations
 
+import keyword
+import re
+from itertools import count
 from typing import Any
 
+from fuser_dsl import primitives
+from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.schedule import MemoryType, Schedule, Step
 
 
 def schedule_source(schedule: Schedule) -> str:
-    """A whole `def by_hand(fd, knobs)`. Names appear only as string literals."""
-    names = {number: stage.name for number, stage in schedule.original.stages.items()}
-    names |= {number: name for number, (_, name) in schedule.origins.items()}
-    body = [] if schedule.steps else ["pass"]
+    """A whole `def by_hand(fd, knobs)`. Users' names are in string literals, or else made plain."""
+    states = [Schedule.initial(schedule.original)]
     for step in schedule.steps:
-        body.append(_line(step, names))
-        if step.primitive == "name_tensor":
-            names[step.arguments["stage"]] = step.arguments["name"]
-    return "\n    ".join(["def by_hand(fd, knobs):", *body]) + "\n"
+        states.append(primitives.apply(states[-1], step))
+    variables = _Variables(schedule)
+    lines = [_line(*pair, variables) for pair in zip(schedule.steps, states, strict=False)]
+    math = schedule.original
+    body = [f"{variables[n]} = {_finder(math, n)}" for n in math.stages if n in variables]
+    for line, before, after in zip(lines, states, states[1:], strict=False):
+        made, *others = sorted(after.placements.keys() - before.placements.keys()) or [None]
+        body.append(f"{variables[made]} = {line}" if made in variables else line)
+        body += [f"{variables[n]} = fd[{after.name(n)!r}]" for n in others if n in variables]
+    return "\n    ".join(["def by_hand(fd, knobs):", *(body or ["pass"])]) + "\n"
 
 
-def _line(step: Step, names: dict[int, str]) -> str:
+class _Variables(dict[Any, str]):
+    """A variable for each stage that is mentioned."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._math, self._origins = schedule.original, schedule.origins
+
+    def __missing__(self, number: int) -> str:
+        if number in self._origins:
+            name = self._origins[number][1]
+        else:
+            name = self._math.stages[number].name
+            if number in self._math.output_stages and _is_numbered(self._math, number):
+                name = "output"
+        word = "_".join(re.findall(r"[A-Za-z][A-Za-z0-9]*", name)) or "tensor"
+        word += "_" * (
+            keyword.iskeyword(word) or word in ("fd", "knobs", "sum", "max", "min", "input")
+        )
+        choices = (f"{word}{n if n > 1 else ''}" for n in count(1))
+        return self.setdefault(number, next(x for x in choices if x not in self.values()))
+
+
+def _is_numbered(math: Math, number: int) -> bool:
+    stage = math.stages[number]
+    return bool(re.fullmatch(rf"{re.escape(stage.op)}(_\d+)+", stage.name))
+
+
+def _finder(math: Math, number: int) -> str:
+    stage, outputs = math.stages[number], [ref.stage for ref in math.outputs]
+    if not _is_numbered(math, number):
+        return f"fd[{stage.name!r}]"
+    if number in outputs and not stage.reduction and not stage.is_input:
+        return f"fd.find('output', {outputs.index(number)})"
+    alike = [n for n, other in math.stages.items() if other.op == stage.op]
+    return f"fd.find({stage.op!r}, {alike.index(number)})"
+
+
+def _line(step: Step, before: Schedule, variables: _Variables) -> str:
     given: Any = step.arguments
 
     def tensor(key: str) -> str:
-        return f"fd[{names[given[key]]!r}]"
+        return variables[given[key]]
+
+    def listed(numbers: Any) -> str:
+        return f"[{', '.join(variables[number] for number in numbers or ())}]"
 
     def tensors(key: str) -> str:
-        return f"[{', '.join(f'fd[{names[number]!r}]' for number in given[key] or ())}]"
+        return listed(given[key])
+
+    def loop(depth: int, stage: int | None = None) -> str:
+        """Of two loops with one name, the name means the inner."""
+        names = [
+            x.name for x in before.placements[given["stage"] if stage is None else stage].loops
+        ]
+        return repr(depth if names[depth] in names[depth + 1 :] else names[depth])
+
+    def loops(key: str) -> str:
+        return f"[{', '.join(map(loop, given[key]))}]"
+
+    def position(stage: int) -> str:
+        name = loop(given["position"] - 1, stage) if given["position"] > 0 else "0"
+        return str(given["position"]) if name.isdigit() else name
 
     def method(*arguments: object) -> str:
         return f"{tensor('stage')}.{step.primitive}({_listed(arguments)})"
@@ -43,24 +110,25 @@ def _line(step: Step, names: dict[int, str]) -> str:
     match step.primitive:
         case "split":
             return method(
-                given["axis"], given["factor"], unless(True, "inner_split", "inner_split")
+                loop(given["axis"]), given["factor"], unless(True, "inner_split", "inner_split")
             )
         case "merge":
-            return method(given["outer"], given["inner"])
+            return method(loop(given["outer"]), loop(given["inner"]))
         case "reorder":
-            return method(list(given["order"]))
+            return method(loops("order"))
         case "tile":
-            return method(dict(map(tuple, given["tiles"])))
+            return method(f"{{{', '.join(f'{loop(a)}: {n}' for a, n in given['tiles'])}}}")
         case "parallelize":
-            return method(given["axis"], repr(given["kind"]))
+            return method(loop(given["axis"]), repr(given["kind"]))
         case "name_axis":
-            return f"{tensor('stage')}.axis({given['axis']}).named({given['name']!r})"
+            return f"{tensor('stage')}.axis({loop(given['axis'])}).named({given['name']!r})"
         case "name_tensor":
             return f"{tensor('stage')}.named({given['name']!r})"
         case "compute_at":
-            return method(tensor("consumer"), given["position"])
+            return method(tensor("consumer"), position(given["consumer"]))
         case "compute_with":
-            return method(given["position"])
+            readers = computed(before).consumers.get(given["stage"]) or [given["stage"]]
+            return method(position(readers[0]))
         case "compute_root" | "bypass_cache" | "cache_before" | "cache_fork":
             return method()
         case "cache_after":
@@ -68,24 +136,26 @@ def _line(step: Step, names: dict[int, str]) -> str:
         case "recompute":
             return method(tensors("consumers"))
         case "rfactor":
-            return method(list(given["loops"]))
+            return method(loops("loops"))
         case "set_memory_type":
             return method(repr(MemoryType(given["memory"]).value))
         case "set_allocation_domain":
-            return method(list(given["loops"]), unless(0, "pad", "pad"))
+            return method(loops("loops"), unless(0, "pad", "pad"))
         case "set_device_mesh":
             return method(given["devices"])
         case "circular_buffer":
             return method(given["stages"], unless(None, "prefetch", "prefetch"))
+        case "compute_inline" if (kept := _left_stored(before, given["stages"])) is not None:
+            return function(f"fd.intermediates({f'besides={listed(kept)}' if kept else ''})")
         case "compute_inline" | "group_reductions":
             return function(tensors("stages"))
         case "share_loops":
-            return function(tensors("stages"), given["position"])
+            return function(tensors("stages"), position(given["stages"][0]))
         case "inline_most":
             return function(selected())
         case "online":
             return function(tensor("maximum"), tensor("total"))
-    anchor = tensor("reference"), f"pos={given['position']}"
+    anchor = tensor("reference"), f"pos={position(given['reference'])}"
     match step.primitive:
         case "transform_like":
             return function(*anchor, selected())
@@ -100,6 +170,20 @@ def _line(step: Step, names: dict[int, str]) -> str:
         unless(False, "boundary", "transform_boundary"),
     )
     return function(*anchor, *ends, *flags, name="bounded_transform_both")
+
+
+def _left_stored(schedule: Schedule, inlined: list[int]) -> list[int] | None:
+    """The other intermediates, if this first step is better told by what it leaves out."""
+    every = intermediates(schedule.math)
+    kept = [number for number in every if number not in inlined]
+    is_told = not schedule.steps and [n for n in every if n in inlined] == list(inlined)
+    return kept if is_told and len(kept) <= len(inlined) + 1 else None
+
+
+def intermediates(math: Math) -> list[int]:
+    """The stages that are neither inputs, outputs, reductions nor library calls."""
+    stages = math.stages.items()
+    return [n for n, s in stages if s.values and not s.reduction and n not in math.output_stages]
 
 
 def _listed(arguments: tuple[object, ...]) -> str:

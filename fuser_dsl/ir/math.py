@@ -144,6 +144,7 @@ class Math:
     outputs: tuple[Ref, ...]
     requirements: tuple[Requirement, ...] = ()
     updates: Mapping[int, Ref] = field(default_factory=dict)  # input -> what overwrites it
+    name: str = ""  # of the function that it comes from
 
     @cached_property
     def consumers(self) -> Mapping[int, tuple[int, ...]]:

@@ -40,11 +40,6 @@ class Target:
     def is_cuda(self) -> bool:
         return self.kind == "cuda"
 
-    @property
-    def entry_name(self) -> str:
-        """Of a kernel's function. The CUDA compiler learns the architecture from it."""
-        return f"fuser_dsl_{self.arch}" if self.is_cuda else "fuser_dsl"
-
 
 H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 16, 227 * 1024, 50 * 2**20)
 

@@ -13,6 +13,7 @@ from fuser_dsl import primitives
 from fuser_dsl.display import drawing, graph
 from fuser_dsl.display.listings import LoopNest
 from fuser_dsl.display.loops import loop_nest
+from fuser_dsl.display.source import intermediates
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
@@ -206,6 +207,27 @@ class FusionDefinition(DefinitionExtras):
         wanted = getattr(op, "__name__", op)
         stages = self._stages().items()
         return [self._first_handle(n, stage) for n, stage in stages if wanted in (None, stage.op)]
+
+    def find(self, op: str, index: int = 0) -> TensorView:
+        """The math's tensor number `index` of those that `op` makes, or of its "output"s.
+
+        Unlike a numbered name such as "sum_3", it finds the same one after other ops are added.
+        """
+        stages = self._builder.stages
+        found = [number for number, stage in stages.items() if stage.op == op]
+        if op == "output":
+            found = [ref.stage for ref in self._builder.outputs]
+        if type(index) is not int or not -len(found) <= index < len(found):
+            ops = ", ".join(dict.fromkeys(stage.op for stage in stages.values()))
+            raise UnknownTensorError(
+                f"find({op!r}, {index!r}): the math has {len(found)} of those. Its ops are: {ops}."
+            )
+        return self._first_handle(found[index], stages[found[index]])
+
+    def intermediates(self, besides: Sequence[TensorView] = ()) -> list[TensorView]:
+        """The math's tensors that are neither inputs, outputs, reductions nor library calls."""
+        math, left = self._builder.math(), {tensor._ref.stage for tensor in besides}
+        return [self._first_handle(n, math.stages[n]) for n in intermediates(math) if n not in left]
 
     def copy(self) -> Self:
         """An independent definition with the same math and schedule. Find its tensors by name."""

@@ -8,14 +8,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fuser_dsl.codegen import compiler
+from fuser_dsl.codegen.cuda.resources import Resources, resources
 from fuser_dsl.display import drawing, graph, markup
 from fuser_dsl.display.listings import LoopNest, code
 from fuser_dsl.display.loops import loop_nest
 from fuser_dsl.display.source import schedule_source
+from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import evaluate
 from fuser_dsl.ir.schedule import MemoryType
-from fuser_dsl.planning import host
+from fuser_dsl.lowering.names import kernel_name
+from fuser_dsl.planning import host, traffic
 from fuser_dsl.planning.arguments import Arguments, TargetLike
 from fuser_dsl.planning.registry import Params
 from fuser_dsl.runtime import binaries, executor
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def explain(fusion: executor.Executor, args: Arguments, target: TargetLike | None = None) -> Plan:
-    """The plan for `args` on `target`, or where they live. It compiles and runs nothing."""
+    """The plan for `args` on `target`, or where they live. It runs nothing."""
     return Plan(fusion.program(args, target))
 
 
@@ -49,6 +52,27 @@ class Plan:
             x.kind for s in begun for x in ((s,) if isinstance(s, host.Collective) else s.messages)
         ]
 
+    @property
+    def bytes_moved(self) -> int:
+        """To and from memory. Each launch, copy or library call counts an element once."""
+        return sum(map(traffic.moved, self._programs))
+
+    @property
+    def least_bytes(self) -> int:
+        """What one perfect kernel would move: each input that is used, and each output."""
+        return sum(map(traffic.least, self._programs))
+
+    @property
+    def copies(self) -> int:
+        """How many tensors are copied outside the kernels."""
+        statements = (s for program in self._programs for s in program.statements)
+        return sum(isinstance(s, host.Copy) for s in statements)
+
+    @property
+    def launches(self) -> int:
+        """A kernel whose blocks wait for one another's results may take several."""
+        return sum(kernel.launches for kernel in self.kernels)
+
     def precompile(self) -> None:
         """Leaves the kernels in the cache directory."""
         for kernel in self.kernels:
@@ -59,14 +83,23 @@ class Plan:
         return [self.host_program]
 
     def _repr_mimebundle_(self, **_: object) -> Mapping[str, str]:
-        return drawing.picture(graph.of_programs(self._programs))
+        return drawing.picture(self._graph())
+
+    def _graph(self) -> graph.Graph:
+        return graph.of_program(self.host_program)
 
     def __repr__(self) -> str:
         counts = (
             f"{_counted(self.kernels, 'kernel')}, {_counted(self.library_calls, 'library call')}"
         )
-        kernels = (f"kernel {number}: {kernel}" for number, kernel in enumerate(self.kernels))
-        return "\n".join([counts, str(self.host_program), *kernels])
+        moved, least = self.bytes_moved, self.least_bytes
+        share = f" ({moved / least:.2f} times the least, {least:,})" if least else ""
+        launches = f"{self.launches} launch{'es' * (self.launches != 1)}"
+        copies = f"{self.copies} {'copy' if self.copies == 1 else 'copies'}"
+        lines = [counts, str(self.host_program)]
+        for number, kernel in enumerate(self.kernels):
+            lines += [f"kernel {number}: {kernel}", *(f"  {line}" for line in kernel._costs)]
+        return "\n".join([*lines, f"in all: {launches}, {copies}, {moved:,} bytes moved{share}"])
 
 
 @dataclass(frozen=True)
@@ -83,6 +116,7 @@ class Kernel:
 
     def __init__(self, launch: host.Launch) -> None:
         self._launch = launch
+        self.name: str = kernel_name(launch.problem.math)  # in a profile
         self.scheduler: str = launch.choice.scheduler
         self.origin: str = launch.choice.origin
         self.origin_reason: str = launch.choice.origin_reason
@@ -91,6 +125,30 @@ class Kernel:
     @property
     def _problem(self) -> Problem:
         return self._launch.problem
+
+    @property
+    def launches(self) -> int:
+        """How many grids, or parallel regions on the CPU, it runs one after another."""
+        return len(self._launch.variant.program.launches)
+
+    @cached_property
+    def bytes_moved(self) -> int:
+        """To and from memory, scratch included. Each launch counts an element once."""
+        return traffic.moved_by(self._launch)
+
+    @cached_property
+    def resources(self) -> list[Resources]:
+        """On CUDA, each launch's registers, spills, shared memory and occupancy. It runs NVRTC."""
+        return resources(self._launch.variant.program) if self._problem.target.is_cuda else []
+
+    @property
+    def _costs(self) -> list[str]:
+        phases = f" in {self.launches} launches" * (self.launches > 1)
+        try:
+            used = list(map(str, self.resources))
+        except FuserError as error:
+            used = [f"registers and occupancy are unknown. {error}"]
+        return [f"{self.name} moves {self.bytes_moved:,} bytes{phases}", *used]
 
     @cached_property
     def loop_nest(self) -> LoopNest:
@@ -131,7 +189,8 @@ class Kernel:
 
     def _repr_html_(self) -> str:
         tir = markup.folded("TIR", code(str(self.tir), "python")._repr_html_())
-        return markup.paragraph(repr(self)) + self.loop_nest._repr_html_() + tir
+        summary = "".join(map(markup.paragraph, [repr(self), *self._costs]))
+        return summary + self.loop_nest._repr_html_() + tir
 
     def __repr__(self) -> str:
         reason = f": {self.origin_reason}" if self.origin_reason else ""

@@ -11,6 +11,7 @@ from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.emit import Emitter
 from fuser_dsl.lowering.grids import cut_grid_reductions
 from fuser_dsl.lowering.guards import unguard_full_tiles
+from fuser_dsl.lowering.names import kernel_name
 from fuser_dsl.lowering.nest import Launch, Program
 from fuser_dsl.lowering.phases import Phases
 from fuser_dsl.lowering.storage import Allocator
@@ -52,4 +53,5 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
         tuple(launches),
         limits.index_dtype(launches),
         {stage: tensors[stage] for stage in schedule.placements if stage in tensors},
+        kernel_name(problem.math),
     )

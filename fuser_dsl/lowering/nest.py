@@ -192,6 +192,12 @@ class Program:
     launches: tuple[Launch, ...]
     index_dtype: DataType  # Int32 or Int
     tensors: Mapping[int, Storage]  # by stage
+    name: str = "fuser_dsl"  # an identifier, for profiles
+
+    @property
+    def entry_name(self) -> str:
+        """Of its function. The CUDA compiler learns the architecture from it."""
+        return f"{self.name}_{self.target.arch}" if self.target.is_cuda else self.name
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -134,7 +134,9 @@ class Extractor:
                 x.name, renamed[x.value], renamed[x.size] if x.size and binds else None
             )
 
-        lifted = Math(stages, tuple(map(declared, inputs)), tuple(map(place, outputs)))
+        lifted = Math(
+            stages, tuple(map(declared, inputs)), tuple(map(place, outputs)), name=math.name
+        )
         # A size that became constant may have settled a condition, and so left a stage unread.
         live = lifted.upstream(lifted.output_stages)
         if not live.issuperset(moved.values()):

@@ -75,7 +75,7 @@ class Compiled:
     def backward(self) -> Program:
         if self._backward is None:
             raise DefinitionError(f"{self._name} has no result with a gradient.")
-        return Program(self._backward)
+        return self._backward_program(self._backward)
 
     def definition(self, backward: bool) -> FusionDefinition:
         graph = (self.backward() if backward else self.forward).graph
@@ -102,7 +102,7 @@ class Compiled:
 
         module: Any = torch.nn.Module()
         module.forward = flat
-        options = autograd.options(self._forward, lambda graph, _: Program(graph), self._part)
+        options = autograd.options(self._forward, self._backward_program, self._part)
         with (
             tracing(TracingContext(detect_fake_mode(inputs))),
             torch.set_grad_enabled(grad_mode or enables_grad),
@@ -122,15 +122,21 @@ class Compiled:
     @ambient.paused()
     def _forward(self, module: GraphModule, inputs: Sequence[Any]) -> Program:
         _specialise_numbers(module)
-        self.forward = Program(module)
+        self.forward = Program(module, name=self._name)
         if self._by_hand:
             if calls := self.forward.library_calls:
                 raise ScheduleError(
                     f"a hand schedule makes one kernel, but {self._name} leaves "
                     f"{', '.join(dict.fromkeys(calls))} to PyTorch. Fuse the part without it."
                 )
-            self.forward = Program(module, partial(Scheduled, self._by_hand), undivided=True)
+            self.forward = Program(
+                module, partial(Scheduled, self._by_hand), undivided=True, name=self._name
+            )
         return self.forward
+
+    @ambient.paused()
+    def _backward_program(self, module: GraphModule, inputs: Sequence[Any] = ()) -> Program:
+        return Program(module, name=f"{self._name}_backward")
 
     def _refuse_overlap(self, tensors: Sequence[Tensor]) -> None:
         """The trace took every input for a tensor of its own."""

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fuser_dsl.display.graph import Graph
 from fuser_dsl.language.explain import Plan, explain
 from fuser_dsl.planning.arguments import TargetLike, resolve_target
 from fuser_dsl.planning.host import HostProgram
-from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch import nodes, pictures
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.pytorch.regions import meta
 from fuser_dsl.pytorch.runners import ByHand, scheduled
@@ -20,15 +21,18 @@ from fuser_dsl.runtime.executor import Executor
 class ProgramPlan(Plan):
     """The plan of several fusions, or none, with library calls between them."""
 
-    def __init__(self, parts: Sequence[Plan], library_calls: Sequence[str]) -> None:
-        self.parts = list(parts)
+    def __init__(self, parts: Sequence[Plan], program: Program) -> None:
+        self.parts, self._traced = list(parts), program
         self.kernels = [kernel for part in parts for kernel in part.kernels]
-        self.library_calls = list(library_calls)
+        self.library_calls = list(program.library_calls)
         self.cuts = [cut for part in parts for cut in part.cuts]
 
     @property
     def _programs(self) -> list[HostProgram]:
         return [part.host_program for part in self.parts]
+
+    def _graph(self) -> Graph:
+        return pictures.graph_of(self._traced, self._programs)
 
     def __repr__(self) -> str:
         counts = f"kernels: {len(self.kernels)}, library calls: {len(self.library_calls)}"
@@ -55,4 +59,4 @@ def plan_of(
         parts.append(explain(executor, args, where))
     if len(parts) == 1 and not program.library_calls:
         return parts[0]
-    return ProgramPlan(parts, program.library_calls)
+    return ProgramPlan(parts, program)

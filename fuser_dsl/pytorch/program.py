@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from operator import getitem
 from typing import Any
 
@@ -52,6 +53,7 @@ class Program:
 
     `runner` makes what runs the math of a region. With `undivided`, all of the graph is one region.
     With `ahead`, the first call begins by planning and compiling all fusions side by side.
+    Kernels are called after `name`, or else after where their ops come from.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Program:
         runner: Callable[[Math], Runner] = Executor,
         undivided: bool = False,
         ahead: bool = False,
+        name: str = "",
     ) -> None:
         convolutions.arrange(module.graph)
         alignment.pad_products(module.graph)
@@ -68,7 +71,7 @@ class Program:
         self.graph = module.graph
         self.fusions: list[tuple[Region, Math]] = []
         self.library_calls: list[str] = []
-        self._make_runner, self._is_to_prepare = runner, ahead
+        self._make_runner, self._is_to_prepare, self._name = runner, ahead, name
         self.runners: dict[str, Runner] = {}  # the layers of a model share theirs
         self._symbols = rewrites.symbols(self.graph)
         self._partition = Partition(self.graph)
@@ -146,7 +149,7 @@ class Program:
 
     def _launch(self, region: Region) -> None:
         with reporting(region):
-            math = translate(region)._builder.math()
+            math = replace(translate(region)._builder.math(), name=self._name or region.source)
             if math.digest not in self.runners:
                 self.runners[math.digest] = self._make_runner(math)
         self.fusions.append((region, math))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +36,13 @@ class Region:
     def device(self) -> torch.device:
         return nodes.tensors(self.nodes[-1] if self.nodes else self.inputs[0])[0].device
 
+    @property
+    def source(self) -> str:
+        """The function or the module that most of its ops are in, as Dynamo saw them."""
+        found = Counter(filter(None, map(_source, self.nodes)))
+        is_backward = any("fwd_nn_module_stack" in node.meta for node in self.nodes)
+        return max(found, key=found.__getitem__, default="") + "_backward" * is_backward
+
     def needs_seed(self, math: Math) -> bool:
         """Math with random ops takes one more input."""
         return len(math.inputs) > len(self.inputs)
@@ -63,6 +72,15 @@ class Region:
                 given = f"rand_strided({layout}, {value(x).device.type!r})"
             lines.append(f"    {given},")
         return "\n".join([_PREAMBLE, *lines, "]\nfuser_dsl.fuse(region)(*inputs)\n"])
+
+
+def _source(node: Node) -> str:
+    functions = re.findall(r'", line \d+, in (\S+)', node.meta.get("stack_trace") or "")
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if modules and functions[-1:] in ([], ["forward"]):
+        _, kind = [*modules.values()][-1]
+        return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
+    return "".join(functions[-1:])
 
 
 _PREAMBLE = """from math import inf, nan

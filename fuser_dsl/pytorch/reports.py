@@ -6,18 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
 
-from fuser_dsl.ir import axes
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.lowering.names import telling_ops
 from fuser_dsl.planning.choice import choose
+from fuser_dsl.planning.traffic import elements_used
 from fuser_dsl.runtime import evaluator, executor, kernels, timing
-
-_MOVES = {"input", "cast", "set", "broadcast", "squeeze", "expand", "reshape", "permute", "full"}
 
 
 @dataclass(frozen=True)
@@ -77,9 +75,7 @@ def report(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def _measured(run: evaluator.Run, launches: int) -> KernelReport:
     problem, math = run.problem, run.problem.math
-    names = dict.fromkeys(stage.op for stage in math.stages.values() if stage.op not in _MOVES)
-    ops = tuple(names) or ("copy",)
-    used = _elements_used(problem)
+    ops, used = telling_ops(math), elements_used(problem)
     shape = problem.shape(max(math.stages, key=used.__getitem__))
     if run.scheduler is None:
         return KernelReport("manual", "manual", ops, shape, launches, None, None)
@@ -99,24 +95,6 @@ def _total(kernel: KernelReport) -> float:
 
 def _call(launch: Callable[[Any], object], *args: Any) -> object:
     return launch(args)
-
-
-def _elements_used(problem: Problem) -> dict[int, int]:
-    """For each stage, at most how many of its elements the outputs depend on.
-
-    A gather or a slice uses few of its operand's, and so of whatever that is computed from.
-    """
-    math, used = problem.math, Counter[int]()
-    for number, stage in reversed(list(math.stages.items())):
-        stored = problem.elements(number)
-        if number in problem.layouts:
-            steps = zip(problem.shape(number), problem.strides(number), strict=True)
-            stored = prod(size for size, stride in steps if stride)
-        used[number] = stored if number in math.output_stages else min(stored, used[number])
-        folded = prod(problem.value(axes.extent(axis)) for axis in stage.reduced)
-        for read in stage.reads:
-            used[read.value.stage] += used[number] * folded
-    return used
 
 
 def _traffic(problem: Problem, used: Mapping[int, int]) -> int:

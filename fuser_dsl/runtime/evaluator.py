@@ -17,6 +17,7 @@ from fuser_dsl import library
 from fuser_dsl.distributed import communication
 from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem, Target
+from fuser_dsl.lowering.names import kernel_name
 from fuser_dsl.planning import host, layouts
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.runtime import contexts, verification, workspace
@@ -93,6 +94,7 @@ class Translator:
             "counts": counts,
             "cuda": torch.cuda,
             "pooled": _pooled_stream,
+            "profiler": torch.autograd.profiler,
             "recorders": recorders,
             "thread": contexts.thread,
         }
@@ -184,7 +186,10 @@ class Translator:
         sizes = launch.variant.size_arguments(launch.problem).values()
         addresses = map(self._address, [*tensors, *launch.outputs, *launch.temporaries])
         operands = ", ".join([*addresses, *map(self._name, [*scalars, *sizes])])
-        return f"{self._constant(verification.entry_of(launch))}({operands})"
+        entry = verification.entry_of(launch)
+        ranged = partial(_profiled, kernel_name(launch.problem.math), entry)
+        plain, profiled = self._constant(entry), self._constant(ranged)
+        return f"({profiled} if profiler._is_profiler_enabled else {plain})({operands})"
 
     def _address(self, tensor: host.Tensor) -> str:
         """Any tensor that starts where this one does."""
@@ -234,6 +239,11 @@ def _pooled_stream(device: torch.device, number: int) -> torch.cuda.Stream:
 def _record(problem: Problem, scheduler: Scheduler | None, arguments: list[Any]) -> None:
     for runs in list(recorders.values()):
         runs.append(Run(problem, scheduler, arguments))
+
+
+def _profiled(name: str, entry: Callable[..., object], *operands: object) -> None:
+    with torch._C._profiler._RecordFunctionFast(name):
+        entry(*operands)
 
 
 def _call(statement: host.Call, operands: list[Any]) -> torch.Tensor:

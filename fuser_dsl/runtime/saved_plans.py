@@ -35,7 +35,7 @@ def path_of(problem: Problem) -> Path:
     sizes = sorted((size.value, extent) for size, extent in problem.sizes.items())
     given = problem.math.digest, sizes, sorted(problem.layouts.items()), problem.target
     modes = choice.mode(), torch.are_deterministic_algorithms_enabled()
-    key = hashlib.sha256(repr((_version(), given, modes)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_version(), given, modes, problem.math.name)).encode()).hexdigest()
     return settings.cache_dir() / "plans" / f"{key[:40]}.pickle"
 
 

@@ -63,6 +63,7 @@ def export(
     else:
         fused = fusion if isinstance(fusion, Fused) else Fused(fusion)
         definition, problem, schedule = _traced(fused, inputs, dict(kwargs or {}), target)
+    problem = replace(problem, math=replace(problem.math, name=name))
     is_traced = definition is not fusion
     routine = Routine(problem, schedule, _open_sizes(problem, dynamic or {}), is_traced)
     _replace(path, _library(name, routine, bool(definition._builder.seeds)))
@@ -143,8 +144,7 @@ def _library(name: str, routine: Routine, is_seeded: bool) -> bytes:
         kernels: dict[Program, Kernel] = {}
         for program in (version.program for call in routine.calls for version in call.versions):
             if program.digest not in built:
-                entry = f"fuser_dsl_{name}_{len(built)}"
-                entry += f"_{routine.target.arch}" if routine.target.is_cuda else ""
+                entry = replace(program, name=f"{program.name}_{len(built)}").entry_name
                 code = compiler.build_object(program, entry, folder / f"{len(built)}.o")
                 built[program.digest] = Kernel(entry, code)
             kernels[program] = built[program.digest]
@@ -192,7 +192,11 @@ def _manifest(name: str, routine: Routine, is_seeded: bool) -> dict[str, Any]:
         "outputs": [described(output.seen) for output in routine.outputs],
         "limits": {size(x): limit for x, limit in routine.limits.items()},
         "kernels": [
-            {"scheduler": call.choice.scheduler, "origin": call.choice.origin}
+            {
+                "name": call.versions[0].program.name,
+                "scheduler": call.choice.scheduler,
+                "origin": call.choice.origin,
+            }
             for call in routine.calls
         ],
     }

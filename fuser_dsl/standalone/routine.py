@@ -244,7 +244,7 @@ class Routine:
         order = layouts.axis_order([*map(value, destination.strides)])
         stages = {0: given, 1: replace(_copy_of(Ref(0), given), layout=order)}
         layout = layouts.layout(shape, [*map(value, source.strides)], source.alignment)
-        math = Math(stages, (0,), (Ref(1),))
+        math = Math(stages, (0,), (Ref(1),), name=self._example.math.name)
         problem = Problem(math, dict(zip(sizes, shape, strict=True)), {0: layout}, self.target)
         if destination.alignment < MAX_ALIGNMENT:
             raise DefinitionError(

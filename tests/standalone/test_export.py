@@ -115,7 +115,7 @@ def test_a_hand_schedule_is_what_is_exported(path):
 
     fused, x = fuser_dsl.fuse(lambda x: x + 1, by_hand), torch.randn(100)
     library = load(export(fused, [torch.empty(64)], path, dynamic={"x": 0}))
-    assert library.manifest["kernels"] == [{"scheduler": "manual", "origin": "manual"}]
+    assert [kernel["origin"] for kernel in library.manifest["kernels"]] == ["manual"]
     assert torch.equal(library(x), x + 1)
 
 

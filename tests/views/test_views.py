@@ -53,6 +53,32 @@ def test_an_axis_tree_follows_merges_and_splits():
     assert text_of(shown(y)["text/html"]) == y.axis_tree()
 
 
+def test_an_axis_tree_shows_a_stencils_window():
+    with FusionDefinition() as fd:
+        near = ops.exp(fd.define_tensor([66])).named("near")
+        fd.add_output(out := ops.compute((64,), lambda i: near[i] + near[i + 2]))
+    near.compute_at(out.split(0, 8), 1)
+    assert "for i0 in 10:" in fd.loop_nest()
+    assert near.axis_tree().splitlines()[:2] == ["near: float32[66]", "├─ i0 [10]  loop 1"]
+
+
+def test_a_functions_graph_joins_its_kernels_through_its_library_calls():
+    fused = fuser_dsl.fuse(lambda x, w: torch.linalg.inv(x.exp()).t().tanh() + w)
+    drawn = fused.explain(torch.ones(4, 4), torch.ones(4))._graph()
+    (node,) = (node for node in drawn.nodes if node.is_output)
+    path = [node.detail.split()[0]]
+    while node.operands:
+        path.append((node := node.operands[0]).detail.split()[0])
+    assert [op for op in path if op != "permute"] == [
+        "add",
+        "tanh",
+        "linalg_inv_ex",
+        "exp",
+        "input",
+    ]
+    assert drawn.legend[-1][1] == "left to PyTorch"
+
+
 def test_every_tensor_of_a_heuristic_schedule_has_a_tree():
     with FusionDefinition() as fd:
         x = fd.define_tensor([-1, -1])
@@ -144,7 +170,7 @@ def test_a_plan_is_coloured_by_kernel_and_its_boxes_lie_apart():
         fd.add_output((product + x).named("after"))
         fd.add_output(ops.sum(fd.define_tensor([-1], name="apart"), [0]).named("total"))
     plan = fd.explain([torch.empty(8, 8), torch.empty(5)])
-    drawn = graph.of_programs([plan.host_program])
+    drawn = graph.of_program(plan.host_program)
     nodes = {node.name: node for node in drawn.nodes}
     assert [x.name for x in nodes["product"].operands] == ["before", "x"]
     assert [x.name for x in nodes["after"].operands] == ["product", "x"]

@@ -61,12 +61,17 @@ def _plan(case: Case, backward: bool) -> Plan:
 def _described(plan: Plan, with_code: bool) -> dict[str, Any]:
     def kernel(k: Kernel) -> dict[str, Any]:
         described = {
+            "name": k.name,
             "scheduler": k.scheduler,
             "origin": k.origin,
             "origin_reason": k.origin_reason,
             "params": k.params and vars(k.params),
             "loop_nest": k.loop_nest,
+            "launches": k.launches,
+            "bytes_moved": k.bytes_moved,
+            "resources": list(map(vars, k.resources)),
         }
         return described | ({"code": k.code} if with_code else {})
 
-    return {"kernels": list(map(kernel, plan.kernels)), "library_calls": plan.library_calls}
+    costs = {name: getattr(plan, name) for name in ("bytes_moved", "least_bytes", "copies")}
+    return {"kernels": list(map(kernel, plan.kernels)), "library_calls": plan.library_calls} | costs

@@ -41,7 +41,8 @@ def trimmed(source: str) -> str:
     return _PREAMBLE + source[first.start() :]
 
 
-def compile_source(source: str, arch: str) -> Binary:
+def compile_source(source: str, arch: str, cached: bool = True) -> Binary:
+    """A binary that NVRTC finds in its own cache comes without the assembler's log."""
     try:
         from cuda.bindings import nvrtc
     except ImportError as error:
@@ -53,6 +54,8 @@ def compile_source(source: str, arch: str) -> Binary:
         return bytes(data)
 
     options = [f"--gpu-architecture={arch}", "--fmad=false", "--ptxas-options=-v", "-w"]
+    if not cached and nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        options.append("--no-cache")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, None, None)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
