@@ -40,6 +40,8 @@ class Builder:
         self.sizes = Sizes()
         self.scalar_sizes: dict[Expr, Expr] = {}  # of the parameters that shapes depend on
         self.seeds: list[int] = []  # for each random op, the input that seeds them all
+        # The stages that are complex tensors, and the real parts of complex scalar inputs.
+        self.complexes: dict[Ref | Expr, None] = {}
         self.calls: list[Call] = []
         self.adopted = False  # whether it began with stages that no call declared
         self.snapshot: Math | None = None
@@ -91,7 +93,7 @@ class Builder:
     def editing(self) -> Iterator[None]:
         """Takes back all that was added if the block fails."""
         declared: list[Any] = [self.stages, self.inputs, self.scalar_sizes, self.sizes.requirements]
-        growing = [*declared, self.seeds, self.calls]
+        growing = [*declared, self.seeds, self.complexes, self.calls]
         lengths, equalities = list(map(len, growing)), self.sizes.equalities
         try:
             yield

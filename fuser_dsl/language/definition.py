@@ -21,8 +21,8 @@ from fuser_dsl.ir.math import Math, Stage
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Step
+from fuser_dsl.language import complexes, ops, schedule
 from fuser_dsl.language import inputs as declare
-from fuser_dsl.language import ops, schedule
 from fuser_dsl.language.builder import Builder
 from fuser_dsl.language.current import defining
 from fuser_dsl.language.explain import Plan, explain
@@ -303,7 +303,8 @@ class FusionDefinition(DefinitionExtras):
             ready = self._prepared()
         if ready.tensors_only and type(inputs) in _LISTS and len(inputs) == len(ready.math.inputs):
             return ready.executor(inputs, device)
-        return ready.executor(self._arguments(inputs, device), device)
+        results = ready.executor(self._arguments(inputs, device), device)
+        return complexes.complex_results(self._builder, results)
 
     def manual_execute(
         self,
@@ -340,7 +341,8 @@ class FusionDefinition(DefinitionExtras):
         """The one handle to a tensor of the math, or to one that the current schedule added."""
         made_by: Step | None = self._history.maker(ref.stage) if ref.stage < 0 else None
         if ref not in self._handles or self._handles[ref]._made_by is not made_by:
-            self._handles[ref] = TensorView(self, ref, made_by)
+            kind = complexes.ComplexTensor if ref in self._builder.complexes else TensorView
+            self._handles[ref] = kind(self, ref, made_by)
         return self._handles[ref]
 
     def _scalar(self, value: Expr) -> Scalar:
@@ -363,7 +365,8 @@ class FusionDefinition(DefinitionExtras):
         if ready is None or ready.math is not self._builder.snapshot or ready.steps is not steps:
             math = self._math()
             executor = Executor(math, self._history.schedule if steps else None)
-            plain = not self._builder.seeds and all(isinstance(x, int) for x in math.inputs)
+            plain = all(isinstance(x, int) for x in math.inputs)
+            plain &= not (self._builder.seeds or self._builder.complexes)
             ready = self._ready = _Ready(math, self._history.steps, executor, plain)
         return ready
 
@@ -384,6 +387,8 @@ class FusionDefinition(DefinitionExtras):
         if not isinstance(inputs, list | tuple):
             return inputs
         flat = arguments.flattened(inputs)
+        if self._builder.complexes:
+            flat = complexes.real_arguments(self._builder, flat)
         if not self._builder.seeds:
             return flat
         if len(flat) != (expected := len(self._builder.inputs)):

@@ -12,7 +12,7 @@ import torch
 from fuser_dsl import reference
 from fuser_dsl.errors import DefinitionError, FuserError, InputError
 from fuser_dsl.ir.math import Math
-from fuser_dsl.language import profiler, repro
+from fuser_dsl.language import complexes, profiler, repro
 from fuser_dsl.language.executors import FusionExecutorCache, KernelExecutor
 from fuser_dsl.language.fusion import Fusion
 from fuser_dsl.language.options import check_options
@@ -113,10 +113,10 @@ class DefinitionExtras:
         if expected is None:
             shown = replace(math, outputs=(*math.outputs, *math.updates.values()), updates={})
             expected, native = self._references(shown, args, device)
-        outputs = executor(args, device)
+        outputs, expected = executor(args, device), complexes.real_results(expected)
         if fault := mismatch(outputs + (overwritten if native else []), expected, native):
             raise ValidationError(f"The fusion does not match its reference: {fault}.")
-        return outputs
+        return complexes.complex_results(self._self._builder, outputs)
 
     @staticmethod
     def _checked_device(
@@ -153,5 +153,7 @@ class DefinitionExtras:
             self._note_options(inputs, **options)
         args = self._self._arguments(inputs, device)
         if profiler.profilers:
-            return profiler.profilers[-1]._run(executor, args, device)
-        return executor(args, device)
+            results = profiler.profilers[-1]._run(executor, args, device)
+        else:
+            results = executor(args, device)
+        return complexes.complex_results(self._self._builder, results)

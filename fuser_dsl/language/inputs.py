@@ -8,8 +8,17 @@ from typing import Any
 from fuser_dsl.errors import DefinitionError
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import ScalarInput, Stage
 from fuser_dsl.language.builder import Call
+from fuser_dsl.language.complexes import (
+    PARTS,
+    ComplexScalar,
+    as_complex,
+    as_stored,
+    complex_type,
+    is_complex,
+)
 from fuser_dsl.language.ops import core, elementwise, shapes
 from fuser_dsl.language.scalars import Scalar, Tier
 from fuser_dsl.language.tensor import TensorView
@@ -46,9 +55,11 @@ def tensor(
             )
     if order := core.as_list(stride_order, "stride_order"):
         order = shapes.permutation(order, len(sizes), "stride_order")
-    draft, held = core.draft(), core.as_dtype(dtype)
-    roots = axes.roots(draft.sizes.new() if size == -1 else index.lift(size) for size in sizes)
-    declared = core.add_stage(Stage("", "input", roots, (held,)))
+    draft, held = core.draft(), complex_type(dtype) or core.as_dtype(dtype)
+    stored = [*sizes, 2] if held in PARTS else sizes
+    roots = axes.roots(draft.sizes.new() if size == -1 else index.lift(size) for size in stored)
+    declared = core.add_stage(Stage("", "input", roots, (PARTS.get(held, held),)))
+    declared = as_complex(declared) if held in PARTS else declared
     said = {"shape": sizes, "contiguity": contiguity, "dtype": held, "is_cpu": bool(is_cpu)}
     said |= {"stride_order": order} if order else {}
     draft.calls.append(Call("define_tensor", (), said, declared))
@@ -81,7 +92,7 @@ def compute_tensor_descriptor(
 
 
 def list_input(given: object) -> None:
-    draft, declared = core.draft(), core.as_tensor(given)
+    draft, declared = core.draft(), core.as_tensor(as_stored(given))
     if not declared._stage.is_input or declared._ref.stage in draft.inputs:
         cause = "is an input already" if declared._stage.is_input else "is computed by the fusion"
         raise DefinitionError(f"{declared.name} {cause}.")
@@ -90,11 +101,11 @@ def list_input(given: object) -> None:
 
 def number(value: Any, dtype: object, name: str | None) -> Scalar:
     """A constant, or with no value an input."""
+    if is_complex([value, dtype]):
+        return _complex_number(value, dtype, name)
     draft, held = core.draft(), core.optional_dtype(dtype)
     if value is None:
-        place = len(draft.inputs)
-        expression = scalar.parameter(place, held or DataType.Double)
-        draft.inputs.append(ScalarInput(name or f"scalar_{place}", expression))
+        expression = _parameter(held or DataType.Double, name)
     else:
         expression = core.as_uniform(value)._value
         expression = scalar.cast(expression, held) if held else expression
@@ -105,12 +116,36 @@ def number(value: Any, dtype: object, name: str | None) -> Scalar:
     return declared
 
 
+def _parameter(dtype: DataType, name: str | None) -> Expr:
+    inputs = core.draft().inputs
+    expression = scalar.parameter(len(inputs), dtype)
+    inputs.append(ScalarInput(name or f"scalar_{len(inputs)}", expression))
+    return expression
+
+
+def _complex_number(value: Any, dtype: object, name: str | None) -> Scalar:
+    draft, held = core.draft(), complex_type(dtype or DataType.ComplexDouble)
+    if held is None:
+        raise DefinitionError(f"{value} is complex, so give a complex dtype.")
+    if value is None:
+        parts = [_parameter(PARTS[held], name) for _ in range(2)]
+        draft.complexes[parts[0]] = None
+    else:
+        parts = [x._value for x in core.COMPLEX_FORMS["cast"](value, held)._parts]
+    declared = ComplexScalar(*(Scalar(core.fusion(), part) for part in parts))
+    draft.calls.append(Call("define_scalar", (value,), {"dtype": held}, declared))
+    return declared
+
+
 def output(given: object, alias: object) -> None:
-    draft, result = core.draft(), core.as_tensor(given)
+    written = given
+    if isinstance(alias, TensorView) and is_complex([given, alias]):
+        written = core.COMPLEX_FORMS["cast"](given, alias.dtype())
+    draft, result = core.draft(), core.as_tensor(as_stored(written))
     if alias is None:
         draft.outputs.append(result._ref)
     else:
-        target = core.as_tensor(alias)
+        target = core.as_tensor(as_stored(alias))
         if target._ref.stage not in draft.inputs or target._ref.stage in draft.updates:
             cause = "is overwritten already" if target._stage.is_input else "is not an input"
             raise DefinitionError(f"{target.name} {cause}.")

@@ -66,8 +66,10 @@ class _Source:
         early = listed if listed != sorted(listed, key=self._places.__getitem__) else []
         return list(dict.fromkeys([*early, *self._calls]))
 
-    def _scalar_maker(self, parameter: object) -> Call:
-        return next(c for c in self._calls if getattr(c.result, "_value", None) is parameter)
+    def _scalar_maker(self, parameter: object) -> Call | None:
+        """An imaginary part has none of its own."""
+        makers = (c for c in self._calls if getattr(c.result, "_value", None) is parameter)
+        return next(makers, None)
 
     def _statement(self, call: Call) -> list[str]:
         lines = [line for x in call.args if isinstance(x, Body) for line in self._function(x)]
@@ -149,7 +151,7 @@ def _plain(x: Any) -> str:
 
 def _tensor_source(x: torch.Tensor) -> str:
     length, like = span(x.shape, x.stride()), f"dtype={x.dtype}, device={str(x.device)!r}"
-    if x.is_floating_point():
+    if x.is_floating_point() or x.is_complex():
         memory = f"torch.randn({length}, {like})"
     else:
         memory = f"torch.randint(0, {2 if x.dtype is torch.bool else 10}, ({length},), {like})"

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 
 from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.math import Math
-from fuser_dsl.pytorch import alignment, convolutions, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch import alignment, complexes, convolutions, nodes, regions, rewrites, sizes
 from fuser_dsl.pytorch.bindings import binding
 from fuser_dsl.pytorch.checks import Check, checks_of
 from fuser_dsl.pytorch.fusions import Fusion, Runner, reporting
@@ -64,6 +64,7 @@ class Program:
         ahead: bool = False,
         name: str = "",
     ) -> None:
+        complexes.take_apart(module.graph)
         convolutions.arrange(module.graph)
         alignment.pad_products(module.graph)
         rewrites.prepare(module)

@@ -138,6 +138,7 @@ class _Translator:
             if not isinstance(x, Node):
                 return x
             ours = self._argument(x)
+            core.require_real(ours)
             operands.append(ours if isinstance(ours, TensorView) else core.as_scalar(ours)._value)
             return ...
 

@@ -145,8 +145,8 @@ def test_layers_and_their_gradients(name, device):
 def test_what_the_table_lacks_runs_in_pytorch(device):
     def function(x, w):
         y = (x @ w).relu().cumsum(1)
-        return y.sort(1).values + 1, torch.complex(y, y).abs(), (y[y > 1] * 2).sum()
+        return y.sort(1).values + 1, torch.complex(y, y).acos().real, (y[y > 1] * 2).sum()
 
     args = torch.randn(4, 5, device=device), torch.randn(5, 3, device=device)
-    calls = ["mm", "cumsum", "sort", "complex", "abs", "index", "mul", "sum"]
+    calls = ["mm", "cumsum", "sort", "acos", "index", "mul", "sum"]
     assert_like_eager(function, *args, library_calls=calls)

@@ -1,6 +1,7 @@
 """`fuser_dsl.ops`: the compute language. An op adds to the fusion that its operands belong to."""
 
 from fuser_dsl.language.ops.attention import sdpfa_bwd, sdpfa_fwd
+from fuser_dsl.language.ops.complex_forms import complex, imag, real
 from fuser_dsl.language.ops.composites import (
     dropout,
     gelu,
@@ -154,13 +155,10 @@ from fuser_dsl.language.ops.shapes import (
     unsqueeze,
 )
 from fuser_dsl.language.ops.unsupported import (
-    complex,
     cutlass_nvfp4_grouped_mm,
-    imag,
     nv_block_quantize,
     nv_grouped_block_quantize,
     preprocess_grouped_matmul_input_sf,
-    real,
     scaled_mm,
 )
 

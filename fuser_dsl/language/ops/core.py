@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from numbers import Complex, Integral, Real
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -20,6 +20,7 @@ from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.rewrite import substitute
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.language.builder import Builder, Call
+from fuser_dsl.language.complexes import is_complex
 from fuser_dsl.language.current import current_definition
 from fuser_dsl.language.scalars import Scalar, Tier
 from fuser_dsl.language.sizes import literal
@@ -35,6 +36,9 @@ Size = Scalar | int
 Dims = int | Sequence[int]
 AnyType = DataType | torch.dtype
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+COMPLEX_FORMS: dict[str, Callable[..., Any]] = {}  # of the ops that have one, by name
+_USE_PARTS = "Work on ops.real and ops.imag, and join results with ops.complex."
 
 # The fusion that the op being called adds to, and that call as the user wrote it.
 _running: ContextVar[tuple[FusionDefinition, str] | None] = ContextVar("running", default=None)
@@ -53,11 +57,23 @@ def op(function: Function) -> Function:
         found = list(handles([*args, *kwargs.values()]))
         owner = found[0]._definition if found else current_definition(name)
         with declaring(owner, name, found):
-            result = function(*args, **kwargs)
+            has_complex = is_complex(args) or is_complex(list(kwargs.values()))
+            result = (_complex_form(function) if has_complex else function)(*args, **kwargs)
             owner._builder.calls.append(Call(name, args, kwargs, _copied(result)))
             return result
 
     return cast(Function, call)
+
+
+def _complex_form(function: Callable[..., Any]) -> Callable[..., Any]:
+    if function.__name__ not in COMPLEX_FORMS:
+        raise DefinitionError(f"it takes no complex values or types. {_USE_PARTS}")
+    return COMPLEX_FORMS[function.__name__]
+
+
+def require_real(x: object) -> None:
+    if is_complex(x):
+        raise DefinitionError(f"{_shown(x)} is complex, where a real is needed. {_USE_PARTS}")
 
 
 @contextmanager
@@ -150,12 +166,14 @@ def _shown(x: object) -> str:
 
 
 def as_tensor(x: object) -> TensorView:
+    require_real(x)
     if not isinstance(x, TensorView):
         raise DefinitionError(f"expected a tensor of the fusion, and got {_shown(x)}.")
     return x
 
 
 def as_scalar(x: object) -> Scalar:
+    require_real(x)
     if isinstance(x, Scalar):
         return x
     if isinstance(x, bool) or getattr(getattr(x, "dtype", None), "kind", "") == "b":
@@ -166,15 +184,13 @@ def as_scalar(x: object) -> Scalar:
         value = scalar.const(int(x), DataType.Int if int(x) < 2**63 else DataType.UInt64)
     elif isinstance(x, Real):
         value = Expr("const", DataType.Double, value=float(x))
-    elif isinstance(x, Complex):
-        raise DefinitionError(f"complex numbers (ComplexDouble), such as {x}, are not supported.")
     else:
         raise DefinitionError(f"expected a number or a value of the fusion, and got {_shown(x)}.")
     return Scalar(fusion(), value, Tier.LITERAL)
 
 
 def as_operand(x: object) -> TensorView | Scalar:
-    return x if isinstance(x, TensorView) else as_scalar(x)
+    return as_tensor(x) if isinstance(x, TensorView) else as_scalar(x)
 
 
 def as_uniform(x: object) -> Scalar:
@@ -187,6 +203,7 @@ def as_uniform(x: object) -> Scalar:
 
 def as_dtype(dtype: object) -> DataType:
     """The type of a tensor that holds `dtype`."""
+    require_real(dtype)
     if isinstance(dtype, torch.dtype):
         known = {member.value: member for member in DataType}
         dtype = known.get(str(dtype).removeprefix("torch."), dtype)

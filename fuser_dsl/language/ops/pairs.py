@@ -66,7 +66,11 @@ def div(m: Any, z: Pair, w: Pair) -> Pair:
 
 
 def reciprocal(m: Any, z: Pair) -> Pair:
-    return div(m, Pair(1.0), z)
+    is_flat = abs(z.real) >= abs(z.imag)
+    c, d = where(m, is_flat, z, Pair(z.imag, -z.real))
+    ratio = m.where(m.eq(c, 0), 0, d / c)
+    scale = m.reciprocal(c + d * ratio)
+    return where(m, is_flat, Pair(scale, -ratio * scale), Pair(-ratio * scale, -scale))
 
 
 def where(m: Any, condition: Any, z: Pair, w: Pair) -> Pair:
@@ -74,8 +78,8 @@ def where(m: Any, condition: Any, z: Pair, w: Pair) -> Pair:
 
 
 def eq(m: Any, z: Pair, w: Pair) -> Any:
-    z, w = (w, z) if z.imag is None else (z, w)
-    return m.eq(z.real, w.real) & m.eq(z.imag, whole(w).imag)
+    z, w = map(whole, (w, z) if z.imag is None else (z, w))
+    return m.eq(z.real, w.real) & m.eq(z.imag, w.imag)
 
 
 def magnitude(m: Any, z: Pair) -> Any:

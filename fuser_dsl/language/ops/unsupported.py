@@ -7,7 +7,6 @@ from typing import NoReturn
 
 from fuser_dsl.errors import DefinitionError
 
-_COMPLEX = "complex numbers"
 _BLOCK_SCALED = "block-scaled fp8 and fp4 numbers"
 
 
@@ -19,9 +18,6 @@ def _refused(name: str, kind: str) -> Callable[..., NoReturn]:
     return function
 
 
-complex = _refused("complex", _COMPLEX)
-imag = _refused("imag", _COMPLEX)
-real = _refused("real", _COMPLEX)
 cutlass_nvfp4_grouped_mm = _refused("cutlass_nvfp4_grouped_mm", _BLOCK_SCALED)
 nv_block_quantize = _refused("nv_block_quantize", _BLOCK_SCALED)
 nv_grouped_block_quantize = _refused("nv_grouped_block_quantize", _BLOCK_SCALED)
