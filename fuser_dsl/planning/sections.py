@@ -10,12 +10,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, count
 
 from fuser_dsl.analysis.places import Place, are_neighbours, own_place, reads_at
 from fuser_dsl.ir import index, scalar
-from fuser_dsl.ir.expr import TRUE, postorder
+from fuser_dsl.ir.expr import TRUE, Expr, postorder
 from fuser_dsl.ir.math import Stage
+from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
 from fuser_dsl.planning.segments import operands
@@ -25,6 +26,8 @@ MAX_REDUCTIONS = 12
 MAX_STENCILS = 3  # stages that are computed tile by tile, each with a wider halo than the last
 MAX_MOVES = 32  # slices, pads and reshapes, which each add to the indices of all before them
 MAX_PLACES = 12  # at which an inlined stage is computed, because its readers are repeated too
+
+_SIZE_NODES = 16
 
 
 @dataclass
@@ -61,6 +64,7 @@ class Sections:
 
     def __init__(self, flow: Dataflow) -> None:
         self._flow, self._order = flow, list(flow.stages)
+        self._stages = _with_shallow_sizes(flow)
         self.of: dict[int, int] = {}  # the section of each stage
         self.reasons: list[str] = []  # why each section but the earliest begins where it does
         end, widths = len(self._order), None
@@ -78,7 +82,7 @@ class Sections:
         demands: defaultdict[int, _Demand] = defaultdict(_Demand)
         for position in reversed(range(end)):
             number = self._order[position]
-            stage, demand = self._flow.stages[number], demands.pop(number, _Demand())
+            stage, demand = self._stages[number], demands.pop(number, _Demand())
             if self._flow.is_given(number):
                 continue
             if stage.op == BOUNDARY:
@@ -89,7 +93,7 @@ class Sections:
                 demand = _Demand(reductions=demand.reductions, stencils=demand.stencils + 1)
             if reason := demand.excess:
                 return position + 1, reason
-            _pass_on(stage, demand, self._flow.stages, demands)
+            _pass_on(stage, demand, self._stages, demands)
         return 0, None
 
     def _widths(self) -> list[tuple[int, int]]:
@@ -108,6 +112,23 @@ class Sections:
                 sizes[position] += sign * flow.bytes(ref)
                 counts[position] += sign
         return list(zip(map(int.bit_length, accumulate(sizes)), accumulate(counts), strict=True))
+
+
+def _with_shallow_sizes(flow: Dataflow) -> dict[int, Stage]:
+    """Each slice's extent is made of the one before. Here the deep ones get symbols instead."""
+    numbers = count(1 + max((abs(size.value) for size in flow.problem.sizes), default=0))
+    symbols: defaultdict[Expr, int] = defaultdict(numbers.__next__)
+
+    def abridged(x: Expr) -> Expr:
+        if x.op not in ("least", "greatest", "quotient"):
+            return x
+        nodes = postorder([x])
+        if len(nodes) <= _SIZE_NODES or any(node.op in index.RANGED for node in nodes):
+            return x
+        return index.size(symbols[x] if index.bounds(x)[0] >= 0 else -symbols[x])
+
+    rewrite = Rewriter(rule=abridged)
+    return {number: stage.rewritten(rewrite) for number, stage in flow.stages.items()}
 
 
 def _pass_on(
