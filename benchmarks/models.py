@@ -27,6 +27,8 @@ import transformers
 from fuser_dsl.pytorch import report
 from fuser_dsl.runtime import timing
 
+sys.modules["kernels"] = None  # or transformers would take our kernels.py for a package it knows
+
 CACHE_LENGTH = 512
 
 
