@@ -7,8 +7,8 @@ take turns, so that many processes can share one GPU.
 import fcntl
 import random
 import traceback
-from collections import Counter
-from contextlib import contextmanager, nullcontext, suppress
+from collections import Counter, defaultdict
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from math import log2, prod
@@ -16,10 +16,9 @@ from math import log2, prod
 import torch
 from sympy import nextprime
 
-from fuser_dsl import FusionDefinition, ScheduleError, ops, settings
+from fuser_dsl import FusionDefinition, ops, settings
 from fuser_dsl.planning.arguments import problem_for
 from fuser_dsl.planning.planner import Planner
-from fuser_dsl.planning.variants import Variant
 from fuser_dsl.reference.comparison import fault_of
 from fuser_dsl.runtime import binaries, evaluator, generalisation, kernels
 from fuser_dsl.runtime.verification import longest_chain
@@ -32,6 +31,7 @@ from support.fuzzing.trials import Case, Outcome, kind_of
 ELEMENTS = 1e5, 1e8
 # The float64 reference takes up to 200 bytes an element. So many runs above that size go at once.
 SMALL, TURNS = 6e6, 3
+_SHAPES_SEEN = 0, generalisation.SPECIALISED, generalisation.SPECIALISED_ROWS
 _NOTED = {"last block", "several launches", "dynamic size", "asynchronous copy", "wide access"}
 
 _SCRIPT = """\
@@ -39,7 +39,7 @@ from support.fuzzing.large import *
 {definition}
 def arguments(sample):
     return [{arguments}]
-check(fd, arguments, {back_end!r}, whole={whole}, dynamic={dynamic})
+check(fd, arguments, {back_end!r}, whole={whole}, shapes_seen={shapes_seen})
 """
 
 
@@ -52,7 +52,7 @@ def trial(seed, back_end, elements=ELEMENTS):
             arguments=", ".join(v.argument for v in case.values if v.argument),
             back_end=back_end,
             whole=generator.random() < 0.5,
-            dynamic=generator.random() < 0.6,
+            shapes_seen=generator.choice(_SHAPES_SEEN),
         )
         *opening, call = script.splitlines()
         exec("\n".join(opening), names := {})
@@ -66,11 +66,11 @@ def trial(seed, back_end, elements=ELEMENTS):
     return outcome
 
 
-def check(fd, arguments, back_end, whole, dynamic):
+def check(fd, arguments, back_end, whole, shapes_seen):
     """Returns what the kernels exercised. `whole` data are small integers, whose sums are exact."""
     math, device = fd._math(), "cpu" if back_end == "cpu" else "cuda"
     problem = problem_for(math, arguments(_without_data), device)
-    program = Planner(problem, None, partial(_variant, dynamic)).program()
+    program = Planner(problem, None, partial(_variant, shapes_seen)).program()
     counts = Counter()
     for launch in program.launches:
         counts[launch.choice.scheduler] += 1
@@ -101,15 +101,13 @@ def _compare(run, math, args, chain):
         assert ((x == again) | ((x != x) & (again != again))).all(), "a second run differs"
 
 
-def _variant(dynamic, problem, choice, scheduler):
-    """With `dynamic`, the kernel that would serve the problem once its sizes had kept changing."""
-    sizes = [size for size in generalisation.outer_sizes(problem) if problem.sizes[size] > 1]
-    if dynamic and sizes and scheduler:
-        limits = generalisation.limits(problem, sizes)
-        general = replace(problem, dynamic=tuple(zip(sizes, limits, strict=True)))
-        with suppress(ScheduleError):
-            return Variant.of(scheduler.apply(general, choice.params), general)
-    return Variant.of(choice.schedule, problem)
+def _variant(shapes_seen, problem, choice, scheduler):
+    """The kernel that the runtime would take after so many shapes, in which every size changed."""
+
+    def family():
+        return generalisation._Family({(-n,) for n in range(shapes_seen)}, {}, set(problem.sizes))
+
+    return generalisation._History(families=defaultdict(family)).variant(problem, choice, scheduler)
 
 
 @contextmanager
