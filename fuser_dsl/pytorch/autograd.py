@@ -11,7 +11,16 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from fuser_dsl.pytorch import aliasing, alignment, convolutions, nodes, refusals, rewrites, sizes
+from fuser_dsl.pytorch import (
+    aliasing,
+    alignment,
+    convolutions,
+    nodes,
+    pooling,
+    refusals,
+    rewrites,
+    sizes,
+)
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 Parts = tuple[GraphModule, GraphModule]
@@ -40,6 +49,7 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     rewrites.simplify(joint)
     convolutions.arrange(joint.graph)
+    pooling.save_less(joint.graph)
     alignment.pad_products(joint.graph)
     aliasing.draw_once(joint.graph)
     joint.recompile()

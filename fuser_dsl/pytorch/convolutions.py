@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch import nodes, table
 from fuser_dsl.pytorch.nodes import example, operand, value
 from fuser_dsl.pytorch.orders import Order, reorder
 from fuser_dsl.pytorch.rewrites import call, replace
@@ -72,7 +72,7 @@ def _sum_bias_apart(node: Node) -> None:
 
 
 def _wanted_orders(node: Node) -> dict[int, Order]:
-    if node.target not in _IMAGES or not _is_cudnns(node):
+    if node.target not in _IMAGES or not _is_cudnns(node) or table.covers(node):
         return {}
     count = _IMAGES[node.target]
     images = [value(operand(node, position)) for position in range(count)]

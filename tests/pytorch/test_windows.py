@@ -112,6 +112,13 @@ def test_pooling_comes_before_rectifying(device):
     assert kernel.scheduler == "pointwise"
 
 
+def test_pooling_saves_a_byte_for_each_window(device):
+    x, saved = torch.randn(2, 3, 8, 8, device=device, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        fuse(lambda x: F.avg_pool2d(F.max_pool2d(x + 1, 3, 2, 1), 2))(x)
+    assert [(t.dtype, t.numel()) for t in saved] == [(torch.uint8, 2 * 3 * 4 * 4)]
+
+
 def test_indexing_by_several_tensors(device):
     def function(x, a, b):
         return x[a, b], x[:, a, b], x[a, :, b] * 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from math import inf, prod
+from math import prod
 from typing import Any
 
 import torch
@@ -51,14 +51,6 @@ def _planes(x: Any, sizes: Indices, element: Callable[[Indices, Indices], Any]) 
     """A plane of those `sizes` for each plane of `x`. `element` takes a plane and a place in it."""
     rank = len(sizes)
     return ops.compute([*x.shape()[:-rank], *sizes], lambda *i: element(i[:-rank], i[-rank:]))
-
-
-def _flat(positions: Indices, axes: Sequence[Windows]) -> Any:
-    """A place in a plane, as one number."""
-    flat = positions[0]
-    for position, axis in zip(positions[1:], axes[1:], strict=True):
-        flat = flat * axis.size + position
-    return ops.cast(flat, torch.int64)
 
 
 # Averages
@@ -141,38 +133,61 @@ def _adaptive_average_pool_backward(site: Site, grad: Any, x: Any) -> Any:
 # Maxima
 
 
+Code = Callable[[Indices, Indices], Any]  # for an element, given its window and its position
+
+
+def _code(site: Site, axes: Sequence[Any]) -> Code:
+    """PyTorch's ops number the elements of a plane, and ours those of a window."""
+
+    def in_plane(window: Indices, position: Indices) -> Any:
+        return ops.cast(_flat(position, [axis.size for axis in axes]), torch.int64)
+
+    def in_window(window: Indices, position: Indices) -> Any:
+        starts = (axis.element(w, 0).position for axis, w in zip(axes, window, strict=True))
+        steps = map(lambda axis, i, start: (i - start) // axis.dilation, axes, position, starts)
+        return ops.cast(_flat(list(steps), [axis.length for axis in axes]), torch.int32)
+
+    return in_window if "places" in nodes.op_name(site.node) else in_plane
+
+
+def _flat(position: Indices, sizes: Indices) -> Any:
+    flat = position[0]
+    for i, size in zip(position[1:], sizes[1:], strict=True):
+        flat = flat * size + i
+    return flat
+
+
 def _maxima(site: Site, x: Any, axes: Sequence[Windows]) -> list[Any]:
-    """The greatest element of each window, and where it is: the first such, or the last NaN."""
+    """The greatest element of each window, and which it is: the first such, or the last NaN."""
     lengths, counts = [axis.length for axis in axes], [axis.count for axis in axes]
-    lowest = -inf if x.dtype().is_float else x.dtype().limits[0]
+    lowest, code = x.dtype().limits[0], _code(site, axes)
 
     def candidate(plane: Indices, at: Indices, point: Indices) -> tuple[Any, Indices]:
         taps = map(lambda axis, w, k: axis.nearest(w, k), axes, at, point)
-        positions, conditions = zip(*taps, strict=True)
-        return only_if(conditions, wide(x[(*plane, *positions)]), lowest), positions
+        position, conditions = zip(*taps, strict=True)
+        return only_if(conditions, wide(x[(*plane, *position)]), lowest), position
 
     def greatest(plane: Indices, at: Indices) -> Any:
         return fold("max", lengths, lambda point: candidate(plane, at, point)[0])
 
-    def place(plane: Indices, at: Indices) -> Any:
+    def which(plane: Indices, at: Indices) -> Any:
         def entrant(point: Indices) -> tuple[Any, Any]:
-            value, positions = candidate(plane, at, point)
-            return value, _flat(positions, axes)
+            value, position = candidate(plane, at, point)
+            return value, code(at, position)
+
+        def merit(point: Indices) -> Any:
+            value, number = entrant(point)
+            tied = ops.where(value == values[(*plane, *at)], ~number, torch.iinfo(torch.int64).min)
+            return ops.where(ops.isnan(value), number, tied)
 
         if unrolled := points(lengths):
             return reduce(_winner, map(entrant, unrolled))[1]
-
-        def merit(point: Indices) -> Any:
-            value, flat = entrant(point)
-            tied = ops.where(value == values[(*plane, *at)], ~flat, torch.iinfo(torch.int64).min)
-            return ops.where(ops.isnan(value), flat, tied)
-
         best = fold("max", lengths, merit)
         return ops.maximum(best, ~best)
 
     values = _planes(x, counts, greatest)
-    wants_places = any(user.args[1] == 1 for user in site.node.users)
-    return [values, _planes(x, counts, place) if wants_places else None]
+    is_asked = any(user.args[1] == 1 for user in site.node.users)
+    return [values, _planes(x, counts, which) if is_asked else None]
 
 
 def _winner(holder: tuple[Any, Any], challenger: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -180,19 +195,50 @@ def _winner(holder: tuple[Any, Any], challenger: tuple[Any, Any]) -> tuple[Any, 
     return ops.maximum(best, value), ops.where((value > best) | ops.isnan(value), there, here)
 
 
-def _routed(grad: Any, places: Any, axes: Sequence[Windows]) -> Any:
+def _routed(site: Site, grad: Any, winners: Any, axes: Sequence[Windows]) -> Any:
+    code = _code(site, axes)
+
     def gradient(plane: Indices, at: Indices) -> Any:
         def share(point: Indices) -> Any:
             taps = list(map(lambda axis, i, k: axis.covering(i, k), axes, at, point))
-            return only_if([tapped(places, plane, taps) == here], tapped(grad, plane, taps))
+            has_won = tapped(winners, plane, taps) == code([tap.position for tap in taps], at)
+            return only_if([has_won], tapped(grad, plane, taps))
 
-        here = _flat(at, axes)
         return fold("sum", [axis.overlap for axis in axes], share)
 
     return _planes(grad, [axis.size for axis in axes], gradient)
 
 
+def _define_with_places(rank: int) -> tuple[Any, tuple[Any, Any, Any]]:
+    """Ops of ours that are as PyTorch's, but for their indices. Only fusions run them."""
+    theirs, ours = (f"max_pool{rank}d_with_{x}" for x in ("indices", "places"))
+    forward, backward = (getattr(torch.ops.aten, theirs + x).default for x in ("", "_backward"))
+
+    def pooled(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        values, indices = forward(*arguments)
+        return values, indices.to(torch.uint8)
+
+    options = "int[] kernel, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
+    for name, schema, fake in (
+        (ours, f"(Tensor x, {options}) -> (Tensor, Tensor)", pooled),
+        (
+            f"{ours}_backward",
+            f"(Tensor grad, Tensor x, {options}, Tensor places) -> Tensor",
+            lambda grad, x, *_: torch.empty_like(x),
+        ),
+    ):
+        torch.library.define(f"fuser_dsl::{name}", schema)
+        torch.library.register_fake(f"fuser_dsl::{name}", fake)
+    made = (getattr(torch.ops.fuser_dsl, ours + x).default for x in ("", "_backward"))
+    return forward, (next(made), next(made), backward)
+
+
+# For each of PyTorch's: ours, its gradient, and the gradient of PyTorch's.
+WITH_PLACES = dict(map(_define_with_places, (2, 3)))
+
+
 @entry("max_pool2d_with_indices.default max_pool3d_with_indices.default")
+@entry("fuser_dsl.max_pool2d_with_places fuser_dsl.max_pool3d_with_places")
 def _max_pool(
     site: Site,
     x: Any,
@@ -207,9 +253,10 @@ def _max_pool(
 
 
 @entry("max_pool2d_with_indices_backward.default max_pool3d_with_indices_backward.default")
+@entry("fuser_dsl.max_pool2d_with_places_backward fuser_dsl.max_pool3d_with_places_backward")
 def _max_pool_backward(site: Site, grad: Any, x: Any, *options: Any) -> Any:
-    *geometry, _, places = options
-    return _routed(grad, places, _sliding(site, x, grad.shape(), *geometry))
+    *geometry, _, winners = options
+    return _routed(site, grad, winners, _sliding(site, x, grad.shape(), *geometry))
 
 
 @entry("adaptive_max_pool2d.default adaptive_max_pool3d.default")
@@ -219,4 +266,4 @@ def _adaptive_max_pool(site: Site, x: Any, sizes: Any) -> list[Any]:
 
 @entry("adaptive_max_pool2d_backward.default adaptive_max_pool3d_backward.default")
 def _adaptive_max_pool_backward(site: Site, grad: Any, x: Any, places: Any) -> Any:
-    return _routed(grad, places, _adaptive(site, x, grad.shape()))
+    return _routed(site, grad, places, _adaptive(site, x, grad.shape()))
