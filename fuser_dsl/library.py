@@ -18,12 +18,6 @@ from fuser_dsl.ir.math import LibraryCall
 PRODUCTS = ("matmul", "linear")
 
 
-def _scatter(x: Tensor, index: Tensor, source: Tensor, dim: int) -> Tensor:
-    """On CUDA an index out of range would end the process, so it is clamped as a gather's is."""
-    size, index = x.size(dim), index.long()
-    return x.scatter(dim, torch.where(index < 0, index + size, index).clamp_(0, size - 1), source)
-
-
 def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     groups = (len(offsets),) if a.ndim == b.ndim else ()
     result = a.new_zeros((*groups, a.size(-2), b.size(-1)))
@@ -57,26 +51,11 @@ def _attention(
     )
 
 
-def _accumulated(scan: Callable[..., Tensor]) -> Callable[[Tensor, int], Tensor]:
-    """Halves accumulate in float32, and everything keeps its type."""
-
-    def call(x: Tensor, dim: int) -> Tensor:
-        half = x.dtype in (torch.float16, torch.bfloat16)
-        return scan(x, dim, dtype=torch.float32 if half else None).to(x.dtype)
-
-    return call
-
-
 _CALLS: dict[str, Callable[..., Tensor]] = {
     "argsort": torch.argsort,
-    "cummax": lambda x, dim: torch.cummax(x, dim).values,
-    "cummin": lambda x, dim: torch.cummin(x, dim).values,
-    "cumprod": _accumulated(torch.cumprod),
-    "cumsum": _accumulated(torch.cumsum),
     "grouped_mm": _grouped_mm,
     "linear": functional.linear,
     "matmul": torch.matmul,
-    "scatter": _scatter,
     "sdpfa_fwd": _attention,
     "topk": lambda x, k, **options: torch.topk(x, k, **options).indices,
 }

@@ -6,6 +6,8 @@ import os
 from contextvars import ContextVar
 from pathlib import Path
 
+import torch
+
 from fuser_dsl.errors import FuserError
 
 DUMPS = ("segments", "params", "loops", "tir", "code")
@@ -14,6 +16,7 @@ tuning_override: ContextVar[str | None] = ContextVar("tuning_override", default=
 
 # A miss in `os.environ` costs a microsecond, which is too much for every call. Its table does not.
 _variable = os.environ._data.get  # type: ignore[attr-defined]
+_is_deterministic = torch._C._get_deterministic_algorithms
 _generation = 0
 
 
@@ -52,6 +55,7 @@ def state() -> tuple[object, ...]:
     return (
         _generation,
         tuning_override.get(),
+        _is_deterministic(),
         _variable(b"FUSER_DSL_CACHE"),
         _variable(b"FUSER_DSL_TUNED"),
         _variable(b"FUSER_DSL_TUNING"),

@@ -9,8 +9,10 @@ from .inner_persistent import InnerPersistent
 from .outer_persistent import OuterPersistent
 from .pointwise import Pointwise
 from .reduction import Reduction
+from .scan import Scan
 from .stencil import Stencil
 from .transpose import Transpose
+from .update import Update
 
 SCHEDULERS = (
     Reduction,
@@ -20,6 +22,8 @@ SCHEDULERS = (
     InnerPersistent,
     OuterPersistent,
     InnerOuterPersistent,
+    Scan,
+    Update,
 )
 
 __all__ = ["SCHEDULERS"]

@@ -65,6 +65,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         patterns = structure.patterns
         if (
             len(patterns) != 2
+            or structure.minor
             or not all(patterns)
             or patterns[0] ^ patterns[1] != set(structure.dimensions)
         ):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
 from fuser_dsl.scheduling import (
     WARP,
+    Expr,
     Problem,
     Scheduler,
     Space,
@@ -195,6 +196,8 @@ class InnerPersistent(Scheduler[PersistentParams]):
             reference, "rows", "row", "slab", "columns", "turn", "thread", "lane"
         )
         recipes.propagate(reference, loops, stages)
+        for number, own in structure.minor.items() if cuda else ():
+            _share_out(tensor(fd, number), own, params.threads)
         if cuda:
             for cache in caches:
                 cache.set_memory_type(
@@ -224,6 +227,16 @@ def _for_gpu(tv: TensorView, params: PersistentParams, longest: int | None) -> N
     else:
         recipes.split_inner(tv, "columns", turn=(params.unroll, ParallelType.unroll))
     recipes.bind(tv, rows=ParallelType.grid_x)
+
+
+def _share_out(tv: TensorView, own: list[Expr], threads: int) -> None:
+    """A minor stage's few values go to the first threads of their row, unless it reduces them."""
+    if tv.has_reduction():
+        for axis in tv.get_loop_domain()[-len(own) :]:
+            axis.parallelize(ParallelType.unroll)
+    else:
+        recipes.merge_as(tv, "few", own)
+        recipes.split_inner(tv, "few", thread=(threads, ParallelType.block_x))
 
 
 def _for_cpu(tv: TensorView, params: PersistentParams) -> None:

@@ -86,11 +86,15 @@ class Pointwise(Scheduler[PointwiseParams]):
         structure, flow = structure_of(problem.math), traffic(problem)
         fd = structure.definition()
         reference = tensor(fd, structure.reference)
+        caches = recipes.cache_overwritten(fd, structure, problem)
         arrange = _for_gpu if problem.target.is_cuda else _for_cpu
         loops = arrange(reference, flow, params)
-        recipes.propagate(reference, loops, recipes.tensors_of(fd, structure.stages))
+        recipes.propagate(reference, loops, recipes.tensors_of(fd, structure.stages) + caches)
         recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
-        if params.stream:
+        recipes.inline(
+            reference, loops - recipes.count(reference, "turn", "thread", "lane"), caches
+        )
+        if params.stream and not caches:
             recipes.stream_outputs(fd, structure)
         return fd
 

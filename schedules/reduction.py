@@ -43,7 +43,8 @@ def sizes(problem: Problem) -> tuple[int, int, int, bool]:
     """The kept and the reduced extent, the widest aligned vector, and whether it is inner."""
     flow, (pattern,) = traffic(problem), structure_of(problem.math).patterns
     (kept, reduced), inner = flow.separate(pattern), flow.is_innermost(pattern)
-    return flow.size(kept), flow.size(reduced), flow.vector_width(reduced if inner else kept), inner
+    length = ceil_div(flow.size(reduced), flow.sharing_reduced_axis)
+    return flow.size(kept), length, flow.vector_width(reduced if inner else kept), inner
 
 
 def running_values(problem: Problem) -> int:

@@ -51,8 +51,8 @@ class Stencil(Scheduler[StencilParams]):
     name, priority = "stencil", 25
 
     def why_not(self, math: Math) -> str | None:
-        if any(stage.reduction or stage.library for stage in math.stages.values()):
-            return "it has a reduction or a library call"
+        if not all(stage.is_input or stage.is_elementwise for stage in math.stages.values()):
+            return "it is not all elementwise"
         if len(math.output_stages) != 1 or len(math.stages[min(math.output_stages)].axes) < 2:
             return "it does not have just one output, of two or more axes"
         layout = math.stages[min(math.output_stages)].layout or ()

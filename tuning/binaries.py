@@ -38,6 +38,7 @@ class Binary:
     order: tuple[int, ...]  # which of the math's outputs each of those is
     scratch: tuple[Memory, ...]
     counters: tuple[Memory, ...]
+    overwritten: tuple[int | None, ...]  # for each output, the tensor input whose place it takes
     build_seconds: float = 0
 
     @staticmethod
@@ -55,7 +56,8 @@ class Binary:
         )
         order = tuple(problem.math.outputs.index(output.tensor) for output in program.outputs)
         counters = (Memory.of(program.counters),) if program.counters else ()
-        return Binary(library, outputs, order, tuple(map(Memory.of, program.scratch)), counters)
+        scratch, taken = map(Memory.of, program.scratch), map(program.overwritten, program.outputs)
+        return Binary(library, outputs, order, tuple(scratch), counters, tuple(taken))
 
 
 class Kernel:
@@ -72,11 +74,14 @@ class Kernel:
         self.counters = [memory.allocate(device).zero_() for memory in binary.counters]
 
     def __call__(self, args: Sequence[Any]) -> None:
-        self.launch(args, *self.allocate())
+        self.launch(args, *self.allocate(args))
 
-    def allocate(self) -> tuple[list[Tensor], list[Tensor]]:
+    def allocate(self, args: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
         """Outputs and scratch."""
-        outputs = [memory.allocate(self._device) for memory in self.binary.outputs]
+        outputs = [
+            memory.allocate(self._device) if taken is None else args[self._tensors[taken]]
+            for memory, taken in zip(self.binary.outputs, self.binary.overwritten, strict=True)
+        ]
         return outputs, [memory.allocate(self._device) for memory in self.binary.scratch]
 
     def launch(self, args: Sequence[Any], outputs: list[Tensor], scratch: list[Tensor]) -> None:

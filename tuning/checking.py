@@ -27,15 +27,15 @@ class Judge:
 
     def check(self, kernel: Kernel) -> None:
         """Runs it on fresh inputs, into outputs whose every element starts out wrong."""
-        outputs, scratch = kernel.allocate()
+        args = [replica(x) if isinstance(x, Tensor) else x for x in self._args]
+        outputs, scratch = kernel.allocate(args)
         results = dict(zip(kernel.binary.order, outputs, strict=True))
         for number, output in results.items():
-            _poison(output, self._exact[number])
+            if not any(output is x for x in args):
+                _poison(output, self._exact[number])
         for buffer in scratch:
             buffer.view(torch.uint8).fill_(0xFF)  # NaN, in every float type
-        kernel.launch(
-            [replica(x) if isinstance(x, Tensor) else x for x in self._args], outputs, scratch
-        )
+        kernel.launch(args, outputs, scratch)
         if any(counters.any() for counters in kernel.counters):
             raise Failure("wrong", "it leaves its counters dirty for the next launch")
         actual = [results[number] for number in range(len(self._exact))]
@@ -53,7 +53,7 @@ class Judge:
 
 def _poison(output: Tensor, exact: Tensor) -> None:
     if output.is_floating_point():
-        output.fill_(nan).masked_fill_(exact.isnan(), 0)
+        output.copy_(torch.where(exact.isnan(), 0, nan))
     else:
         output.copy_(exact == 0)
 
@@ -61,7 +61,7 @@ def _poison(output: Tensor, exact: Tensor) -> None:
 def _rounds_alike(x: Tensor, accepted: Tensor) -> bool:
     if torch.equal(x, accepted):
         return True
-    if not x.is_floating_point():
+    if not x.is_floating_point() or x.itemsize == 1:
         return False
     error = torch.finfo(x.dtype).eps * (1 if x.itemsize == 2 else 16)
     typical = accepted.flatten()[:: 1 + x.numel() // 4093].abs().nan_to_num(0, 0).median().item()

@@ -79,7 +79,7 @@ def same_loop(
     loop, other = loops[mine], reader[theirs]
     if axes.extent(loop) is not axes.extent(other):
         return False
-    if math.reduces(producer, loop):
+    if math.reduces(producer, loop) or math.stages[producer].update:
         return False
     return axes.extent(loop) is index.ONE or all(
         index_map(math.stages[producer].axes, loops, read, reader)(loop) is other
@@ -92,6 +92,8 @@ def _pairs(math: Math, producer: int, consumer: int, loose: bool) -> list[tuple[
 
     `loose` also pairs axes that differ by a shift or in extent, as across a slice or a pad.
     """
+    if math.stages[producer].update or producer in math.bases:
+        return []  # an update's loops are not over its axes
     reads = reads_of(math.stages[consumer], producer)
     pairs = []
     for place, root in enumerate(math.stages[producer].axes, start=1):

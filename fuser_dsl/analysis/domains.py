@@ -16,6 +16,8 @@ def admits(stage: Stage, term: Expr) -> bool:
     leaves = axes.leaves(term)
     if all(leaf.op == "phantom" for leaf in leaves):
         return False
+    if stage.scan and stage.scan.runs_along(term):
+        return is_piece(term)
     if stage.reduction is None:
         return True
     reduced = {leaf in stage.reduced for leaf in leaves}
@@ -24,6 +26,11 @@ def admits(stage: Stage, term: Expr) -> bool:
         joins = [axis for axis in axes.lineage([term]) if axis.op == "join"]
         return all(axes.extent(join) is index.mul(*join.args[2:4]) for join in joins)
     return len(reduced) == 1
+
+
+def is_piece(term: Expr) -> bool:
+    """Whether splits alone made `term`."""
+    return all(axis.op != "join" for axis in axes.lineage([term]))
 
 
 def disjoint(terms: Sequence[Expr]) -> bool:

@@ -38,7 +38,7 @@ def sites(math: Math, is_stored: Callable[[int, set[Site]], bool]) -> dict[int, 
 
 @lru_cache(maxsize=32)
 def fold(math: Math, inlined: frozenset[int]) -> Math:
-    """`math` without the stages in `inlined`, which must not be reductions."""
+    """`math` without the stages in `inlined`, which must be elementwise."""
     if not inlined:
         return math
     done: dict[Expr, Expr] = {}
@@ -63,7 +63,7 @@ def fold(math: Math, inlined: frozenset[int]) -> Math:
     stages = {n: stage for n, stage in math.stages.items() if n not in inlined}
     for number, stage in stages.items():
         if not inlined.isdisjoint(stage.producers):
-            stages[number] = replace(stage, values=tuple(map(expand, stage.values)))
+            stages[number] = stage.evaluating(expand)
     return replace(math, stages=stages)
 
 

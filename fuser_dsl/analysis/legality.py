@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fuser_dsl.analysis import scans
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, nests
 from fuser_dsl.errors import ScheduleError
@@ -27,6 +28,9 @@ def checked(schedule: Schedule) -> Schedule:
         tree = loop_tree(schedule)
         schedule = _unify_bindings(schedule, tree)
         _check_pipelines(schedule, tree)
+        scans.check_readers(schedule, tree)
+    scans.check_loops(schedule)
+    _check_updates(schedule)
     for number, placement in schedule.placements.items():
         _check_bindings(schedule, number)
         if placement.pipeline:
@@ -55,6 +59,18 @@ def _check_siblings(schedule: Schedule) -> None:
                     f"{', '.join(map(schedule.name, stages))} share their first {depth} loops, so "
                     f"each must have that many, with the same extents; {schedule.name(stage)} "
                     f"would not."
+                )
+
+
+def _check_updates(schedule: Schedule) -> None:
+    for base, update in schedule.math.bases.items():
+        for number in (base, update):
+            placement = schedule.placements[number]
+            is_whole = not (placement.inlined or placement.position or placement.computed_with)
+            if not is_whole or placement.memory not in (None, MemoryType.global_):
+                raise ScheduleError(
+                    f"the update {schedule.name(update)} may write anywhere in its base "
+                    f"{schedule.name(base)}, so both are stored whole, in global memory."
                 )
 
 

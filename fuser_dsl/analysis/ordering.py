@@ -148,6 +148,10 @@ def _why_not_shared(
         if depth >= len(loops := placements[number].loops):
             return f"{made} and {read} cannot share {depth + 1} loops: {name} has {len(loops)}."
     mine, theirs = placements[producer].loops[depth], placements[consumer].loops[depth]
+    if math.stages[producer].update:
+        return f"{made} is an update, so no element of it is final until all its loops have ended."
+    if producer in math.bases:
+        return f"{made} is the base of the update {read}, so it must be complete before that."
     if math.reduces(producer, mine.axis):
         return (
             f"{read} would read {made} inside its reduction loop {mine.name!r} (axis {depth}), "

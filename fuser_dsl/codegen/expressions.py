@@ -1,7 +1,7 @@
 """Turns expressions into TIR: the part that both targets share.
 
-Nodes are built with constructors, since TVM's operators fold floats as if they were reals. Half
-types travel as their 16 bits, and booleans are stored as bytes.
+Nodes are built with constructors, since TVM's operators fold floats as if they were reals. Narrow
+floats travel as their bits, and booleans are stored as bytes.
 """
 
 from __future__ import annotations
@@ -82,8 +82,8 @@ class Expressions:
         """An integer sum, difference or product that wraps around."""
         raise NotImplementedError
 
-    def convert_half(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
-        """Between float32 and the bits of a half type."""
+    def convert_narrow(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        """Between float32 and the bits of a narrow float."""
         raise NotImplementedError
 
     def sealed(self, x: Tir) -> Tir:
@@ -171,7 +171,7 @@ class Expressions:
 
     def _cast(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
         if source.is_narrow or dtype.is_narrow:
-            return self.convert_half(x, source, dtype, lanes)
+            return self.convert_narrow(x, source, dtype, lanes)
         if source.is_float and dtype.is_integer:  # other widths then wrap around, as in PyTorch
             x = self.truncated(
                 x, source.value, "int32" if dtype is DataType.Int32 else "int64", lanes

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import assert_never
 
@@ -15,6 +16,7 @@ from fuser_dsl.codegen.expressions import Expressions, Tir, number
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.reducers import combined
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.lowering import nest
@@ -43,6 +45,18 @@ class Function:
     def expressions(self) -> Expressions:
         raise NotImplementedError
 
+    def spelled_out(self, x: Expr) -> Expr:
+        """`x` in ops that the target has."""
+        raise NotImplementedError
+
+    def compare_and_swap(self, buffer: Buffer, offset: Tir, old: Tir, new: Tir) -> Tir:
+        """Atomically stores the bits `new` if the element has the bits `old`. Gives what it had."""
+        raise NotImplementedError
+
+    def register(self, dtype: str) -> Tir:
+        """A new local buffer of one element."""
+        raise NotImplementedError
+
     def launch(self, launch: Launch) -> None:
         raise NotImplementedError
 
@@ -60,10 +74,12 @@ class Function:
         # Tensors come as bare handles: the runtime has checked them, and knows their strides.
         parameters = []
         for buffer in self.program.buffers:
-            handle = tirx.Var(f"tensor{buffer.number}", "handle")
+            is_again = buffer in self.buffers  # an output in the place of an input
+            handle = tirx.Var(f"{'again' if is_again else 'tensor'}{buffer.number}", "handle")
             start = tirx.tvm_struct_get(handle, 0, _DLTENSOR_DATA, "handle")
             skip = tirx.tvm_struct_get(handle, 0, _DLTENSOR_BYTE_OFFSET, "uint64")
-            self.view(buffer, tirx.handle_add_byte_offset(start, skip), "global")
+            if not is_again:
+                self.view(buffer, tirx.handle_add_byte_offset(start, skip), "global")
             parameters.append(handle)
         # A Python number arrives as an int64 or a float64.
         arrivals = {}
@@ -78,7 +94,7 @@ class Function:
             parameters.append(self.variables[arrived])
         for launch in self.program.launches:
             body = nest.rewritten(launch.body, Rewriter(arrivals)) if arrivals else launch.body
-            self.launch(Launch(launch.blocks, launch.threads, body))
+            self.launch(replace(launch, body=nest.rewritten(body, self.spelled_out)))
         attributes = {"global_symbol": self.program.entry_name, "tirx.noalias": True}
         return tirx.PrimFunc(parameters, sequence(self.lines)).with_attr(attributes)
 
@@ -155,6 +171,33 @@ class Function:
         condition = number(1, "bool") if branch.condition is TRUE else self.scalar(branch.condition)
         otherwise = self.nested(branch.otherwise) if branch.otherwise else None
         self.lines.append(tirx.IfThenElse(condition, self.nested(branch.body), otherwise))
+
+    def combine(self, buffer: Buffer, offset: Expr, value: Expr, combiner: str) -> None:
+        """An atomic update of one element: it tries again until no other has come between."""
+        dtype, bits, expressions = buffer.dtype, buffer.dtype.bits, self.expressions()
+        place, given = (expressions.named(expressions.scalar(x)) for x in (offset, value))
+        seen, pending = self.register(bits.value), self.register("int32")
+        guess = tirx.reinterpret(
+            bits.value, expressions.named(tirx.BufferLoad(self.buffers[buffer], [place]))
+        )
+        self.lines += [
+            tirx.BufferStore(seen, guess, [0]),
+            tirx.BufferStore(pending, number(1, "int32"), [0]),
+        ]
+        held, added = Expr("held", bits), Expr("added", dtype)
+        convert = scalar.cast if dtype is DataType.Bool else scalar.bitcast
+        result = convert(combined(combiner, convert(held, dtype), added), bits)
+        with self.block() as lines:
+            old = self.expressions().bound(tirx.BufferLoad(seen, [0]))
+            self.variables |= {held: old, added: given}
+            new = self.scalar(self.spelled_out(result))
+            found = self.expressions().bound(self.compare_and_swap(buffer, place, old, new))
+            self.lines += [
+                tirx.BufferStore(seen, found, [0]),
+                tirx.BufferStore(pending, tirx.Cast("int32", tirx.NE(found, old)), [0]),
+            ]
+        is_pending = tirx.NE(tirx.BufferLoad(pending, [0]), number(0, "int32"))
+        self.lines.append(tirx.While(is_pending, sequence(lines)))
 
     def loop(self, loop: For) -> None:
         count = self.scalar(index.sub(loop.stop, loop.start))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, members_of
 from fuser_dsl.ir import index
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import ParallelType, Schedule
 from fuser_dsl.lowering.windows import narrowed
@@ -32,6 +32,8 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
         if placement.padding:
             notes.append(f"padded by {placement.padding}")
         in_register = 0 < placement.position == len(placement.loops)
+        if number in math.bases.values():
+            return  # it lies where its base does
         if notes or (math.consumers[number] and not in_register):
             yield f"allocate {schedule.name(number)}" + (f"  # {', '.join(notes)}" if notes else "")
 
@@ -39,10 +41,17 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
         stage = math.stages[number]
         operands = ", ".join(map(schedule.name, stage.producers))
         folded = stage.producers != schedule.math.stages[number].producers
+        value = f"f({operands})" if folded else operands
         if stage.reduction:
-            reducer = stage.reduction.reducer
-            value = f"f({operands})" if folded else operands
-            return f"{stage.name} {_SIGNS.get(reducer, f'{reducer}=')} {value}"
+            reducer, reads = stage.reduction.reducer, find("read", stage.guard)
+            condition = "  # where its condition holds" if reads else ""
+            return f"{stage.name} {_SIGNS.get(reducer, f'{reducer}=')} {value}{condition}"
+        if update := stage.update:
+            at, given = (_tensors(schedule, *x) for x in (update.place, stage.values))
+            sign = _SIGNS.get(update.combiner or "", f"{update.combiner or ''}=")
+            return f"{stage.name}[{at or '...'}] {sign} f({given})"
+        if stage.scan:
+            return f"{stage.name} = {stage.op}({value})"
         function = "f" if folded else stage.op
         return f"{stage.name} = " + (operands if stage.is_copy else f"{function}({operands})")
 
@@ -61,6 +70,10 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
                 yield indent + statement(item)
 
     return "\n".join(lines(loop_tree(schedule), 0))
+
+
+def _tensors(schedule: Schedule, *values: Expr) -> str:
+    return ", ".join(dict.fromkeys(schedule.name(x.value.stage) for x in find("read", *values)))
 
 
 def _size_names(schedule: Schedule) -> dict[Expr, str]:

@@ -69,8 +69,12 @@ class Access:
 
     def __init__(self, problem: Problem, number: int) -> None:
         self._problem, self.stage = problem, problem.math.stages[number]
-        self.roots, self.reads = self.stage.roots, self.stage.reads
+        self.roots, self.reads = self.stage.axes + self.stage.reduced, self.stage.reads
         self._divisible = set(range(len(self.roots)))
+        if self.stage.scan:
+            self._divisible -= {root.value for root in self.stage.scan.axes}
+        if self.stage.update or number in problem.math.bases:
+            self._divisible = set()
         if self.stage.library:
             self._describe_call()
 
@@ -118,14 +122,7 @@ class Access:
                 )
             elif axes.children(node) and _is_divided(node, work):
                 rewrite.define(node, axes.arithmetic(rebuild(node, rewrite.each(node.args))))
-        reduction = stage.reduction and replace(
-            stage.reduction,
-            axes=tuple(roots[root] for root in stage.reduced),
-            guard=rewrite(stage.reduction.guard),
-        )
-        loops = stage.loops and tuple((name, roots[root]) for name, root in stage.loops)
-        values = rewrite.each(stage.values)
-        return replace(stage, axes=own, values=values, reduction=reduction, loops=loops)
+        return stage.evaluating(rewrite).over(lambda root: roots.get(root, root))
 
     def _local_root(self, root: Expr, work: Sharding) -> Expr:
         return axes.root(root.value, index.floordiv(axes.extent(root), work.pieces(root.value)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from math import gcd
 
@@ -18,7 +18,9 @@ from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.library import PRODUCTS
 from fuser_dsl.planning import host
+from fuser_dsl.planning.dataflow import Dataflow
 from fuser_dsl.planning.planner import Planner, Statements, Varying
+from fuser_dsl.planning.segmenter import Part
 
 STREAMS = 4  # that the chunks of a loop take in turn
 
@@ -58,6 +60,9 @@ class _StepPlanner(Planner):
         super().__init__(problem, None, variant, copied, arguments)
         self._draft, self._streams = draft, streams
         self._pending: dict[int, host.Work] = {}  # by the stage that began each
+
+    def _donations(self, flow: Dataflow, parts: Sequence[Part]) -> Mapping[Ref, Ref]:
+        return {}  # a collective may be reading a tensor long after it began
 
     def _library(self, ref: Ref, call: LibraryCall, cuts: tuple[host.Cut, ...]) -> Statements:
         """Communication begins as soon as it can, and is waited for when its result is needed."""

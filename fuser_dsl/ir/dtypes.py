@@ -25,6 +25,8 @@ class DataType(Enum):
     Int32 = "int32"
     Int = "int64"
     Index = "index"
+    Float8_e4m3fn = "float8_e4m3fn"
+    Float8_e5m2 = "float8_e5m2"
     Half = "float16"
     BFloat16 = "bfloat16"
     Float = "float32"
@@ -32,8 +34,6 @@ class DataType(Enum):
     # These have names so that they can be refused by name.
     ComplexFloat = "complex64"
     ComplexDouble = "complex128"
-    Float8_e4m3fn = "float8_e4m3fn"
-    Float8_e5m2 = "float8_e5m2"
     Float8_e8m0fnu = "float8_e8m0fnu"
     Float4_e2m1fn = "float4_e2m1fn"
     Float4_e2m1fn_x2 = "float4_e2m1fn_x2"
@@ -107,9 +107,10 @@ class FloatFormat(NamedTuple):
 
 # All that the compiler knows of a floating-point type, besides how each target converts it.
 FLOATS = {
+    DataType.Float8_e5m2: FloatFormat(3, 0.26),
+    DataType.Float8_e4m3fn: FloatFormat(4, 0.13),
     DataType.BFloat16: FloatFormat(8, 1.6e-2),
     DataType.Half: FloatFormat(11, 2e-3),
     DataType.Float: FloatFormat(24, 3e-5),
     DataType.Double: FloatFormat(53, 1e-10),
 }
-SUPPORTED = tuple(x for x in DataType if x.is_supported and x is not DataType.Index)

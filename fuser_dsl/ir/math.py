@@ -3,22 +3,70 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from fuser_dsl.ir import axes
+from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr, find, spell
-from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.scalar import Ref, operand
 
 
 @dataclass(frozen=True)
 class Reduction:
     reducer: str  # a key of REDUCERS
     axes: tuple[Expr, ...]  # roots, numbered after the stage's own
-    guard: Expr = TRUE  # the points that count; rfactor of a ragged split leaves some out
+    guard: Expr = TRUE  # the points that count: the user's condition, less any ragged tile's rest
     partial: bool = False  # made by rfactor: another stage will finish the job
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Keeps every prefix of a fold. Its combiner is associative, and need not commute."""
+
+    axes: tuple[Expr, ...]  # some of the stage's own, the most significant first
+    combined: tuple[Expr, ...]  # in terms of `scalar.operand`
+    identity: tuple[Expr, ...]
+    guard: Expr = TRUE  # the points that count; any other repeats the prefix before it
+
+    def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+        given = {
+            operand(side, component, value.dtype): value
+            for side, values in enumerate((left, right))
+            for component, value in enumerate(values)
+        }
+        return Rewriter(given).each(self.combined)
+
+    def runs_along(self, axis: Expr) -> bool:
+        return any(leaf in self.axes for leaf in axes.leaves(axis))
+
+
+@dataclass(frozen=True)
+class Update:
+    """At each point of `domain`, the stage's value is written or combined at `place`.
+
+    The other elements are those of the base, an elementwise stage whose storage it takes over.
+    """
+
+    base: Expr  # a read at the stage's own axes, and the only one of that tensor
+    domain: tuple[Expr, ...]  # roots, numbered after the stage's axes
+    place: tuple[Expr, ...]
+    combiner: str | None  # a key of COMBINERS; None overwrites
+    guard: Expr = TRUE  # the points that count
+
+    @cached_property
+    def colliding(self) -> frozenset[Expr]:
+        """The roots along which two points may have one place."""
+        apart = {root for root in self.domain if axes.extent(root) is index.ONE}
+        for coordinate in self.place:
+            moving = [atom for atom in index.terms(coordinate) if find("root", atom)]
+            apart.update(moving if len(moving) == 1 else ())
+        return frozenset(self.domain) - apart
+
+    def may_collide_along(self, axis: Expr) -> bool:
+        return not self.colliding.isdisjoint(axes.leaves(axis))
 
 
 @dataclass(frozen=True)
@@ -35,8 +83,9 @@ class LibraryCall:
 class Stage:
     """One tensor, or the few tensors of one shape that a tuple reduction makes together.
 
-    The element at `axes` is `values`, folded over the axes of `reduction` if there is one.
-    Values are accumulated in their own types, float32 for a half, and then cast to `dtypes`.
+    The element at `axes` is `values`, unless a `reduction`, a `scan` or an `update` says what
+    becomes of them. They are accumulated in their own types, float32 for a half, and then cast to
+    `dtypes`. A scan may carry more values than it keeps.
     An input has no values, and neither has the result of a library call.
     """
 
@@ -51,6 +100,8 @@ class Stage:
     # Roots of extent 1 may be left out.
     loops: tuple[tuple[str, Expr], ...] | None = None
     layout: tuple[int, ...] | None = None  # an output's axes in memory, outermost first
+    scan: Scan | None = None
+    update: Update | None = None
 
     @property
     def shape(self) -> tuple[Expr, ...]:
@@ -62,7 +113,8 @@ class Stage:
 
     @property
     def roots(self) -> tuple[Expr, ...]:
-        return self.axes + self.reduced
+        """What its loops run over."""
+        return self.update.domain if self.update else self.axes + self.reduced
 
     @property
     def named_loops(self) -> tuple[tuple[str, Expr], ...]:
@@ -74,15 +126,27 @@ class Stage:
     def is_input(self) -> bool:
         return self.op == "input"
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether any element can be computed by itself, with no loop."""
+        return bool(self.values) and not (self.reduction or self.scan or self.update)
+
     @cached_property
     def is_copy(self) -> bool:
         """Whether each element is the same element of another tensor."""
         reads = (v.op == "read" and v.args == (TRUE, *self.axes) for v in self.values)
-        return bool(self.values) and self.reduction is None and all(reads)
+        return self.is_elementwise and all(reads)
+
+    @property
+    def guard(self) -> Expr:
+        """The points of its loops that count."""
+        kind = self.reduction or self.scan or self.update
+        return kind.guard if kind else TRUE
 
     @cached_property
     def reads(self) -> tuple[Expr, ...]:
-        return tuple(find("read", *self.values))
+        target = (*self.update.place, self.update.base) if self.update else ()
+        return tuple(find("read", *self.values, self.guard, *target))
 
     @cached_property
     def producers(self) -> tuple[int, ...]:
@@ -92,27 +156,55 @@ class Stage:
     @property
     def expressions(self) -> tuple[Expr, ...]:
         """Every expression that the stage holds."""
-        guard = [self.reduction.guard] if self.reduction else []
+        held = [*self.roots, *self.values]
+        if self.reduction:
+            held.append(self.reduction.guard)
+        if scan := self.scan:
+            held += [*scan.axes, *scan.combined, *scan.identity, scan.guard]
+        if update := self.update:
+            held += [*self.axes, *update.place, update.base, update.guard]
         operands = self.library.operands if self.library else ()
-        return (*self.roots, *self.values, *guard, *(x for x in operands if isinstance(x, Expr)))
+        return (*held, *(x for x in operands if isinstance(x, Expr)))
+
+    def evaluating(self, rewrite: Callable[[Expr], Expr]) -> Stage:
+        """This stage with `rewrite` applied to all that may read a tensor."""
+        reduction, scan, update = self.reduction, self.scan, self.update
+        if update:
+            place = tuple(map(rewrite, update.place))
+            update = replace(update, base=rewrite(update.base), place=place)
+        return replace(
+            self,
+            values=tuple(map(rewrite, self.values)),
+            reduction=reduction and replace(reduction, guard=rewrite(reduction.guard)),
+            scan=scan and replace(scan, guard=rewrite(scan.guard)),
+            update=update and replace(update, guard=rewrite(update.guard)),
+        )
+
+    def over(self, rewrite: Callable[[Expr], Expr]) -> Stage:
+        """This stage with `rewrite` applied to its axes and loops, and not to what it computes."""
+
+        def each(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
+            return tuple(map(rewrite, roots))
+
+        reduction, scan, update = self.reduction, self.scan, self.update
+        return replace(
+            self,
+            axes=each(self.axes),
+            reduction=reduction and replace(reduction, axes=each(reduction.axes)),
+            scan=scan and replace(scan, axes=each(scan.axes)),
+            update=update and replace(update, domain=each(update.domain)),
+            loops=self.loops and tuple((name, rewrite(axis)) for name, axis in self.loops),
+        )
 
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Stage:
         """This stage with `rewrite` applied to each of its expressions."""
-        reduction, library = self.reduction, self.library
-        if reduction:
-            reduced = tuple(map(rewrite, reduction.axes))
-            reduction = replace(reduction, axes=reduced, guard=rewrite(reduction.guard))
-        if library:
-            operands = tuple(rewrite(x) if isinstance(x, Expr) else x for x in library.operands)
-            library = replace(library, operands=operands)
-        return replace(
-            self,
-            axes=tuple(map(rewrite, self.axes)),
-            values=tuple(map(rewrite, self.values)),
-            reduction=reduction,
-            library=library,
-            loops=self.loops and tuple((name, rewrite(axis)) for name, axis in self.loops),
-        )
+        stage = self.over(rewrite).evaluating(rewrite)
+        if scan := stage.scan:
+            return replace(stage, scan=replace(scan, combined=tuple(map(rewrite, scan.combined))))
+        if call := stage.library:
+            operands = tuple(rewrite(x) if isinstance(x, Expr) else x for x in call.operands)
+            return replace(stage, library=replace(call, operands=operands))
+        return stage
 
 
 @dataclass(frozen=True)
@@ -158,6 +250,15 @@ class Math:
     def output_stages(self) -> frozenset[int]:
         return frozenset(ref.stage for ref in (*self.outputs, *self.updates.values()))
 
+    @cached_property
+    def bases(self) -> Mapping[int, int]:
+        """The stages whose storage an update takes over, each with that update."""
+        return {s.update.base.value.stage: n for n, s in self.stages.items() if s.update}
+
+    @cached_property
+    def scans(self) -> Mapping[int, Scan]:
+        return {number: stage.scan for number, stage in self.stages.items() if stage.scan}
+
     def reduces(self, number: int, axis: Expr) -> bool:
         """Whether a loop of the stage over `axis` is a reduction loop."""
         reduced = self.stages[number].reduced
@@ -188,6 +289,8 @@ class Math:
                 call and (call.name, tensors, call.options, call.result),
                 spell(stage.expressions),
             ]
+            parts += [("scan", len(stage.values))] if stage.scan else []
+            parts += [("update", stage.update.combiner)] if stage.update else []
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

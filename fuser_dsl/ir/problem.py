@@ -13,6 +13,7 @@ from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.platforms import PLATFORMS, Platform
 from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.scalar import Ref
 
 MAX_ALIGNMENT = 16  # bytes: the widest access that needs any
 WARP = 32  # threads
@@ -67,6 +68,9 @@ class Problem:
     # Sizes that the kernel takes as arguments, each with the most that it may be; none is zero.
     dynamic: tuple[tuple[Expr, int], ...] = ()
     multiples: tuple[tuple[Expr, int], ...] = ()  # some of those, each with what divides it
+    # Outputs that may be written over an input, if the schedule has finished reading it by then.
+    overwrites: tuple[tuple[Ref, int], ...] = ()
+    deterministic: bool = False  # updates that collide must take their turns in a fixed order
 
     @cached_property
     def _concrete(self) -> Rewriter:
@@ -116,4 +120,11 @@ class Problem:
         """Problems with equal signatures lower one schedule to the same kernel."""
         layouts = [(self.compiled_strides(n), x.alignment) for n, x in self.layouts.items()]
         sizes = frozenset(self.compiled_sizes.items())
-        return self.math.digest, sizes, tuple(layouts), self.target
+        return (
+            self.math.digest,
+            sizes,
+            tuple(layouts),
+            self.target,
+            self.overwrites,
+            self.deterministic,
+        )

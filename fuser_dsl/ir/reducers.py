@@ -8,7 +8,7 @@ from math import e, inf, log2, nan
 
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.scalar import apply, const, where
+from fuser_dsl.ir.scalar import apply, cast, const, where
 
 Values = tuple[Expr, ...]
 
@@ -100,3 +100,18 @@ REDUCERS = {
     "argmin": Reducer(lambda dtype: (dtype.limits[1], _LAST), _extreme_position(largest=False)),
     "online": Reducer(lambda _: (0, -inf), _online, _finish_online),
 }
+
+# What an update may do with the element that is there: for numbers, and for booleans.
+COMBINERS = {
+    "sum": _fold("add", "or"),
+    "prod": _fold("mul", "and"),
+    "max": _fold("maximum", "or"),
+    "min": _fold("minimum", "and"),
+}
+
+
+def combined(combiner: str, held: Expr, value: Expr) -> Expr:
+    """The element that an update leaves, rounded to its own type."""
+    working = DataType.Float if held.dtype.is_narrow else held.dtype
+    (result,) = COMBINERS[combiner]((cast(held, working),), (cast(value, working),))
+    return cast(result, held.dtype)

@@ -1,11 +1,12 @@
 """The value of one element: constants, reads of other tensors, and elementwise operations.
 
-There is no promotion here: operands have one type. Half types are only moved, selected and cast;
+There is no promotion here: operands have one type. Narrow floats are only moved, selected and cast;
 arithmetic on them is spelled with casts to float32. Floats are never simplified.
 """
 
 from __future__ import annotations
 
+from math import nan
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,11 @@ COMPARISONS = _named("lt le eq ne")  # any type but the halves; the result is bo
 ELEMENTWISE = FLOAT | ARITHMETIC | INTEGER | BITWISE | COMPARISONS
 
 
+# A cast node saturates at the largest e4m3fn. Older releases of PyTorch give NaN beyond it.
+_E4M3_OVERFLOW = 464.0  # halfway to where the next value would be
+_E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
+
+
 def const(value: float, dtype: DataType) -> Expr:
     """`value`, rounded or wrapped to `dtype`."""
     if dtype is DataType.Bool:
@@ -57,6 +63,11 @@ def const(value: float, dtype: DataType) -> Expr:
 def parameter(number: int, dtype: DataType) -> Expr:
     """A scalar that is given at each call."""
     return Expr("parameter", dtype, value=number)
+
+
+def operand(side: int, component: int, dtype: DataType) -> Expr:
+    """In a scan's combiner, one of the values on its left (0) or on its right (1)."""
+    return Expr("operand", dtype, value=(side, component))
 
 
 def read(tensor: Ref, dtype: DataType, indices: tuple[Expr, ...], condition: Expr = TRUE) -> Expr:
@@ -86,7 +97,7 @@ def where(condition: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def cast(x: Expr, dtype: DataType) -> Expr:
-    """`x` converted as PyTorch would: halves by way of float32. An index may be cast to data."""
+    """`x` as PyTorch would convert it: a narrow float by way of float32. An index becomes data."""
     assert dtype is not DataType.Index, "data becomes an index through index.clamped"
     if x.dtype is dtype:
         return x
@@ -94,6 +105,8 @@ def cast(x: Expr, dtype: DataType) -> Expr:
         return cast(cast(x, DataType.Float), dtype)
     if x.op == "const" and (dtype.is_float or not x.dtype.is_float):
         return const(x.value, dtype)
+    if dtype is DataType.Float8_e4m3fn and not _E4M3_SATURATES:
+        x = where(apply("lt", _E4M3_OVERFLOW, apply("abs", x)), const(nan, x.dtype), x)
     if dtype is DataType.Bool:
         return apply("ne", cast(x, DataType.Int) if x.dtype is DataType.Index else x, 0)
     return Expr("cast", dtype, (x,))

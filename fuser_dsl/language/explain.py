@@ -195,6 +195,8 @@ class Kernel:
     def __repr__(self) -> str:
         reason = f": {self.origin_reason}" if self.origin_reason else ""
         params = "" if self.params is None else f" with {self.params}"
+        if not self._launch.variant.program.is_repeatable:
+            params += ", with atomic updates in no fixed order"
         return f"{self.scheduler}{params} ({self.origin}{reason})"
 
 

@@ -90,7 +90,7 @@ class _Source:
 
     def _function(self, body: Body) -> list[str]:
         names = [f"{n}_" if n in ("fd", *self._variables.values()) else n for n in body.names]
-        self._variables.update(zip(map(_key, body.indices), names, strict=True))
+        self._variables.update(zip(map(_key, body.indices), body.spellings or names, strict=True))
         needed: set[Call] = set()
         pending = list(handles([body.result]))
         while pending:

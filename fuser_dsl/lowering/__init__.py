@@ -7,14 +7,17 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.lowering import limits, report
 from fuser_dsl.lowering.barriers import with_barriers
+from fuser_dsl.lowering.bounds import shortened
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.emit import Emitter
-from fuser_dsl.lowering.grids import cut_grid_reductions
+from fuser_dsl.lowering.grids import cut_grid_reductions, cut_grid_scans
 from fuser_dsl.lowering.guards import unguard_full_tiles
 from fuser_dsl.lowering.names import kernel_name
 from fuser_dsl.lowering.nest import Launch, Program
+from fuser_dsl.lowering.overwrites import without_copied_bases
 from fuser_dsl.lowering.phases import Phases
 from fuser_dsl.lowering.storage import Allocator
+from fuser_dsl.lowering.updates import in_fixed_order
 from fuser_dsl.lowering.vectors import widen
 from fuser_dsl.lowering.windows import narrowed
 
@@ -29,7 +32,10 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
                 f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
                 f"be one kernel. Leave it unscheduled, and it is segmented for you."
             )
-    cut = cut_grid_reductions(schedule, problem.target)
+    cut = without_copied_bases(
+        in_fixed_order(schedule) if problem.deterministic else schedule, problem
+    )
+    cut = cut_grid_scans(cut_grid_reductions(cut, problem.target), problem.target)
     narrow, windows = narrowed(cut, problem.compiled_sizes)
     context = Context(narrow, problem, windows)
     limits.check_loops(context)
@@ -37,9 +43,11 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
     storage = Allocator(context, phases)
     launches = []
     for run in phases.launches:
-        launch = Emitter(context, storage, run).launch()
+        emitter = Emitter(context, storage, run)
+        launch = emitter.launch()
         body = with_barriers(launch.body, storage.exchanged)
         body = unguard_full_tiles(body, launch.threads)
+        body = shortened(body, launch.threads, emitter.conditional)
         launches.append(Launch(launch.blocks, launch.threads, widen(body, problem.target)))
         limits.check_launch(launches[-1], problem.target)
     tensors = report.tensors(cut, context, storage)

@@ -40,8 +40,10 @@ class _Accesses:
 def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
     def accesses(statements: Iterable[Statement]) -> _Accesses:
         body = tuple(statements)
+        read = {load.value.buffer for load in nest.loads(body)}
+        read |= {buffer for s in nest.stores(body) if s.atomic for buffer in s.buffers}
         return _Accesses(
-            frozenset(load.value.buffer for load in nest.loads(body)) & exchanged,
+            frozenset(read & exchanged),
             frozenset(buffer for s in nest.stores(body) for buffer in s.buffers) & exchanged,
         )
 

@@ -9,7 +9,7 @@ from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.legality import pipelined_loop
 from fuser_dsl.analysis.ordering import Tree, loop_tree, restricted
 from fuser_dsl.ir import axes
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
@@ -31,6 +31,13 @@ class Context:
     def tree(self) -> Tree:
         return restricted(loop_tree(self.schedule), self.stages)
 
+    @cached_property
+    def conditional(self) -> set[int]:
+        """The reductions that have a condition of the user's."""
+        if all(stage.guard is TRUE for stage in self.schedule.original.stages.values()):
+            return set()
+        return {n for n, stage in self.stages.items() if stage.guard is not TRUE}
+
     @property
     def scalars(self) -> tuple[Expr, ...]:
         given = (x.value for x in self.math.inputs if isinstance(x, ScalarInput))
@@ -38,6 +45,14 @@ class Context:
 
     def consumers(self, stage: int) -> list[int]:
         return [consumer for consumer in self.math.consumers[stage] if consumer in self.stages]
+
+    def needed(self, stage: int) -> list[int]:
+        """Which of the stage's values are read or returned."""
+        if len(self.stages[stage].dtypes) == 1:
+            return [0]
+        refs = [read.value for c in self.consumers(stage) for read in self.stages[c].reads]
+        refs += [*self.math.outputs, *self.math.updates.values()]
+        return sorted({ref.component for ref in refs if ref.stage == stage})
 
     def loops(self, stage: int) -> tuple[Loop, ...]:
         return self.schedule.placements[stage].loops

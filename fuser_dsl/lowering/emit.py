@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from fuser_dsl.analysis.ordering import Nest, Tree, members_of, restricted
 from fuser_dsl.ir import index
 from fuser_dsl.ir.problem import dense_strides
 from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType
-from fuser_dsl.lowering import accumulators
+from fuser_dsl.lowering import accumulators, updates
 from fuser_dsl.lowering.accumulators import Accumulator
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.frames import Frame, Values
-from fuser_dsl.lowering.indexing import Point
-from fuser_dsl.lowering.nest import Allocate, Body, LastBlock, Launch, Statement
+from fuser_dsl.lowering.nest import Allocate, Body, Buffer, LastBlock, Launch, Statement
 from fuser_dsl.lowering.phases import Run
 from fuser_dsl.lowering.pipelining import pipeline
+from fuser_dsl.lowering.scans import Scanner
 from fuser_dsl.lowering.storage import Allocator
 
 
@@ -27,6 +29,11 @@ class Emitter:
             for n, stage in stages.items()
             if stage.reduction
         }
+        self._scanners = {n: Scanner(frame, n, s.scan) for n, s in stages.items() if s.scan}
+
+    @property
+    def conditional(self) -> Set[Buffer]:
+        return self._frame.conditional
 
     def launch(self) -> Launch:
         context, hardware = self._context, self._frame.hardware
@@ -55,9 +62,14 @@ class Emitter:
             starting = [each for each in reductions if each.depth == len(outer)]
             for accumulator in starting:
                 statements += accumulator.start(outer)
+            scanners = list(filter(None, map(self._scanners.get, members)))
+            for scanner in scanners:
+                statements += scanner.start(outer)
             statements += (
                 self._loop(item, outer) if isinstance(item, Nest) else self._compute(item, outer)
             )
+            for scanner in scanners:
+                statements += scanner.finish(outer)
             statements += accumulators.finish(starting, outer)
         return tuple(statements)
 
@@ -98,5 +110,9 @@ class Emitter:
     def _compute(self, stage: int, values: Values) -> Body:
         if accumulator := self._accumulators.get(stage):
             return accumulator.add(values)
-        point = Point(self._context, stage, values)
-        return self._frame.store(stage, point, point.values(self._storage.allocations))
+        if scanner := self._scanners.get(stage):
+            return scanner.step(values)
+        if update := self._context.stages[stage].update:
+            return (updates.write(self._frame, stage, update, values),)
+        point, elements, _ = self._frame.evaluate(stage, values)
+        return self._frame.store(stage, point, elements)

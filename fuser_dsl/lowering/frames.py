@@ -10,7 +10,7 @@ from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.indexing import Point
-from fuser_dsl.lowering.nest import Body, For, Store
+from fuser_dsl.lowering.nest import Body, Buffer, For, Store
 from fuser_dsl.lowering.storage import Allocator
 
 Values = tuple[Expr, ...]  # of the loops that enclose a statement, outermost first
@@ -28,6 +28,7 @@ class Frame:
                 extents[kind] = index.maximum(extents[kind], extent)
         self.hardware = {kind: index.var(kind.name, extent) for kind, extent in extents.items()}
         self.running = set(extents)  # the bindings along which the current phase is repeated
+        self.conditional: set[Buffer] = set()  # the accumulators of conditional reductions
 
     @property
     def threads(self) -> tuple[Expr, ...]:
@@ -52,12 +53,6 @@ class Frame:
         kind = loop.kind if special else ParallelType.serial
         return (For(variable, index.ZERO, variable.args[0], body, kind),)
 
-    def inside(self, stage: int, depths: Sequence[int], values: Values, body: Body) -> Body:
-        """`body` inside some of the stage's loops."""
-        for depth in reversed(depths):
-            body = self.around(self.context.loops(stage)[depth], values[depth], body)
-        return body
-
     def lanes(self, stage: int, reduction: bool | None = None) -> int:
         """The stage's lanes, if they lie along a reduction axis, or along another, as asked."""
         for depth, loop in enumerate(self.context.loops(stage)):
@@ -70,6 +65,16 @@ class Frame:
         """Along the bindings in which a stage takes no part, only index 0 writes shared data."""
         idle = self.running.intersection(_SHARED_ALONG[memory]).difference(taking_part)
         return index.all_of(*(index.less(self.hardware[kind], 1) for kind in idle))
+
+    def evaluate(self, stage: int, values: Values) -> tuple[Point, tuple[Expr, ...], Expr]:
+        """The stage at one point of its loops, its values there, and whether they count."""
+        context, described = self.context, self.context.stages[stage]
+        point = Point(context, stage, values)
+        owner = self.owner(self.storage.allocations[stage].memory, context.bound(stage))
+        point.load(self.storage.allocations, owner)
+        real = point.guard(reduction=False), point.guard(reduction=True)
+        counts = index.all_of(*real, point.at(described.guard), owner)
+        return point, point.at.each(described.values), counts
 
     def is_asynchronous(self, stage: int) -> bool:
         """Whether the stage is a circular buffer that the copy engine can fill."""
@@ -93,10 +98,12 @@ class Frame:
         ]
         direct = any(kept == export.buffers[0] for kept, export in exports)
         guard = only_once if direct else index.all_of(real, self.owner(allocation.memory, kinds))
-        cast = tuple(map(scalar.cast, values, context.stages[stage].dtypes))
+        needed, dtypes = context.needed(stage), context.stages[stage].dtypes
+        buffers = tuple(allocation.buffers[k] for k in needed)
+        cast = tuple(scalar.cast(values[k], dtypes[k]) for k in needed)
         streaming = direct and context.schedule.placements[stage].streaming
         asynchronous = self.is_asynchronous(stage)
-        store = Store(allocation.buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
+        store = Store(buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
         copies = (
             Store(out.buffers, out.offset(point.at), (nest.load(kept, offset),), only_once, lanes)
             for kept, out in exports

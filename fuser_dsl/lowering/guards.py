@@ -6,7 +6,7 @@ bound to `unswitch` is instead run without them if they hold all through it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 
 from fuser_dsl.ir import index
@@ -151,19 +151,21 @@ def _scoped(body: Body) -> Body:
     return (If(TRUE, body),) if any(isinstance(s, Allocate) for s in body) else body
 
 
+def guarded_stores(body: Body) -> Iterator[tuple[Store, set[Expr]]]:
+    """Each store in `body`, with the conditions that must hold for it to run."""
+    for statement in body:
+        if isinstance(statement, Store):
+            yield statement, set(index.conjuncts(statement.guard))
+        alone = isinstance(statement, If) and not statement.otherwise
+        outer = index.conjuncts(statement.condition) if isinstance(statement, If) and alone else ()
+        for inner in nest.bodies(statement):
+            yield from ((store, found.union(outer)) for store, found in guarded_stores(inner))
+
+
 def _with_guard_lifted(loop: For) -> Statement:
     """A condition that all the loop's work shares, and that it cannot change, goes outside."""
 
-    def guards(body: Body) -> Iterable[set[Expr]]:
-        for s in body:
-            if isinstance(s, Store):
-                yield set(index.conjuncts(s.guard))
-            elif isinstance(s, If) and not s.otherwise:
-                yield from (set(index.conjuncts(s.condition)) | found for found in guards(s.body))
-            else:
-                yield from (found for inner in nest.bodies(s) for found in guards(inner))
-
-    every, varying = list(guards(loop.body)), _inner_variables(loop)
+    every, varying = [found for _, found in guarded_stores(loop.body)], _inner_variables(loop)
     common = [c for c in set.intersection(*every) if not _depends(c, varying)] if every else []
     if not common or _is_collective(loop.body):
         return loop

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fuser_dsl.analysis.axis_maps import index_map
-from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir import axes, index, scalar
+from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
@@ -45,16 +45,35 @@ class Point:
             *(index.less(self.at(x), 1) for x in self._context.phantoms(self._stage))
         )
 
-    def values(self, allocations: Mapping[int, Allocation]) -> tuple[Expr, ...]:
-        """The stage's values, with each read turned into a load from its producer's allocation."""
+    def load(self, allocations: Mapping[int, Allocation], taking_part: Expr = TRUE) -> None:
+        """Has `at` turn each of the stage's reads into a load from its producer's storage.
+
+        A read in the stage's own guard has nothing around it to keep it in range, so it is masked,
+        and gives zero where it is.
+        """
         context, stage = self._context, self._context.stages[self._stage]
+        unguarded = set(find("read", stage.guard))
         for read in stage.reads:  # a read that indexes another comes before it
+            if stage.update and read is stage.update.base:
+                continue
             producer, allocation = read.value.stage, allocations[read.value.stage]
-            loops = (
-                () if producer not in context.stages else context.schedule.placements[producer].axes
-            )
+            loops = context.schedule.placements[producer].axes if producer in context.stages else ()
             seen = index_map(context.math.stages[producer].axes, loops, read, self._loops)
             offset = allocation.offset(lambda axis: self.at(seen(axis)))  # noqa: B023
-            buffer = allocation.buffers[read.value.component]
-            self.at.define(read, nest.load(buffer, offset, self.at(read.args[0])))
-        return self.at.each(stage.values)
+            buffer, condition = allocation.buffers[read.value.component], self.at(read.args[0])
+            if read in unguarded:
+                condition = index.all_of(condition, self._can_read(read, taking_part))
+            value = nest.load(buffer, offset, condition)
+            if read in unguarded:
+                value = scalar.where(condition, value, scalar.const(0, value.dtype))
+            self.at.define(read, value)
+
+    def _can_read(self, read: Expr, taking_part: Expr) -> Expr:
+        """An input may be read wherever it has elements, which says least about the loops."""
+        source = self._context.math.stages[read.value.stage]
+        if not source.is_input:
+            return index.all_of(taking_part, self.guard(False), self.guard(True))
+        places = zip(
+            self.at.each(read.args[1:]), self._context.size.each(source.shape), strict=True
+        )
+        return index.all_of(*(index.within(*place) for place in places))

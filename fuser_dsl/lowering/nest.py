@@ -84,6 +84,9 @@ class Store:
     width: int = 1  # as in Access
     asynchronous: bool = False  # a copy that is sure to have landed only after Commit and Wait
     streaming: bool = False  # on the CPU: wide, aligned to 16 bytes, and not to be kept in cache
+    # Other threads or lanes may come to the same element. With "set" any one value stays; with a
+    # key of COMBINERS each is combined with what is there, and none is lost.
+    atomic: str | None = None
 
 
 @dataclass(frozen=True)
@@ -172,7 +175,7 @@ class Storage:
 @dataclass(frozen=True)
 class Output:
     tensor: Ref  # in the unscheduled math
-    buffer: Buffer
+    buffer: Buffer  # an input's, if the kernel overwrites that
     strides: tuple[Expr, ...]
 
 
@@ -203,6 +206,16 @@ class Program:
     def buffers(self) -> tuple[Buffer, ...]:
         counters = (self.counters,) if self.counters else ()
         return (*self.inputs, *(out.buffer for out in self.outputs), *self.scratch, *counters)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether no rounding depends on the order in which threads come to an element."""
+        every = (store for launch in self.launches for store in stores(launch.body))
+        return not any(s.atomic in ("sum", "prod") and s.buffers[0].dtype.is_float for s in every)
+
+    def overwritten(self, output: Output) -> int | None:
+        """Which of `inputs` is also this output. The kernel is given that tensor twice."""
+        return self.inputs.index(output.buffer) if output.buffer in self.inputs else None
 
     @cached_property
     def digest(self) -> str:

@@ -92,6 +92,8 @@ class Phases:
 
     def _narrowest(self, stage: int) -> MemoryType:
         context, placement = self._context, self._context.schedule.placements[stage]
+        if context.stages[stage].update or stage in context.math.bases:
+            return MemoryType.global_
         memory = MemoryType.local
         for kinds, wider in ((BLOCK, MemoryType.shared), (GRID, MemoryType.global_)):
             for consumer in context.consumers(stage):

@@ -8,6 +8,7 @@ from math import gcd, prod
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.index import Index
 from fuser_dsl.ir.problem import WARP
 from fuser_dsl.ir.reducers import Reducer, Values
 from fuser_dsl.ir.rewrite import substitute
@@ -31,8 +32,20 @@ class Partial:
     def values(self) -> Values:
         return tuple(nest.load(buffer, self.offset) for buffer in self.buffers)
 
+    def shuffled(self, distance: int) -> Values:
+        return tuple(nest.shuffle(value, distance) for value in self.values())
+
     def set(self, values: Values, guard: Expr = TRUE) -> Store:
         return Store(self.buffers, self.offset, values, guard, self.lanes)
+
+    def clear(self) -> Store:
+        return self.set(self.reducer.identity(tuple(buffer.dtype for buffer in self.buffers)))
+
+    def within(self, start: int, count: int = 1) -> Partial:
+        """Some of its lanes."""
+        lane = index.add(start, nest.lane(count) if count > 1 else 0)
+        offset = substitute(self.offset, {nest.lane(self.lanes): lane})
+        return replace(self, offset=offset, lanes=count)
 
     def absorb(self, values: Values, guard: Expr = TRUE) -> Store:
         return self.set(self.reducer.combine(self.values(), values), guard)
@@ -41,75 +54,74 @@ class Partial:
 def across_lanes(partial: Partial) -> tuple[Body, Partial]:
     """Folds the upper half of the lanes onto the lower until one is left."""
 
-    def lanes(start: int, count: int) -> Partial:
-        lane = index.add(start, nest.lane(count) if count > 1 else 0)
-        offset = substitute(partial.offset, {nest.lane(partial.lanes): lane})
-        return replace(partial, offset=offset, lanes=count)
-
     statements, left = [], partial.lanes
     while left > 1:
         half = left // 2
-        statements.append(lanes(0, half).absorb(lanes(left - half, half).values()))
+        statements.append(
+            partial.within(0, half).absorb(partial.within(left - half, half).values())
+        )
         left -= half
-    return tuple(statements), lanes(0, 1)
+    return tuple(statements), partial.within(0)
+
+
+class Subgroups:
+    """The threads that differ only `along` some dimensions, in subgroups that can shuffle."""
+
+    def __init__(self, threads: Sequence[Expr], along: Sequence[bool]) -> None:
+        sizes = [int(thread.args[0].value) for thread in threads]
+        dimensions = [n for n in range(3) if along[n] and sizes[n] > 1]
+        apart = [n for n in range(3) if n not in dimensions]
+        self.size, distance = _subgroup(sizes, dimensions) if dimensions else (1, 1)
+        self.distances = [distance << n for n in range(self.size.bit_length() - 1)]
+        self.count = prod(sizes[n] for n in dimensions) // self.size
+        member = _number(threads, dimensions)
+        self.mine, self.rank = index.floordiv(member, self.size), index.mod(member, self.size)
+        self._row, self._rows = _number(threads, apart), prod(sizes[n] for n in apart)
+
+    def board(self, partial: Partial, storage: Allocator) -> tuple[Buffer, ...]:
+        """Shared memory with room for a value like `partial` from each subgroup."""
+        size, dtypes = self.count * self._rows * partial.lanes, [b.dtype for b in partial.buffers]
+        name = f"{partial.buffers[0].name}.subgroups"
+        return storage.temporaries(name, dtypes, MemoryType.shared, index.lift(size))
+
+    def posted(self, partial: Partial, board: tuple[Buffer, ...], subgroup: Index) -> Partial:
+        lane = nest.lane(partial.lanes) if partial.lanes > 1 else 0
+        row = index.add(index.mul(subgroup, self._rows), self._row)
+        offset = index.add(index.mul(row, partial.lanes), lane)
+        return replace(partial, buffers=board, offset=offset)
 
 
 def across_threads(
-    partial: Partial,
-    threads: Sequence[Expr],
-    reduced: Sequence[bool],
-    wanted: Expr,
-    storage: Allocator,
+    partial: Partial, subgroups: Subgroups, wanted: Expr, storage: Allocator
 ) -> list[Body]:
     """Leaves the whole result in the threads where it is `wanted`. Barriers fall between steps.
 
-    Threads that are neighbours in a warp form a subgroup, and combine by shuffles. One thread of
-    each then publishes its result in shared memory, and each subgroup reads them all back.
+    The threads of a subgroup combine by shuffles. One of each then publishes its result in shared
+    memory, and each subgroup reads them all back.
     """
-    sizes = [int(thread.args[0].value) for thread in threads]
-    along = [n for n in range(3) if reduced[n] and sizes[n] > 1]
-    if not along:
-        return []
-    subgroup, distance = _subgroup(sizes, along)
-    butterfly = tuple(
-        partial.absorb(tuple(nest.shuffle(value, distance << n) for value in partial.values()))
-        for n in range(subgroup.bit_length() - 1)
-    )
-    subgroups = prod(sizes[n] for n in along) // subgroup
-    if subgroups == 1:
-        return [butterfly]
+    butterfly = tuple(partial.absorb(partial.shuffled(apart)) for apart in subgroups.distances)
+    if (count := subgroups.count) == 1:
+        return [butterfly] if butterfly else []
+    board = subgroups.board(partial, storage)
 
-    apart = [n for n in range(3) if n not in along]
-    member, row = _number(threads, along), _number(threads, apart)
-    rows = prod(sizes[n] for n in apart)
-    size = index.lift(subgroups * rows * partial.lanes)
-    name, dtypes = (
-        f"{partial.buffers[0].name}.subgroups",
-        [buffer.dtype for buffer in partial.buffers],
-    )
-    board = storage.temporaries(name, dtypes, MemoryType.shared, size)
+    def posted(number: Index) -> Partial:
+        return subgroups.posted(partial, board, number)
 
-    def posted(number: Expr) -> Partial:
-        lane = nest.lane(partial.lanes) if partial.lanes > 1 else 0
-        offset = index.add(index.mul(index.add(index.mul(number, rows), row), partial.lanes), lane)
-        return replace(partial, buffers=board, offset=offset)
-
-    mine, rank = index.floordiv(member, subgroup), index.mod(member, subgroup)
-    leads = index.less(rank, 1)
+    mine, leads = subgroups.mine, index.less(subgroups.rank, 1)
     steps: list[Body] = [
         (*map(Allocate, board), *butterfly, posted(mine).set(partial.values(), leads))
     ]
-    while subgroups > SERIAL_PARTS * subgroup:
-        half = subgroups // 2
-        upper = posted(index.add(mine, subgroups - half)).values()
+    while count > SERIAL_PARTS * subgroups.size:
+        half = count // 2
+        upper = posted(index.add(mine, count - half)).values()
         steps.append((posted(mine).absorb(upper, index.all_of(leads, index.less(mine, half))),))
-        subgroups -= half
-    if subgroups <= SERIAL_PARTS:
-        first, *others = (posted(index.lift(number)).values() for number in range(subgroups))
+        count -= half
+    if count <= SERIAL_PARTS:
+        first, *others = (posted(number).values() for number in range(count))
         return [*steps, (partial.set(first, wanted), *(partial.absorb(x, wanted) for x in others))]
-    turns = [index.add(rank, start) for start in range(0, subgroups, subgroup)]
-    reads = (partial.absorb(posted(turn).values(), index.less(turn, subgroups)) for turn in turns)
-    return [*steps, (partial.set(partial.reducer.identity(tuple(dtypes))), *reads, *butterfly)]
+    turns = [index.add(subgroups.rank, start) for start in range(0, count, subgroups.size)]
+    reads = (partial.absorb(posted(turn).values(), index.less(turn, count)) for turn in turns)
+    return [*steps, (partial.clear(), *reads, *butterfly)]
 
 
 def _subgroup(sizes: Sequence[int], along: Sequence[int]) -> tuple[int, int]:

@@ -26,7 +26,8 @@ def tensors(schedule: Schedule, context: Context, storage: Allocator) -> dict[in
             allocation = storage.allocations[number]
             shape = [context.extent(axis) for axis in allocation.axes]
             shape[: allocation.slots > 1] = [index.lift(allocation.slots)] * (allocation.slots > 1)
-            computed = elements(context, [*context.stages[number].axes, *context.phantoms(number)])
+            points = stage.roots if stage.update else context.stages[number].axes
+            computed = elements(context, [*points, *context.phantoms(number)])
             found[number] = Storage(allocation.memory, tuple(shape), computed)
         elif sites[number]:
             found[number] = Storage(

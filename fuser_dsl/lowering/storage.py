@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -15,6 +15,7 @@ from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.footprint import footprint
 from fuser_dsl.lowering.nest import Buffer, Output
+from fuser_dsl.lowering.overwrites import overwritten
 from fuser_dsl.lowering.phases import Phases
 
 
@@ -46,15 +47,17 @@ class Allocator:
         self.exchanged: set[Buffer] = set()  # whose accesses the barrier pass must order
         self.allocations = {n: self._input(n) for n in context.math.inputs if isinstance(n, int)}
         self.inputs = tuple(allocation.buffers[0] for allocation in self.allocations.values())
-        self.exports = self._exports()  # the output tensors
+        self.exports = self._exports(overwritten(context, phases))  # the output tensors
         self.outputs = tuple(self._outputs())
         self.shared_across_threads = {n for n in context.stages if phases.is_exchanged(n)}
         for stage, memory in phases.memory.items():
-            self.allocations[stage] = self._allocation(stage, memory)
-            if (
-                stage in self.shared_across_threads
-                and not context.schedule.placements[stage].pipeline
-            ):
+            if stage not in context.math.bases:
+                self.allocations[stage] = self._allocation(stage, memory)
+        for base, update in context.math.bases.items():
+            if base in context.stages:
+                self.allocations[base] = self.allocations[update]
+        for stage in self.shared_across_threads:
+            if not context.schedule.placements[stage].pipeline:
                 self.exchanged.update(self.allocations[stage].buffers)
 
     def buffer(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
@@ -77,11 +80,14 @@ class Allocator:
         alignment = min(context.problem.layouts[number].alignment, MAX_ALIGNMENT)
         return Allocation((replace(buffer, alignment=alignment),), stage.axes, strides)
 
-    def _exports(self) -> dict[Ref, Allocation]:
+    def _exports(self, in_place: Mapping[Ref, int]) -> dict[Ref, Allocation]:
         context, math = self._context, self._context.math
         exports = {}
         for ref in dict.fromkeys((*math.outputs, *math.updates.values())):
-            if (stage := context.stages.get(ref.stage)) is not None:
+            if ref in in_place:
+                own = context.stages[ref.stage].axes
+                exports[ref] = replace(self.allocations[in_place[ref]], axes=own)
+            elif (stage := context.stages.get(ref.stage)) is not None:
                 chosen = context.schedule.placements[ref.stage].allocation
                 order = [axis.value for axis in chosen] if set(chosen) == set(stage.axes) else None
                 shape = context.size.each(stage.shape)
@@ -107,9 +113,8 @@ class Allocator:
         placement = context.schedule.placements[number]
         exports = [self.exports.get(Ref(number, k)) for k in range(len(stage.dtypes))]
         # An output is its own allocation, unless its readers need a copy for each phantom index.
-        direct = memory is MemoryType.global_ and not (
-            context.phantoms(number) and context.consumers(number)
-        )
+        repeated = context.phantoms(number) and context.consumers(number) and not stage.update
+        direct = memory is MemoryType.global_ and not repeated
         if direct and (model := next(filter(None, exports), None)):
             size = model.buffers[0].size
             buffers = (
@@ -118,7 +123,7 @@ class Allocator:
             )
             return replace(model, buffers=tuple(buffers))
 
-        covered = footprint(context, number, memory)
+        covered = stage.axes if stage.update else footprint(context, number, memory)
         shape = [context.extent(axis) for axis in covered]
         if shape:
             shape[-1] = index.add(shape[-1], placement.padding)

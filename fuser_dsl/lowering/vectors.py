@@ -81,7 +81,8 @@ def _can_stream(store: Store, width: int) -> bool:
     if base is None or store.guard is not TRUE or width & (width - 1):
         return False
     elements = gcd(width, index.alignment(base))
-    return all(elements * buffer.dtype.itemsize % MAX_ALIGNMENT == 0 for buffer in store.buffers)
+    starts = (gcd(elements * x.dtype.itemsize, x.alignment) for x in store.buffers)
+    return all(start % MAX_ALIGNMENT == 0 for start in starts)
 
 
 def _widened(store: Store, target: Target) -> Store:

@@ -38,7 +38,7 @@ def narrowed(schedule: Schedule, sizes: Sizes) -> tuple[Schedule, dict[int, Expr
         (number, root)
         for number, stage in reversed(list(math.stages.items()))
         if (placement := schedule.placements[number]).position and math.consumers[number]
-        if number not in math.output_stages
+        if number not in math.output_stages and not stage.scan
         for root in stage.axes
         if root not in axes.leaves(*placement.axes[: placement.position])
         if find("phantom", *placement.axes)
@@ -120,6 +120,7 @@ class _Narrower:
                 theirs = self.placements[member].axes[nest.depth]
                 stays = self.placements[member].position > nest.depth
                 inner = stays and member in self.math.upstream([stage]) - self.math.output_stages
+                inner = inner and not self.stages[member].scan
                 if not inner or (theirs.op != "phantom" and theirs is not mine[nest.depth]):
                     return None
                 found.setdefault(member, []).extend([nest.depth] * (theirs.op == "phantom"))
@@ -145,13 +146,12 @@ class _Narrower:
         old, absolute = self.stages[stage], index.add(start_for(stage), narrow)
         moved = Rewriter({root: absolute})
         own = tuple(narrow if axis is root else axis for axis in old.axes)
-        self.stages[stage] = replace(old, axes=own, values=moved.each(old.values))
+        self.stages[stage] = replace(old.evaluating(moved), axes=own)
         real = index.within(absolute, axes.extent(root))
         self.inside[stage] = index.all_of(self.inside.get(stage, TRUE), real)
         self._replace_terms(stage, root, narrow)
         for reader in self.math.consumers[stage]:
-            values = relative(reader).each(self.stages[reader].values)
-            self.stages[reader] = replace(self.stages[reader], values=values)
+            self.stages[reader] = self.stages[reader].evaluating(relative(reader))
 
     def _replace_terms(self, stage: int, old: Expr, new: Expr) -> None:
         placement = self.placements[stage]

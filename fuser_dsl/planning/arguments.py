@@ -29,7 +29,8 @@ def problem_for(math: Math, args: Arguments, target: TargetLike | None = None) -
     found = layouts_of(math, args)
     extents = _extents(math, args)
     sizes = {expected: n for expected, n, _, _ in reversed(extents) if expected.op == "size"}
-    problem = Problem(math, sizes, found, resolve_target(device if target is None else target))
+    machine, fixed = resolve_target(device if target is None else target), is_deterministic(math)
+    problem = Problem(math, sizes, found, machine, deterministic=fixed)
     _check_sizes(problem, extents)
     return problem
 
@@ -39,14 +40,44 @@ def flattened(inputs: Arguments) -> list[Any]:
     return [y for x in inputs for y in (x if isinstance(x, list | tuple) else (x,))]
 
 
+def is_deterministic(math: Math) -> bool:
+    """Whether the math has updates, and the user has asked PyTorch for repeatable results."""
+    return bool(math.bases) and torch.are_deterministic_algorithms_enabled()
+
+
 def layouts_of(math: Math, args: Arguments) -> dict[int, Layout]:
     """How kernels will find each input."""
-    device = device_of(math, args)
+    fresh = copied(math, args, device_of(math, args))
     return {
-        given: layouts.packed(x.shape) if needs_copy(x, device) else layouts.layout_of(x)
+        given: layouts.packed(x.shape) if given in fresh else layouts.layout_of(x)
         for given, x in zip(math.inputs, args, strict=True)
         if isinstance(given, int)
     }
+
+
+def copied(math: Math, args: Arguments, device: torch.device) -> list[int]:
+    """The inputs that kernels are given a copy of."""
+    tensors = {n: x for n, x in zip(math.inputs, args, strict=True) if isinstance(n, int)}
+    shared = sharing_memory(list(tensors.values())) if math.updates else ()
+    numbers = list(tensors)
+    at_risk = {numbers[n] for group in shared for n in group if numbers[n] in math.updates}
+    return [n for n, x in tensors.items() if n in at_risk or needs_copy(x, device)]
+
+
+def sharing_memory(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:
+    """The positions of tensors whose stretches of memory meet, a group for each such meeting."""
+    starts = [x.untyped_storage().data_ptr() for x in tensors]
+    if len(set(starts)) == len(starts):
+        return ()
+    real = (n for n, x in enumerate(tensors) if starts[n] and x.numel())
+    groups: list[list[int]] = []
+    end = 0
+    for n in sorted(real, key=lambda n: tensors[n].data_ptr()):
+        x = tensors[n]
+        groups += [[]] if x.data_ptr() >= end else []
+        groups[-1].append(n)
+        end = max(end, x.data_ptr() + layouts.span(x.shape, x.stride()) * x.itemsize)
+    return tuple(tuple(group) for group in groups if len(group) > 1)
 
 
 def check(math: Math, args: Arguments) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
+from functools import cached_property
 from math import prod
 
 from fuser_dsl.ir import axes
@@ -35,6 +36,18 @@ class Dataflow:
                 source = self.windows.get(read.value.stage) or self.window(read.value)
                 if window := views.through(problem, number, source):
                     self.windows[number] = window
+
+    @cached_property
+    def donors(self) -> dict[Ref, Ref]:
+        """For a result, the tensor whose memory it would best take over."""
+        found = {ref: Ref(number) for number, ref in self.math.updates.items()}
+        for base, update in self.math.bases.items():
+            if self.math.stages[base].is_copy:
+                source = self.math.stages[base].reads[0].value
+                is_kept = self.math.stages[source.stage].is_input
+                if source.stage in self.math.updates or not is_kept:
+                    found[Ref(update)] = source
+        return found
 
     def is_given(self, number: int) -> bool:
         """Whether the stage is in memory without any kernel of ours."""
@@ -104,13 +117,13 @@ class Dataflow:
             for read in stage.reads:
                 if read.value.stage in found and read.args == (TRUE, *stage.axes):
                     found.setdefault(number, found[read.value.stage])
-        fixed = {ref.stage for ref in self.required}
+        fixed = {ref.stage for ref in self.required} | self.math.bases.keys()
         fixed |= {p for s in self.stages.values() if views.moved(s) for p in s.producers}
         return {number: order for number, order in found.items() if number not in fixed}
 
 
 def _is_trivial(stage: Stage) -> bool:
-    if stage.reduction or len(stage.values) != 1 or len(stage.reads) > 1 or stage.op == BOUNDARY:
+    if not stage.is_elementwise or stage.values[1:] or stage.reads[1:] or stage.op == BOUNDARY:
         return False
     if not stage.reads:
         return len(postorder(stage.values)) <= _TRIVIAL_NODES

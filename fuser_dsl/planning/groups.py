@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fuser_dsl.ir.scalar import Ref
@@ -71,18 +71,23 @@ class Partition:
         if new.outputs:
             self._add(new, position)
 
-    def running_order(self) -> list[Group]:
-        """As near as can be to the order in which the user wrote the stages."""
+    def running_order(self, donors: Mapping[Ref, Ref]) -> list[Group]:
+        """As the user wrote the stages, but that a tensor's readers precede what replaces it."""
+
+        def entry(group: Group) -> tuple[Ref, bool, Ref, Group]:
+            replaced = [donors[ref] for ref in group.outputs if ref in donors]
+            before = [group, *(reader for ref in replaced for reader in self._readers[ref])]
+            return max(max(x.outputs) for x in before), bool(replaced), max(group.outputs), group
+
         waiting = {group: len(self.producers(group)) for group in self.positions}
-        ready = [(max(group.outputs), group) for group, count in waiting.items() if not count]
-        heapq.heapify(ready)
+        ready = sorted(entry(group) for group, count in waiting.items() if not count)
         order = []
         while ready:
-            order.append(heapq.heappop(ready)[1])
+            order.append(heapq.heappop(ready)[-1])
             for consumer in self.consumers(order[-1]):
                 waiting[consumer] -= 1
                 if not waiting[consumer]:
-                    heapq.heappush(ready, (max(consumer.outputs), consumer))
+                    heapq.heappush(ready, entry(consumer))
         return order
 
     def _reach(self, start: Collection[Group], onward: Callable[[Group], Set[Group]]) -> set[Group]:

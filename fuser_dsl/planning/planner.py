@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.rewrite import evaluate, substitute
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.planning import host, layouts, variants
+from fuser_dsl.planning import host, layouts, lifetimes, variants
 from fuser_dsl.planning.choice import Choice, choose, choose_whole, may_have_winners
 from fuser_dsl.planning.dataflow import Dataflow
 from fuser_dsl.planning.groups import Group
@@ -68,6 +68,7 @@ class Planner:
             Ref(number): _Place(tensor, problem.layouts[number], borrowed=True)
             for number, tensor in self._given.items()
         }
+        self._donors: Mapping[Ref, Ref] = {}  # whose memory each of some results may take over
 
     def program(self) -> host.HostProgram:
         return host.HostProgram(self._arguments, tuple(self._statements()))
@@ -85,7 +86,10 @@ class Planner:
             inputs = tuple(Ref(x) if isinstance(x, int) else x for x in math.inputs)
             whole = Segment(math, self._problem.sizes, inputs, math.outputs)
             choice = Choice(self._schedule, "manual", None, "manual", "")
-            yield from self._launch(whole, self._kernel(self._problem, None, choice))
+            self._donors = lifetimes.donations_of_one_kernel(math)
+            overwrites = tuple((ref, donor.stage) for ref, donor in self._donors.items())
+            problem = replace(self._problem, overwrites=self._problem.overwrites + overwrites)
+            yield from self._launch(whole, self._kernel(problem, None, choice))
         yield from self._finish()
         yield host.Return(self._returned())
 
@@ -96,6 +100,10 @@ class Planner:
             whole = segmenter.extractor.whole()
             problem = whole.problem(flow.layout, self._problem.target)
             if choice := choose_whole(problem):
+                self._donors, problem = (
+                    {},
+                    replace(problem, deterministic=self._problem.deterministic),
+                )
                 yield from self._launch(whole, self._kernel(problem, None, choice))
                 return
         uses = Counter(ref for part in parts for ref in part.group.reads)
@@ -116,23 +124,41 @@ class Planner:
             for ref in sorted(part.group.reads):
                 is_own = ref in self._places and ref.stage not in self._given
                 if is_own and not uses[ref] and ref not in kept:
-                    yield host.Free(self._places.pop(ref).tensor)
+                    place = self._places.pop(ref)
+                    is_taken = any(self._places.get(x) is place for x in part.group.outputs)
+                    if not is_taken and place.tensor not in self._given.values():
+                        yield host.Free(place.tensor)
 
     def _scheduled(self, segmenter: Segmenter) -> tuple[list[Part], dict[Group, _Kernel]]:
         """Segments again for as long as a scheduler fails at something that it had accepted."""
         kernels: dict[Group, _Kernel] = {}
         while True:
             parts, settled = segmenter.parts(), True
+            self._donors = self._donations(segmenter.flow, parts)
             for group, verdict, _ in parts:
-                if verdict and verdict.problem and verdict.scheduler and group not in kernels:
+                if verdict and verdict.segment and verdict.problem and verdict.scheduler:
+                    problem = self._in_place(verdict.problem, verdict.segment)
+                    if group in kernels and kernels[group].problem.overwrites == problem.overwrites:
+                        continue
                     try:
-                        choice = choose(verdict.problem, verdict.scheduler)
-                        kernels[group] = self._kernel(verdict.problem, verdict.scheduler, choice)
+                        choice = choose(problem, verdict.scheduler)
+                        kernels[group] = self._kernel(problem, verdict.scheduler, choice)
                     except ScheduleError as error:
                         segmenter.retract(group, verdict.scheduler, error)
                         settled = False
             if settled:
                 return parts, kernels
+
+    def _donations(self, flow: Dataflow, parts: Sequence[Part]) -> Mapping[Ref, Ref]:
+        return lifetimes.donations(flow, [part.group for part in parts])
+
+    def _in_place(self, problem: Problem, segment: Segment) -> Problem:
+        """The segment's problem, told which of its outputs may overwrite which input."""
+        pairs = zip(segment.math.outputs, map(self._donors.get, segment.outputs), strict=True)
+        overwrites = tuple(
+            (own, segment.stage_of(x)) for own, x in pairs if x and x in segment.inputs
+        )
+        return replace(problem, overwrites=overwrites, deterministic=self._problem.deterministic)
 
     def _kernel(self, problem: Problem, scheduler: Scheduler | None, choice: Choice) -> _Kernel:
         return _Kernel(problem, scheduler, choice, self._variant(problem, choice, scheduler))
@@ -140,7 +166,14 @@ class Planner:
     def _as_expected(self, outputs: Iterable[Ref], flow: Dataflow) -> Statements:
         """A tuned hand schedule may lay an output out otherwise than its readers were told."""
         for ref in sorted(outputs):
-            if flow.bytes(ref) and self._places[ref].layout != (expected := flow.layout(ref)):
+            is_home = ref in self._donors and self._places[ref].layout == flow.layout(
+                self._donors[ref]
+            )
+            if (
+                flow.bytes(ref)
+                and not is_home
+                and self._places[ref].layout != (expected := flow.layout(ref))
+            ):
                 yield from self._copy(ref, layouts.axis_order(expected.strides))
 
     def _launch(
@@ -159,7 +192,19 @@ class Planner:
             usual = self._packed_strides(ref, segment.math.stages[output.tensor.stage].layout)
             shape = self._problem.shape(ref.stage)
             plain = 0 in shape or layouts.layout(shape, strides) == layouts.layout(shape, usual)
-            yield self._allocate(ref, usual if plain else strides)
+            donor = self._donors.get(ref)
+            if (taken := program.overwritten(output)) is not None:
+                self._places[ref] = self._places[
+                    [x for x in segment.inputs if isinstance(x, Ref)][taken]
+                ]
+            elif (
+                donor
+                and donor not in segment.inputs
+                and self._places[donor].layout == layouts.layout(shape, strides)
+            ):
+                self._places[ref] = self._places[donor]
+            else:
+                yield self._allocate(ref, usual if plain else strides)
             outputs.append(self._places[ref].tensor)
         temporaries = [
             host.Tensor(buffer.name, buffer.dtype, (evaluate(buffer.size, sizes),))
@@ -199,11 +244,15 @@ class Planner:
     def _finish(self) -> Statements:
         """Inputs are overwritten last, and only once nothing that is wanted shares their memory."""
         math = self._math
-        for ref in wanted(math) if math.updates else ():
+        pending = {n: ref for n, ref in math.updates.items() if not self._is_in(ref, n)}
+        for ref in dict.fromkeys((*math.outputs, *pending.values())) if math.updates else ():
             if ref in self._places and self._places[ref].borrowed:
                 yield from self._copy(ref)
-        for number, ref in math.updates.items():
+        for number, ref in pending.items():
             yield host.Copy(self._given[number], self._places[ref].tensor)
+
+    def _is_in(self, ref: Ref, number: int) -> bool:
+        return self._places[ref].tensor is self._given[number]
 
     def _returned(self) -> tuple[host.Tensor, ...]:
         return tuple(self._places[ref].tensor for ref in self._math.outputs)

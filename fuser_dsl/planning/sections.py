@@ -87,7 +87,7 @@ class Sections:
                 continue
             if stage.op == BOUNDARY:
                 demand = _Demand()
-            elif stage.reduction:
+            elif not stage.is_elementwise:
                 demand = _Demand(reductions=demand.reductions + 1)
             elif demand.is_stencil and _computes(stage):
                 demand = _Demand(reductions=demand.reductions, stencils=demand.stencils + 1)

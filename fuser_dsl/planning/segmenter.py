@@ -80,7 +80,7 @@ class Segmenter:
         self._recompute()
         while self._merge_by_traffic():
             pass
-        return [self._part(group) for group in self._partition.running_order()]
+        return [self._part(group) for group in self._partition.running_order(self.flow.donors)]
 
     def verdict(self, group: Group) -> Verdict:
         if group not in self._verdicts:
@@ -101,6 +101,8 @@ class Segmenter:
         for number, stage in segment.math.stages.items():
             if stage.op == BOUNDARY and segment.math.consumers[number]:
                 return Verdict(f"{BOUNDARY} asks for a cut at {stage.name}", segment)
+        if reason := self._early_write(group, segment):
+            return Verdict(reason, segment)
         problem = segment.problem(self.flow.layout, self.flow.problem.target)
         reasons = []
         for scheduler in registry.schedulers().values():
@@ -109,6 +111,17 @@ class Segmenter:
                 return Verdict(None, segment, problem, scheduler)
             reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
         return Verdict("; ".join(reasons) or "no scheduler is installed", segment)
+
+    def _early_write(self, group: Group, segment: Segment) -> str | None:
+        """An update can be in place only in a kernel that does not also read what it replaces."""
+        for ref, own in zip(segment.outputs, segment.math.outputs, strict=True):
+            donor, update = self.flow.donors.get(ref), segment.math.stages[own.stage].update
+            if update and donor in group.reads:
+                readers = segment.math.consumers[segment.stage_of(donor)]
+                if set(readers) - {own.stage, update.base.value.stage}:
+                    name = tensor_name(self._math, donor)
+                    return f"{name} must be read before it is updated in place"
+        return None
 
     def _uncut(self) -> list[Part] | None:
         """At most one kernel, and then the views."""
@@ -140,10 +153,12 @@ class Segmenter:
                 merged = group not in self._partition.positions
                 if merged or group.sealed or self.verdict(group).refusal is None:
                     continue
+                stages = [number for number in stages if number not in self._math.bases]
                 if len(stages) > 1:
                     anchors.update(stages[1 :: -(-len(stages) // _PIECES)])
                 else:
-                    pinned.update(p for p in self._math.stages[stages[0]].producers if p in cheap)
+                    producers = set(self._math.stages[stages[0]].producers)
+                    pinned.update((producers & cheap.keys()) - self._math.bases.keys())
             if len(anchors) + len(pinned) == settled:
                 return
 
@@ -162,9 +177,10 @@ class Segmenter:
                 continue
             made = [Ref(number, k) for k in range(len(stage.dtypes))]
             apart = number in required or number in anchors or made[0] in self._stretched
-            final = stage.reduction or stage.library or stage.op == BOUNDARY
+            final = not stage.is_elementwise or stage.op == BOUNDARY
             sections = {self._sections.of[n] for n in (number, *readers[made[0]])}
-            if apart or final or len(readers[made[0]]) != 1 or len(sections) > 1:
+            alone = apart or final or len(readers[made[0]]) != 1 or len(sections) > 1
+            if alone and number not in self._math.bases:
                 head = number
                 outputs[head] = [ref for ref in made if readers[ref] or ref in self._required]
             else:
@@ -284,7 +300,7 @@ class Segmenter:
         seen, pending = {ref}, [ref]
         while pending and len(seen) - len(sources) - len(pending) <= room:
             stage = self._math.stages[(current := pending.pop()).stage]
-            if stage.reduction or current in stored:
+            if not stage.is_elementwise or current in stored:
                 sources.add(current)
             else:
                 pending += [x for x in operands(stage) if x not in seen]

@@ -25,6 +25,12 @@ class Segment:
     inputs: tuple[Ref | ScalarInput, ...]
     outputs: tuple[Ref, ...]
 
+    def stage_of(self, ref: Ref) -> int:
+        """The input that stands for a tensor of the fusion."""
+        number = self.math.inputs[self.inputs.index(ref)]
+        assert isinstance(number, int)
+        return number
+
     def problem(self, layout: Callable[[Ref], Layout], target: Target) -> Problem:
         pairs = zip(self.math.inputs, self.inputs, strict=True)
         layouts = {n: layout(x) for n, x in pairs if isinstance(n, int) and isinstance(x, Ref)}

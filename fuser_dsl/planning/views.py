@@ -33,7 +33,7 @@ class StridedView:
 
 def moved(stage: Stage) -> Expr | None:
     """The read that is all of a shape op. A copy, or a tensor in index notation, is not one."""
-    if stage.reduction or len(stage.values) != 1 or stage.is_copy or stage.op == "compute":
+    if not stage.is_elementwise or len(stage.values) != 1 or stage.is_copy or stage.op == "compute":
         return None
     read = stage.values[0]
     return read if read.op == "read" and stage.dtypes == (read.dtype,) else None

@@ -34,7 +34,9 @@ def _readers(schedule: Schedule, stage: int, consumers: Sequence[int] | None) ->
 
 def _iteration_loops(schedule: Schedule, stage: int) -> Placement:
     """A placement for a copy of `stage`: its loops, less the reduction's, at its position."""
-    placement = schedule.placements[stage]
+    placement, described = schedule.placements[stage], schedule.math.stages[stage]
+    if described.update:
+        return Placement.initial(copy_of(stage, described, ""))
     loops = (loop for loop in placement.loops if not schedule.math.reduces(stage, loop.axis))
     return Placement(tuple(loops), placement.position)
 

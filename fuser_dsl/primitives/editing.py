@@ -118,7 +118,9 @@ def copy_of(number: int, stage: Stage, name: str) -> Stage:
     refs = (Ref(number, component) for component in range(len(stage.dtypes)))
     values = tuple(scalar.read(ref, stage.dtypes[ref.component], stage.axes) for ref in refs)
     loops = tuple(pair for pair in stage.named_loops if pair[1] in stage.axes)
-    return Stage(name, "set", stage.axes, stage.dtypes, values, loops=loops)
+    return Stage(
+        name, "set", stage.axes, stage.dtypes, values, loops=None if stage.update else loops
+    )
 
 
 def redirected(stage: Stage, moves: Mapping[int, int]) -> Stage:
@@ -131,7 +133,7 @@ def redirected(stage: Stage, moves: Mapping[int, int]) -> Stage:
             "read", node.dtype, node.args, node.value._replace(stage=moves[node.value.stage])
         )
 
-    return replace(stage, values=Rewriter(rule=move).each(stage.values))
+    return stage.evaluating(Rewriter(rule=move))
 
 
 def handing_over(schedule: Schedule, old: int, new: int) -> Schedule:

@@ -13,7 +13,7 @@ from fuser_dsl.analysis.ordering import Tie, partition, shares, ties
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.schedule import ParallelType, Placement, Schedule
+from fuser_dsl.ir.schedule import BLOCK, ParallelType, Placement, Schedule
 from fuser_dsl.primitives.editing import require_position
 
 
@@ -80,6 +80,8 @@ class _Inliner:
             old, consumers = self.placements[stage], self.math.consumers[stage]
             if stage not in self.chosen or old.position != depth or not consumers or old.pipeline:
                 continue
+            if stage in self.math.bases or self._is_unfinished(stage, depth):
+                continue
             alone = len(group_of[stage]) == 1
             if (new := self._deeper(stage, depth, alone)) is None:
                 continue
@@ -98,6 +100,11 @@ class _Inliner:
         for shared in partition(self.math, self.placements, members, tied, depth):
             if len(shared) > 1:
                 self._descend(shared, depth + 1, tied)
+
+    def _is_unfinished(self, stage: int, depth: int) -> bool:
+        """Whether the stage is a scan that threads have shared out further out."""
+        scan, outside = self.math.stages[stage].scan, self.placements[stage].loops[:depth]
+        return bool(scan and any(x.kind in BLOCK and scan.runs_along(x.axis) for x in outside))
 
     def _merged(self, members: Sequence[int], tied: list[Tie], depth: int) -> list[tuple[int, ...]]:
         """The groups under these ties, or none if they are illegal."""
@@ -145,5 +152,5 @@ class _Inliner:
         if real == depth or not same_loop(self.math, stage, mine, depth, consumer, theirs, real):
             return False
         repeats = any(axis.args[-1] is not index.ONE for axis in theirs[depth:real])
-        reduces = self.math.stages[stage].reduction is not None
+        reduces = not self.math.stages[stage].is_elementwise
         return self.may_share(stage, mine[depth]) and not (repeats and reduces)

@@ -43,7 +43,7 @@ def try_compute_at(schedule: Schedule, stage: int, consumer: int, position: int)
 
 def _repeated_reductions(schedule: Schedule) -> set[Expr]:
     """The phantom loops that would run a whole reduction again and again."""
-    reductions = [number for number, stage in schedule.math.stages.items() if stage.reduction]
+    reductions = [n for n, stage in schedule.math.stages.items() if stage.reduction or stage.scan]
     terms = [axis for number in reductions for axis in schedule.placements[number].axes]
     return {x for x in axes.leaves(*terms) if x.op == "phantom" and x.args[0] is not index.ONE}
 
@@ -202,7 +202,7 @@ def compute_inline(schedule: Schedule, stages: Sequence[int]) -> Schedule:
     for number in stages:
         require_computed(schedule, number)
         stage = math.stages[number]
-        if stage.reduction or stage.library:
+        if not stage.is_elementwise:
             raise ScheduleError(
                 f"{stage.name} is a {stage.op}, which needs loops of its own and cannot be "
                 f"inlined. compute_at puts it inside a consumer."

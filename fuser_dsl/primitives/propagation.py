@@ -33,7 +33,8 @@ def transform_like(
         for loop, term in zip(model, terms, strict=True):
             # A phantom would repeat a whole reduction, and might be confused with a shared one.
             if term and not (
-                find("phantom", term) and (stage.reduction or find("phantom", *fixed))
+                find("phantom", term)
+                and (stage.reduction or stage.scan or stage.update or find("phantom", *fixed))
             ):
                 known = existing.get(domains.anonymous(term))
                 wanted.append(replace(known, axis=term) if known else Loop(term, loop.name))

@@ -10,7 +10,7 @@ from fuser_dsl.analysis.ordering import ties
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import Math, Reduction, Stage
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
@@ -168,6 +168,8 @@ def online_element(math: Math, maximum: int, total: int) -> Expr | None:
     ]
     if reducers != ["max", "sum"] or not top.dtypes[0].is_float:
         return None
+    if top.guard is not TRUE or sum_.guard is not TRUE:
+        return None
 
     def real(roots: tuple[Expr, ...]) -> list[Expr]:
         return [root for root in roots if axes.extent(root) is not index.ONE]
@@ -180,7 +182,7 @@ def online_element(math: Math, maximum: int, total: int) -> Expr | None:
     flatten = Rewriter({root: index.ZERO for root in sum_.roots if root not in theirs})
 
     # Compare the two with all that is elementwise written out.
-    elementwise = {n for n, s in math.stages.items() if s.values and not s.reduction}
+    elementwise = {n for n, s in math.stages.items() if s.is_elementwise} - math.bases.keys()
     whole = fold(math, frozenset(elementwise)).stages
     peak = scalar.read(Ref(maximum), top.dtypes[0], translate.each(top.axes))
     x = translate(whole[maximum].values[0])

@@ -33,6 +33,8 @@ def set_allocation_domain(
     if schedule.placements[stage].is_distributed:
         return _as_a_shard(schedule, stage, loops, pad)
     require_computed(schedule, stage)
+    if schedule.math.stages[stage].update or stage in schedule.math.bases:
+        raise ScheduleError("an update and its base are stored as the tensor that they make.")
     order = tuple(loop_at(schedule, stage, depth).axis for depth in loops)
     if len(set(order)) < len(order):
         raise ScheduleError("a loop can appear only once in the order of storage.")

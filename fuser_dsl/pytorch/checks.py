@@ -20,6 +20,10 @@ aten = torch.ops.aten
 
 _DIVISIONS = (aten.floor_divide, aten.div, aten.remainder, aten.fmod)
 _IGNORED = "fuser_dsl_ignored_class"  # a key in `Node.meta`
+_ALONG_AN_AXIS = (
+    *(aten.gather, aten.index_select, aten.index_add, aten.index_copy, aten.index_reduce),
+    *(aten.scatter, aten.scatter_add, aten.scatter_reduce),
+)
 _SAME_VALUES = (aten.view, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.clone)
 
 
@@ -48,16 +52,18 @@ def checks_of(node: Node) -> Iterator[Check]:
     if op in _DIVISIONS and not result.is_floating_point():
         if isinstance(args[1], Node) or args[1] == 0:
             yield Check(nonzero, _values(args[1]))
-    elif op in (aten.gather, aten.index_select):
+    elif op in _ALONG_AN_AXIS:
         yield _range_check(args[2], (value(args[0]).shape or [1])[args[1]])
     elif _IGNORED in node.meta and op is aten.eq:
         size = value(args[0]).shape[0]
         yield Check(in_range, _values(args[1]), (size, False, node.meta[_IGNORED]))
     elif op is aten.embedding:
         yield _range_check(args[1], value(args[0]).shape[0])
-    elif op is aten.index:
+    elif op is aten.index_fill:
+        yield Check(in_range, _values(args[2]), (value(args[0]).shape[args[1]], True, None))
+    elif op in (aten.index, aten.index_put):
         for positions, size in zip(args[1], value(args[0]).shape, strict=False):
-            if positions is not None:
+            if positions is not None and value(positions).itemsize > 1:  # not a mask
                 yield Check(in_range, _values(positions), (size, True, None))
 
 

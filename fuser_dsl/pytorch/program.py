@@ -14,7 +14,16 @@ from torch.fx.node import map_aggregate
 
 from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.math import Math
-from fuser_dsl.pytorch import alignment, complexes, convolutions, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch import (
+    alignment,
+    complexes,
+    convolutions,
+    in_place,
+    nodes,
+    regions,
+    rewrites,
+    sizes,
+)
 from fuser_dsl.pytorch.bindings import binding
 from fuser_dsl.pytorch.checks import Check, checks_of
 from fuser_dsl.pytorch.fusions import Fusion, Runner, reporting
@@ -68,6 +77,7 @@ class Program:
         convolutions.arrange(module.graph)
         alignment.pad_products(module.graph)
         rewrites.prepare(module)
+        in_place.write_back_early(module.graph)
         self._boxed_call = True  # tells AOTAutograd about the list
         self.graph = module.graph
         self.fusions: list[tuple[Region, Math]] = []

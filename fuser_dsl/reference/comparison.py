@@ -8,17 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.math import Math
 from fuser_dsl.reference.evaluator import evaluate
 from fuser_dsl.reference.rounding import perturbed
 
-# The error allowed, as a share of an element's size plus that of a typical element.
-_TOLERANCES = {
-    torch.float64: 1e-10,
-    torch.float32: 3e-5,
-    torch.float16: 2e-3,
-    torch.bfloat16: 1.6e-2,
-}
 _SLACK = 8  # times PyTorch's own typical error, where the math is ill-conditioned
 
 
@@ -78,7 +72,7 @@ def allowance(dtype: torch.dtype, exact: Tensor, native: Tensor | None) -> tuple
     """The absolute and the relative error that a result of `dtype` may have."""
     if not dtype.is_floating_point:
         return 0.0, 0.0
-    relative = _TOLERANCES[dtype]
+    relative = DataType.from_torch(dtype).format.tolerance
     absolute = relative * _typical(exact) + torch.finfo(dtype).tiny * torch.finfo(dtype).eps
     if native is not None:
         absolute += _SLACK * _typical(native.double() - exact)

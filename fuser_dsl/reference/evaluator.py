@@ -18,11 +18,12 @@ from fuser_dsl import library
 from fuser_dsl.ir import axes, index, rewrite, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr, postorder
-from fuser_dsl.ir.math import Math, Stage
+from fuser_dsl.ir.math import Math, Scan, Stage
+from fuser_dsl.ir.problem import dense_strides
 from fuser_dsl.ir.reducers import REDUCERS
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.reference.ops import Arithmetic, fold
+from fuser_dsl.reference.ops import Arithmetic, fold, scattered
 
 Tensors = Mapping[int, Sequence[Tensor]]
 
@@ -63,7 +64,7 @@ def evaluate_in(arithmetic: Arithmetic, math: Math, args: Sequence[Any]) -> list
     readers = Counter(producer for n in needed for producer in math.stages[n].producers)
     for number, stage in math.stages.items():
         if number in needed and not stage.is_input:
-            compute = _call if stage.library else _compute
+            compute = _call if stage.library else _update if stage.update else _compute
             tensors[number] = compute(stage.rewritten(concrete), tensors, arithmetic)
             readers.subtract(stage.producers)
             for producer in set(stage.producers) - kept:
@@ -109,6 +110,8 @@ def _piece(stage: Stage, grid: _Grid) -> list[Tensor]:
     dtypes = tuple(value.dtype for value in stage.values)
     if stage.reduction is None:
         values = grid.evaluate(stage.values)
+        if stage.scan:
+            values = _prefixes(stage.scan, [x.expand(grid.shape) for x in values], grid)
     else:
         reduction = stage.reduction
         identity = grid.evaluate(REDUCERS[reduction.reducer].identity(dtypes))
@@ -125,8 +128,42 @@ def _piece(stage: Stage, grid: _Grid) -> list[Tensor]:
         values = [x.reshape(x.shape[:rank]) for x in values]
     return [
         arithmetic.stored(arithmetic.cast(x, old, new), new).expand(grid.shape[:rank])
-        for x, old, new in zip(values, dtypes, stage.dtypes, strict=True)
+        for x, old, new in zip(values, dtypes, stage.dtypes, strict=False)
     ]
+
+
+def _prefixes(scan: Scan, values: list[Tensor], grid: _Grid) -> list[Tensor]:
+    """Each round combines every element with the one twice as far back as in the last round."""
+    (axis,) = (root.value for root in scan.axes)
+    length, distance = grid.shape[axis], 1
+    while distance < length:
+        given = {
+            scalar.operand(side, k, identity.dtype): x.narrow(axis, start, length - distance)
+            for side, start in enumerate((0, distance))
+            for k, (x, identity) in enumerate(zip(values, scan.identity, strict=True))
+        }
+        shape = values[0].narrow(axis, distance, length - distance).shape
+        pairs = zip(values, grid.evaluate(scan.combined, given), strict=True)
+        values = [torch.cat([x.narrow(axis, 0, distance), y.expand(shape)], axis) for x, y in pairs]
+        distance *= 2
+    return values
+
+
+def _update(stage: Stage, tensors: Tensors, arithmetic: Arithmetic) -> list[Tensor]:
+    """Of several overwrites of one element the last stays."""
+    assert stage.update is not None
+    update, (dtype,), shape = stage.update, stage.dtypes, [size.value for size in stage.shape]
+    grid = _Grid({x: range(axes.extent(x).value) for x in update.domain}, tensors, arithmetic)
+    result = arithmetic.working(tensors[update.base.value.stage][0], dtype).flatten().clone()
+    offset = index.add(*map(index.mul, update.place, dense_strides(stage.shape)))
+    counts, *both = (
+        x.expand(grid.shape) for x in grid.evaluate([update.guard, offset, *stage.values])
+    )
+    offsets, values = (x[counts] for x in both)
+    if update.combiner:
+        values = arithmetic.accumulated(update.combiner, values, dtype)
+    result = scattered(result, offsets, values, update.combiner, dtype)
+    return [arithmetic.stored(result, dtype).view(shape)]
 
 
 class _Grid:
@@ -136,10 +173,13 @@ class _Grid:
         self._ranges, self._tensors, self.arithmetic = ranges, tensors, arithmetic
         self.shape = tuple(map(len, ranges.values()))
 
-    def evaluate(self, roots: Sequence[Expr]) -> list[Tensor]:
+    def evaluate(
+        self, roots: Sequence[Expr], given: Mapping[Expr, Tensor] | None = None
+    ) -> list[Tensor]:
         roots = Rewriter(rule=_plain).each(roots)
         views = {n: self._view(n) for n in postorder(roots) if n.op == "read"}
         known = {node: view for node, view in views.items() if view is not None}
+        known |= given or {}
         nodes = [n for n in postorder(roots, stop=known.__contains__) if n not in known]
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         for node in nodes:

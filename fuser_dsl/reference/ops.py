@@ -83,6 +83,8 @@ class Arithmetic:
     def _working_type(self, dtype: DataType) -> torch.dtype:
         if dtype.is_float and self.float64:
             return torch.float64
+        if dtype.is_float and dtype.itemsize == 1:  # PyTorch can do little else with them
+            return torch.float32
         return torch.int64 if dtype in _WIDE_UNSIGNED else dtype.torch_dtype
 
     def constant(self, value: float, dtype: DataType) -> Tensor:
@@ -101,7 +103,7 @@ class Arithmetic:
         return x.to(self._working_type(dtype) if dtype is DataType.Float else dtype.torch_dtype)
 
     def exported(self, x: Tensor, dtype: DataType) -> Tensor:
-        return x.to(self._working_type(dtype)) if dtype.is_float else x
+        return x.to(torch.float64 if self.float64 else dtype.torch_dtype) if dtype.is_float else x
 
     def apply(self, node: Expr, args: Sequence[Tensor]) -> Tensor:
         op, dtype, given = node.op, node.dtype, node.args[-1].dtype
@@ -126,11 +128,37 @@ class Arithmetic:
             return _wrapped(x, new)
         if old is DataType.UInt64 and new.is_float:
             x = x.view(torch.uint64)
+        if new is DataType.Float8_e4m3fn:
+            limits = torch.finfo(new.torch_dtype)
+            x = x.clamp(limits.min, limits.max)
         return self.working((x.float() if new.is_narrow else x).to(new.torch_dtype), new)
 
 
 def _wrapped(x: Tensor, dtype: DataType) -> Tensor:
     return x & int(dtype.limits[1]) if dtype in (DataType.UInt16, DataType.UInt32) else x
+
+
+def scattered(
+    base: Tensor, offsets: Tensor, values: Tensor, combiner: str | None, dtype: DataType
+) -> Tensor:
+    """The flat tensor `base`, with each of `values` written or combined at its offset."""
+    if combiner is None:
+        order = torch.arange(len(offsets), device=base.device)
+        last = torch.full_like(base, -1, dtype=torch.int64).scatter_reduce(
+            0, offsets, order, "amax"
+        )
+        return torch.where(last < 0, base, values[last]) if len(offsets) else base
+    if dtype is DataType.Bool:
+        how = "amax" if combiner in ("sum", "max") else "amin"
+        return base.byte().scatter_reduce(0, offsets, values.byte(), how).bool()
+
+    def combine(x: Tensor, y: Tensor) -> Tensor:
+        return x.scatter_reduce(
+            0, offsets, y, {"max": "amax", "min": "amin"}.get(combiner, combiner)
+        )
+
+    is_ordered = dtype is DataType.UInt64 and combiner in ("max", "min")
+    return _wrapped((_ordered(combine) if is_ordered else combine)(base, values), dtype)
 
 
 def fold(

@@ -93,6 +93,7 @@ class Translator:
             "counters": workspace.counters,
             "counts": counts,
             "cuda": torch.cuda,
+            "mark_written": torch._C._increment_version,
             "pooled": _pooled_stream,
             "profiler": torch.autograd.profiler,
             "recorders": recorders,
@@ -100,6 +101,7 @@ class Translator:
         }
 
     def function(self, program: host.HostProgram) -> Function:
+        self._given = set(program.arguments)
         parameters = self._names(program.arguments)
         scalars = (host.Let(x, x) for x in program.arguments if isinstance(x, host.Scalar))
         return self._define(parameters, self._block([*scalars, *program.body]))
@@ -178,7 +180,13 @@ class Translator:
             f"if recorders: {record}([{self._names(launch.arguments)}])",
             self._kernel_call(launch),
             "counts.launches += 1",
+            *self._marking(launch),
         ]
+
+    def _marking(self, launch: host.Launch) -> list[str]:
+        """Tells autograd of the arguments that a kernel has overwritten."""
+        written = [x for x in launch.outputs if x in self._given]
+        return [f"mark_written([{self._names(written)}])"] if written else []
 
     def _kernel_call(self, launch: host.Launch) -> str:
         tensors = [x for x in launch.arguments if isinstance(x, host.Tensor)]

@@ -52,9 +52,7 @@ class Executor:
         self.math, self.schedule, self._streams = math, schedule, streams
         self.declarations = Declarations(schedule) if schedule and schedule.is_distributed else None
         self.latest: host.HostProgram | None = None  # the last that it planned in order to run
-        self.last_distributed: Problem | None = (
-            None  # of the last call, if the schedule is distributed
-        )
+        self.last_distributed: Problem | None = None  # of the last call, if it was distributed
         self._key = key_function(math)
         self._plans: dict[Hashable, Planned] = {}
         self._expected: dict[Hashable, host.HostProgram] = {}
@@ -88,7 +86,7 @@ class Executor:
     def program(self, args: Arguments, target: TargetLike | None = None) -> host.HostProgram:
         """The plan for `args`, with kernels specialised to them. Nothing is compiled or run."""
         problem = self.problem(args, target)
-        copied = self._copied(args, arguments.device_of(self.math, args))
+        copied = arguments.copied(self.math, args, arguments.device_of(self.math, args))
         return self._program(problem, variants.specialised, copied)
 
     def problem(self, args: Arguments, target: TargetLike | None = None) -> Problem:
@@ -106,7 +104,7 @@ class Executor:
         problem, device = self._problem(args, asked)
         key = self._key(asked, *args)  # before planning, during which tuned results may change
         dumps = settings.dumps()
-        copied = self._copied(args, device)
+        copied = arguments.copied(self.math, args, device)
         expected = None if copied else self._expected.get((problem.signature, settings.state()))
         program = expected or self._program(problem, generalisation.shared, copied)
         _dump(program, dumps)
@@ -133,10 +131,6 @@ class Executor:
         arguments.check(self.math, args)
         device = arguments.running_device(self.math, args, asked)
         return self.problem(args, device), device
-
-    def _copied(self, args: Arguments, device: torch.device) -> list[int]:
-        pairs = zip(self.math.inputs, args, strict=True)
-        return [n for n, x in pairs if isinstance(n, int) and arguments.needs_copy(x, device)]
 
     def _record_whole(self, args: Arguments, asked: DeviceLike | None) -> None:
         problem, device = self._problem(args, asked)

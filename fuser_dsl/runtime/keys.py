@@ -9,11 +9,14 @@ import torch
 
 from fuser_dsl import settings
 from fuser_dsl.ir.math import Math, ScalarInput
+from fuser_dsl.planning.arguments import sharing_memory
 
 
 def key_function(math: Math) -> Callable[..., Hashable]:
     """Maps the arguments to a key. Those with equal keys pass the same checks and share a plan."""
-    return _key_function(tuple(map(_key_text, math.inputs)))
+    tensors = "".join(f"x{n}, " for n, x in enumerate(math.inputs) if isinstance(x, int))
+    more = [f"sharing_memory(({tensors}))"] if math.updates else []
+    return _key_function(tuple(map(_key_text, math.inputs)), tuple(more))
 
 
 def _key_text(given: int | ScalarInput) -> str:
@@ -29,15 +32,17 @@ def _key_text(given: int | ScalarInput) -> str:
 
 
 @cache
-def _key_function(texts: tuple[str, ...]) -> Callable[..., Hashable]:
+def _key_function(texts: tuple[str, ...], more: tuple[str, ...]) -> Callable[..., Hashable]:
     names = [f"x{place}" for place in range(len(texts))]
     parts = [text.format(x=name) for text, name in zip(texts, names, strict=True)]
+    parts += more
     if not any(".shape" in text for text in texts):
         parts.append("default_device()")
     scope = {
         "state": settings.state,
         "threads": torch.get_num_threads,
         "default_device": torch.get_default_device,
+        "sharing_memory": sharing_memory,
     }
     source = f"lambda {', '.join(['device', *names])}: (device, state(), threads(), "
     function: Callable[..., Hashable] = eval(f"{source}{', '.join(parts)})", scope)

@@ -121,7 +121,7 @@ class Splicer(evaluator.Translator):
     ) -> list[Any]:
         """Adds a program without loops or streams, and gives its results."""
         self._bound = dict(zip(program.arguments, args, strict=True))
-        self._device = self._constant(device)
+        self._device, self._given = self._constant(device), set(program.arguments)
         self.gpu = device if target.is_cuda else self.gpu
         for x in program.arguments:
             if isinstance(x, host.Scalar):
@@ -136,6 +136,7 @@ class Splicer(evaluator.Translator):
                     self._bound[tensor] = self.view(self._bound[base], geometry, offset)
                 case host.Launch():
                     self._lines.append(Line(self._kernel_call(statement)))
+                    self._lines += map(Line, self._marking(statement))
                     self._launches += 1
                 case host.Free() | host.Return():
                     pass

@@ -29,12 +29,15 @@ class Scheduler(Generic[P]):
 
     name: str
     priority: int
+    takes_scans = False
 
     def why_not(self, math: Math) -> str | None:
         """Why it cannot schedule this math at any size. By default it must be regular."""
         for stage in math.stages.values():
             if stage.library:
                 return f"{stage.name} is a library call"
+            if stage.update or (stage.scan and not self.takes_scans):
+                return f"{stage.name} is {'an update' if stage.update else 'a scan'}"
         structure = structure_of(math)
         if not structure.stages:
             return "it computes nothing"

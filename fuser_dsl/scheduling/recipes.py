@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.language import schedule
 from fuser_dsl.language.definition import FusionDefinition
@@ -135,6 +136,15 @@ def stream_outputs(fd: FusionDefinition, structure: Structure) -> None:
     for number in sorted(structure.skeleton.output_stages.intersection(structure.stages)):
         if structure.is_full(number) and number not in structure.reductions:
             tensor(fd, number).bypass_cache()
+
+
+def cache_overwritten(
+    fd: FusionDefinition, structure: Structure, problem: Problem
+) -> list[TensorView]:
+    """A copy of each input that an output may overwrite, so that it is read once and first."""
+    wanted = {given for _, given in problem.overwrites}
+    chosen = (n for n in structure.cacheable_inputs() if n in wanted and structure.is_full(n))
+    return [tv.cache_after() for tv in tensors_of(fd, chosen)]
 
 
 def cache_inputs(

@@ -8,7 +8,7 @@ from functools import lru_cache
 from math import gcd, inf, prod
 
 from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem, dense_strides
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.scheduling.structure import Structure, structure_of
@@ -44,7 +44,10 @@ class Traffic:
         # Elementwise work follows its output. A reduction follows what it reads.
         leaders = sorted(
             self.streams,
-            key=lambda s: (s not in self.major, s.is_output == bool(structure.reductions)),
+            key=lambda s: (
+                s not in self.major,
+                s.is_output == bool(structure.reductions or structure.scans),
+            ),
         )
 
         def stride(dimension: Expr) -> float:
@@ -73,6 +76,16 @@ class Traffic:
     def bytes(self) -> int:
         smallest_first = sorted(self.streams, key=lambda stream: stream.elements)
         return sum({s.tensor: s.elements * s.itemsize for s in smallest_first}.values())
+
+    @property
+    def sharing_reduced_axis(self) -> int:
+        """How many ragged rows take a stretch each of one axis, as when offsets bound them."""
+        reference = self._structure.skeleton.stages[self._structure.reference]
+        along = set(find("root", *find("clamped", reference.guard))).intersection(self.extents)
+        if not along.isdisjoint(reference.reduced):
+            return 1
+        read_along = {d for s in self.major if not s.is_output for d in along if s.strides[d]}
+        return max(1, self.size(along - read_along))
 
     @property
     def itemsize(self) -> int:

@@ -29,6 +29,8 @@ from fuser_dsl.primitives.reductions import online_element
 Dimensions = frozenset[Expr]
 
 READS_PER_OP = 16  # inlining may multiply a fusion's reads by this much, as stencils do
+MINOR_ELEMENTS = 16
+MANY_PASSES = 4  # what more passes than this need is worth storing, however cheap
 REPETITIVE = "inlining it would compute the same elements too many times"
 
 
@@ -45,7 +47,7 @@ class Structure:
         self.math = math
         fd = definition_of(math)
         elementwise = [
-            n for n, stage in math.stages.items() if stage.values and not stage.reduction
+            n for n, x in math.stages.items() if x.is_elementwise and n not in math.bases
         ]
         with scheduling(fd._history):
             for number in sorted(math.output_stages.intersection(elementwise)):
@@ -57,7 +59,31 @@ class Structure:
         self._prepared = fd._history.schedule
         stages, placements = self._prepared.math.stages, self._prepared.placements
         self.stages = [n for n in stages if not stages[n].is_input and not placements[n].inlined]
-        self.reductions = [n for n in self.stages if stages[n].reduction]
+        self._folds = [n for n in self.stages if stages[n].reduction or stages[n].scan]
+        self.scans = [n for n in self.stages if stages[n].scan]
+
+    @cached_property
+    def reductions(self) -> list[int]:
+        """Those that are not minor."""
+        found = [n for n in self._folds if n not in self.scans]
+        return [n for n in found if n not in self.minor] if found[1:] else found
+
+    @cached_property
+    def minor(self) -> dict[int, list[Expr]]:
+        """Stages that make a few values from each result of a reduction, as top-k's outputs do.
+
+        Each has axes of its own, which are listed, in the place of the reduced dimensions.
+        """
+        if not self._folds or self.scans or self.is_repetitive:
+            return {}
+        kept = set(self.dimensions) - self.reduced(self.reference)
+        after, found = self.skeleton.downstream([self.reference]), {}
+        for number in filter(after.__contains__, self.stages):
+            own = domains.missing(self.skeleton.stages[number], list(self.terms[number].values()))
+            few = index.constant(index.mul(*map(axes.extent, own))) in range(2, MINOR_ELEMENTS + 1)
+            if few and self.terms[number].keys() == kept and not self.reduced(number):
+                found[number] = own
+        return found
 
     @cached_property
     def skeleton(self) -> Math:
@@ -85,7 +111,7 @@ class Structure:
 
     @cached_property
     def reference(self) -> int:
-        return max(self.reductions or self.stages, key=lambda number: len(self._roots(number)))
+        return max(self._folds or self.stages, key=lambda number: len(self._roots(number)))
 
     @cached_property
     def dimensions(self) -> tuple[Expr, ...]:
@@ -128,9 +154,10 @@ class Structure:
         stages, reference = self.skeleton.stages, self.skeleton.stages[self.reference].name
         for number in self.stages:
             stage, terms = stages[number], list(self.terms[number].values())
+            terms += self.minor.get(number, ())
             if not domains.disjoint(terms) or domains.missing(stage, terms):
                 return f"the axes of {stage.name} are not among those of {reference}"
-            if stage.reduction and not self.is_full(number):
+            if number in self._folds and not (self.is_full(number) or number in self.minor):
                 return f"{stage.name} and {reference} run over different axes"
             for producer in stage.producers:
                 if not stages[producer].is_input and not self._aligned(producer, number):
@@ -217,7 +244,11 @@ class Structure:
                 p for reader in math.consumers[number] for p in passes.get(reader, ())
             }
             reused = number in full and len(passes[number]) > 1
-            if costly and reused and _is_costly(math.stages[number].values):
+            if (
+                costly
+                and reused
+                and (_is_costly(math.stages[number].values) or len(passes[number]) > MANY_PASSES)
+            ):
                 stored.add(number)
                 passes[number] = {min(passes[number])}
         richer = structure_of(self.math, frozenset(stored))

@@ -203,7 +203,7 @@ def _foreign():
         (lambda fd, x: ops.uniform(0, 1, [2], rng_seed=1), "both"),
         (lambda fd, x: x @ x, "inner sizes differ: 3 and 2"),
         (lambda fd, x: ops.topk(x, 4), "k is 4, for 3"),
-        (lambda fd, x: ops.cast(x, DataType.Float8_e4m3fn), "Float8_e4m3fn is not supported"),
+        (lambda fd, x: ops.cast(x, DataType.Float8_e8m0fnu), "Float8_e8m0fnu is not supported"),
         (lambda fd, x: ops.imag(x), "takes a complex value"),
         (lambda fd, x: ops.scaled_mm(x, x), "fp8 and fp4"),
         (lambda fd, x: x.cache_after() + 1, "made by the schedule"),

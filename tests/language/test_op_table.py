@@ -15,7 +15,7 @@ COMPILED = (torch.float32, torch.bfloat16, torch.int32)
 ELSEWHERE = """compute constant_edge mirror_edge read_beyond reduce_axis repeat_edge dropout normal
 rand_like randn_like uniform grouped_mm sdpfa_bwd sdpfa_fwd shape size complex imag real scaled_mm
 cutlass_nvfp4_grouped_mm nv_block_quantize nv_grouped_block_quantize
-preprocess_grouped_matmul_input_sf"""
+preprocess_grouped_matmul_input_sf scan update"""
 
 
 @cache

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import StringImm
 
+from fuser_dsl.codegen import float8
 from fuser_dsl.codegen.cpu import elementary, transposes
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
 from fuser_dsl.codegen.function import Function, sequence, stored_type
@@ -15,6 +17,7 @@ from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.problem import CPU_CACHE_LINE
+from fuser_dsl.ir.reducers import COMBINERS
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
@@ -28,6 +31,13 @@ _STREAM = """
 define void @stream#(ptr %p, <# x i32> %v) alwaysinline {
   store <# x i32> %v, ptr %p, align 16, !nontemporal !0
   ret void
+}
+"""
+_SWAP = """
+define i# @swap#(ptr %p, i# %old, i# %new) alwaysinline {
+  %pair = cmpxchg ptr %p, i# %old, i# %new monotonic monotonic
+  %found = extractvalue { i#, i1 } %pair, 0
+  ret i# %found
 }
 """
 
@@ -193,7 +203,7 @@ class CpuExpressions(Expressions):
         wide = vector(f"int{16 * dtype.itemsize}", lanes)
         return arithmetic(op, a, b, wide, vector(dtype.value, lanes))
 
-    def convert_half(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+    def convert_narrow(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
         half = vector("float16", lanes)
         if source is DataType.Half:
             return tirx.Cast(vector("float32", lanes), tirx.reinterpret(half, x))
@@ -204,18 +214,19 @@ class CpuFunction(Function):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self._passes = [
-            Rewriter(rule=rule) for rule in (_in_libm_terms, _in_vector_terms, _deferred)
+            Rewriter(rule=rule)
+            for rule in (float8.spelled_out, _in_libm_terms, _in_vector_terms, _deferred)
         ]
         self._on_heap: list[Buffer] = []
-        self._streamed: set[int] = set()
+        self._imported: set[str] = set()  # functions in LLVM's own language
         self.slots: dict[str, Tir] = {}
         self.columns: list[Tir] = []  # of transposed squares; a `column` node stands for each
 
     def build(self) -> Tir:
         function = super().build()
-        if not self._streamed:
+        if not self._imported:
             return function
-        helpers = "".join(_STREAM.replace("#", str(words)) for words in sorted(self._streamed))
+        helpers = "".join(sorted(self._imported))
         body = tirx.AttrStmt(
             0, "pragma_import_llvm", StringImm(f"{helpers}!0 = !{{i32 1}}\n"), function.body
         )
@@ -223,6 +234,22 @@ class CpuFunction(Function):
 
     def expressions(self) -> CpuExpressions:
         return CpuExpressions(self)
+
+    def spelled_out(self, x: Expr) -> Expr:
+        for rewrite in self._passes:
+            x = rewrite(x)
+        return x
+
+    def compare_and_swap(self, buffer: Buffer, offset: Tir, old: Tir, new: Tir) -> Tir:
+        width = 8 * buffer.dtype.itemsize
+        self._imported.add(_SWAP.replace("#", str(width)))
+        address = tirx.address_of(tirx.BufferLoad(self.buffers[buffer], [offset]))
+        return tirx.call_extern(f"uint{width}", f"swap{width}", address, old, new)
+
+    def register(self, dtype: str) -> Tir:
+        made = tirx.decl_buffer((1,), dtype, "register", scope="local", layout=None)
+        self.lines.append(tirx.AllocBuffer(made, annotations=_ON_THE_STACK))
+        return made
 
     def launch(self, launch: Launch) -> None:
         count = launch.block_count
@@ -281,12 +308,10 @@ class CpuFunction(Function):
         self._on_heap.append(buffer)
 
     def store(self, store: Store) -> None:
-        values = store.values
-        for rewrite in self._passes:
-            values = rewrite.each(values)
+        if store.atomic in COMBINERS:
+            return self._combine_lanes(store, store.atomic)
         if store.guard is TRUE:
-            self._write(store, values, None)
-            return
+            return self._write(store, store.values, None)
 
         def masked(x: Expr) -> Expr:
             if x.op != "load" or not nest.varies_by_lane(x):
@@ -298,11 +323,25 @@ class CpuFunction(Function):
         # A load that all lanes share is safe as long as one of them is real.
         (mask,) = self.expressions().evaluate([store.guard])
         with self.block() as lines:
-            self._write(store, Rewriter(rule=masked).each(values), store.guard)
+            offset, *values = Rewriter(rule=masked).each((store.offset, *store.values))
+            self._write(replace(store, offset=offset), values, store.guard)
         self.lines.append(tirx.IfThenElse(_any(mask), sequence(lines), None))
 
+    def _combine_lanes(self, store: Store, combiner: str) -> None:
+        def narrow(x: Expr) -> Expr:
+            return nest.load(x.value.buffer, x.args[1], x.args[0]) if x.op == "load" else x
+
+        for place in range(store.lanes):
+            alone = Rewriter({nest.lane(store.lanes): index.lift(place)}, narrow)
+            real = self.scalar(alone(store.guard))
+            with self.block() as lines:
+                self.combine(
+                    store.buffers[0], alone(store.offset), alone(store.values[0]), combiner
+                )
+            self.lines.append(tirx.IfThenElse(real, sequence(lines), None))
+
     def _stream(self, address: Tir, value: Tir, words: int) -> None:
-        self._streamed.add(words)
+        self._imported.add(_STREAM.replace("#", str(words)))
         bits = tirx.reinterpret(vector("uint32", words), value)
         self.lines.append(tirx.Evaluate(tirx.call_extern("void", f"stream{words}", address, bits)))
 

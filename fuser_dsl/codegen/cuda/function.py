@@ -5,11 +5,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Sequence
 from functools import reduce
+from math import inf
 from typing import assert_never
 
 from tvm import tirx
 from tvm.ir import Range
 
+from fuser_dsl.codegen import float8
 from fuser_dsl.codegen.cuda import helpers
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number
 from fuser_dsl.codegen.function import Function, sequence, stored_type
@@ -17,10 +19,11 @@ from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, WARP
+from fuser_dsl.ir.reducers import COMBINERS
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import limits, nest
-from fuser_dsl.lowering.nest import Buffer, If, Launch, Store
+from fuser_dsl.lowering.nest import Buffer, If, Launch, Program, Store
 
 MAX_GRID_YZ = 65535
 _C_NAMES = {"abs": "fabs", "round": "rint"}
@@ -115,8 +118,8 @@ class CudaExpressions(Expressions):
     def wrapping(self, op: str, a: Tir, b: Tir, dtype: DataType, lanes: int) -> Tir:
         return arithmetic(op, a, b, "uint64" if dtype.itemsize == 8 else "uint32", dtype.value)
 
-    def convert_half(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
-        return helpers.call(f"from_{source.value}" if source.is_half else f"to_{dtype.value}", x)
+    def convert_narrow(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        return helpers.call(f"from_{source.value}" if source.is_narrow else f"to_{dtype.value}", x)
 
     def packed(self, elements: Sequence[Expr]) -> Tir:
         """Consecutive elements, as the words of one wide access."""
@@ -125,9 +128,8 @@ class CudaExpressions(Expressions):
             return self.scalar(whole)
         if _are_rounded(elements):
             exact = [value.tir for value in self.evaluate(x.args[0] for x in elements)]
-            words = [
-                helpers.call(f"pack_{dtype.value}", *exact[n : n + 2]) for n in range(0, count, 2)
-            ]
+            share, name = 4 // dtype.itemsize, f"pack_{dtype.value}"
+            words = [helpers.call(name, *exact[n : n + share]) for n in range(0, count, share)]
         elif dtype.itemsize == 8:
             wide = [
                 self.named(self._to_bits(value.tir, dtype)) for value in self.evaluate(elements)
@@ -163,8 +165,10 @@ def _as_loaded(elements: Sequence[Expr]) -> Expr | None:
 
 
 def _are_rounded(elements: Sequence[Expr]) -> bool:
-    """Whether they are floats on their way to a half type, which converts two at a time."""
-    return elements[0].dtype.is_half and all(x.op == "cast" for x in elements)
+    """Whether they are floats on their way to a narrow type, and fill whole words."""
+    dtype = elements[0].dtype
+    fill = len(elements) * dtype.itemsize % 4 == 0
+    return dtype.is_narrow and fill and all(x.op == "cast" for x in elements)
 
 
 def _rounded_in_place(x: Expr) -> Expr:
@@ -186,7 +190,9 @@ def _in_lane(lane: Expr, place: int) -> Rewriter:
 
 
 def _read_back(launch: Launch) -> list[Buffer]:
-    """The global buffers that the launch both writes and reads."""
+    """The global buffers in which one thread may read what another writes."""
+    if not any(isinstance(s, nest.Barrier | nest.LastBlock) for s in nest.walk(launch.body)):
+        return []
     read = {load.value.buffer for load in nest.loads(launch.body)}
     written = {buffer for store in nest.stores(launch.body) for buffer in store.buffers}
     both = (buffer for buffer in read & written if buffer.memory is MemoryType.global_)
@@ -196,8 +202,29 @@ def _read_back(launch: Launch) -> list[Buffer]:
 class CudaFunction(Function):
     warp_mask = 0
 
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._capability = int(program.target.arch.removeprefix("sm_"))
+        self._float8 = Rewriter(rule=self._without_float8)
+
     def expressions(self) -> CudaExpressions:
         return CudaExpressions(self)
+
+    def spelled_out(self, x: Expr) -> Expr:
+        return self._float8(x)
+
+    def _without_float8(self, x: Expr) -> Expr:
+        is_native = x.dtype is DataType.Float8_e4m3fn and self._capability >= helpers.FLOAT8_SINCE
+        return x if is_native else float8.spelled_out(x)
+
+    def compare_and_swap(self, buffer: Buffer, offset: Tir, old: Tir, new: Tir) -> Tir:
+        address = self.expressions().address(buffer, offset)
+        return helpers.call(f"swap{buffer.dtype.itemsize}", address, old, new)
+
+    def register(self, dtype: str) -> Tir:
+        made = tirx.decl_buffer((1,), dtype, "slot", scope="local", layout=None)
+        self.lines.append(tirx.AllocBuffer(made))
+        return made
 
     def launch(self, launch: Launch) -> None:
         self.warp_mask = 2 ** min(launch.thread_count, WARP) - 1
@@ -291,9 +318,12 @@ class CudaFunction(Function):
         if store.guard is not TRUE:
             # Lanes take turns, which is safe since none reads what another of them writes.
             for view in views:
-                alone = Store(store.buffers, view(store.offset), view.each(store.values))
+                values = view.each(store.values)
+                alone = Store(store.buffers, view(store.offset), values, atomic=store.atomic)
                 self.statement(If(view(store.guard), (alone,)))
             return
+        if store.atomic in COMBINERS:
+            return self._combine_lanes(store, views, store.atomic)
         expressions, writes = self.expressions(), []
         for start in range(0, store.lanes, store.width):
             offset = expressions.scalar(views[start](store.offset))
@@ -303,6 +333,25 @@ class CudaFunction(Function):
                     self._write(expressions, buffer, offset, elements, store.asynchronous)
                 )
         self.lines += writes
+
+    def _combine_lanes(self, store: Store, views: Sequence[Rewriter], combiner: str) -> None:
+        """Sums have instructions, some of which take 16 bytes at once."""
+        (buffer,), (value,), expressions = store.buffers, store.values, self.expressions()
+        wide = MAX_ALIGNMENT // buffer.dtype.itemsize
+        for width in (wide, 1) if combiner == "sum" and store.width == wide else (1,):
+            name = f"add_{buffer.dtype.value}x{width}"
+            if combiner != "sum" or helpers.ADDS_SINCE.get(name, inf) > self._capability:
+                continue
+            for start in range(0, store.lanes, width):
+                address = expressions.address(
+                    buffer, expressions.scalar(views[start](store.offset))
+                )
+                elements = [view(value) for view in views[start : start + width]]
+                added = expressions.packed(elements) if width > 1 else expressions.scalar(*elements)
+                self.lines.append(tirx.Evaluate(helpers.call(name, address, added)))
+            return
+        for view in views:
+            self.combine(buffer, view(store.offset), view(value), combiner)
 
     def _write(
         self,

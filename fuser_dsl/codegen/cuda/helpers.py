@@ -26,6 +26,8 @@ _A, _B, _ZERO = '"f"(a)', '"f"(b)', '"f"(0.0f)'
 # It rounds single values too, since `cvt.rn.bf16.f32` runs on the slow unit that `exp` needs.
 # Its first operand goes to the high half, and a bfloat16 above 16 zeros is that value as a float.
 _PACK_BFLOAT16 = "cvt.rn.bf16x2.f32"
+_PACK_E4M3 = "cvt.rn.satfinite.e4m3x2.f32"
+FLOAT8_SINCE = 89  # the compute capability that has it
 
 # name: (result in TIR, result in CUDA, parameters, body)
 _HELPERS: dict[str, tuple[str, str, str, str]] = {
@@ -54,6 +56,27 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
         "float a, float b",
         _asm("uint", _PACK_BFLOAT16, "r", _B, _A),
     ),
+    "to_float8_e4m3fn": ("uint8", "uchar", "float a", _asm("ushort", _PACK_E4M3, "h", _ZERO, _A)),
+    "pack_float8_e4m3fn": (
+        "uint32",
+        "uint",
+        "float a, float b, float c, float d",
+        f'uint r; asm("{{ .reg .b16 low, high; {_PACK_E4M3} low, %2, %1;"\n'
+        f'    " {_PACK_E4M3} high, %4, %3;"\n'
+        '    " mov.b32 %0, {low, high}; }" : "=r"(r) : "f"(a), "f"(b), "f"(c), "f"(d)); return r;',
+    ),
+    # One byte is swapped within its word.
+    "swap1": (
+        "uint8",
+        "uchar",
+        "void* p, uchar old, uchar value",
+        "uint* word = (uint*)((uint64_t)p & ~3ULL), shift = ((uint64_t)p & 3) * 8, seen = *word;\n"
+        "  for (;;) {\n"
+        "    uint rest = seen & ~(255u << shift), expected = rest | (uint)old << shift;\n"
+        "    seen = atomicCAS(word, expected, rest | (uint)value << shift);\n"
+        "    if (seen == expected || (uchar)(seen >> shift) != old) return seen >> shift;\n"
+        "  }",
+    ),
     "commit": ("void", "void", "", 'asm volatile("cp.async.commit_group;" ::: "memory");'),
     # The counter wraps to zero at the last arrival, ready for the next launch.
     "is_last_block": (
@@ -79,6 +102,43 @@ for _size, (_tir, _cuda) in WORDS.items():
         f'asm volatile("cp.async.{_level}.shared.global [%0], [%1], {_size};"\n'
         '    :: "r"((uint)__cvta_generic_to_shared(to)), "l"(from) : "memory");',
     )
+for _size, _cuda in ((2, "ushort"), (4, "uint"), (8, "uint64_t")):
+    _HELPERS[f"swap{_size}"] = (
+        f"uint{8 * _size}",
+        _cuda,
+        f"void* p, {_cuda} old, {_cuda} value",
+        f"return atomicCAS(({_cuda}*)p, old, value);",
+    )
+
+
+def _builtin_add(dtype: str) -> tuple[int, str, str]:
+    return 0, dtype, f"atomicAdd(({dtype}*)p, v);"
+
+
+def _add(since: int, instruction: str, dtype: str, *inputs: str) -> tuple[int, str, str]:
+    values = "%1" if len(inputs) == 1 else "{%1, %2, %3, %4}"
+    text = f'"red.global.{instruction} [%0], {values};" :: "l"(p), {", ".join(inputs)}'
+    return since, dtype, f"asm volatile({text});"
+
+
+_FOUR_WORDS = [f'"r"(v.{field})' for field in "xyzw"]
+_FOUR_FLOATS = [f'"f"(__uint_as_float(v.{field}))' for field in "xyzw"]
+# Atomic sums, by type and width: the compute capability that they need, the operand, and the body.
+_ADDS = {
+    "add_int32x1": _builtin_add("uint"),
+    "add_int64x1": _builtin_add("uint64_t"),
+    "add_float32x1": _builtin_add("float"),
+    "add_float64x1": _builtin_add("double"),
+    "add_float16x1": _add(70, "add.noftz.f16", "ushort", '"h"(v)'),
+    "add_bfloat16x1": _add(90, "add.noftz.bf16", "ushort", '"h"(v)'),
+    "add_float32x4": _add(90, "add.v4.f32", "uint4", *_FOUR_FLOATS),
+    "add_float16x8": _add(90, "add.noftz.v4.f16x2", "uint4", *_FOUR_WORDS),
+    "add_bfloat16x8": _add(90, "add.noftz.v4.bf16x2", "uint4", *_FOUR_WORDS),
+}
+ADDS_SINCE = {name: since for name, (since, _, _) in _ADDS.items()}
+_HELPERS |= {
+    name: ("void", "void", f"void* p, {v} v", body) for name, (_, v, body) in _ADDS.items()
+}
 
 
 def call(name: str, *args: Tir) -> Tir:

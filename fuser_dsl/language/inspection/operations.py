@@ -90,6 +90,8 @@ def _operands(stage: Stage) -> list[Ref | Expr]:
     """In the user's order, if the stage is one primitive; else its tensors and scalar inputs."""
     if stage.library:
         return [x for x in stage.library.operands if x is not None]
+    if stage.update or stage.scan:
+        return list(dict.fromkeys(read.value for read in stage.reads))
     top = _uncast(stage.values[0])
     operands = [_uncast(arg) for arg in top.args] if top.op != "read" else [top]
     if not all(x.op == "read" or _is_uniform(x) for x in operands) or top.op == "const":

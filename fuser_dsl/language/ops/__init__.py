@@ -110,19 +110,7 @@ from fuser_dsl.language.ops.indexing import (
     select,
     take_along_axis,
 )
-from fuser_dsl.language.ops.library import (
-    argsort,
-    cummax,
-    cummin,
-    cumprod,
-    cumsum,
-    grouped_mm,
-    linear,
-    matmul,
-    scatter,
-    sort,
-    topk,
-)
+from fuser_dsl.language.ops.library import argsort, grouped_mm, linear, matmul, sort
 from fuser_dsl.language.ops.notation import compute, reduce_axis
 from fuser_dsl.language.ops.random import normal, rand_like, randn_like, uniform
 from fuser_dsl.language.ops.reductions import (
@@ -140,6 +128,8 @@ from fuser_dsl.language.ops.reductions import (
     welford,
 )
 from fuser_dsl.language.ops.resizing import cat, pad, slice, tril, triu
+from fuser_dsl.language.ops.scans import cummax, cummin, cumprod, cumsum, scan
+from fuser_dsl.language.ops.selection import topk
 from fuser_dsl.language.ops.shapes import (
     broadcast,
     broadcast_in_dim,
@@ -161,6 +151,7 @@ from fuser_dsl.language.ops.unsupported import (
     preprocess_grouped_matmul_input_sf,
     scaled_mm,
 )
+from fuser_dsl.language.ops.updates import scatter, update
 
 __all__ = [
     "abs",
@@ -287,6 +278,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scaled_mm",
+    "scan",
     "scatter",
     "sdpfa_bwd",
     "sdpfa_fwd",
@@ -321,6 +313,7 @@ __all__ = [
     "trunc",
     "uniform",
     "unsqueeze",
+    "update",
     "var",
     "var_mean",
     "welford",

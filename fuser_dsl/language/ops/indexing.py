@@ -29,7 +29,7 @@ def require_indexable(size: Expr, shape: Sequence[Expr]) -> None:
     core.require_unless_empty(arithmetic.sub(1, size), shape, "an empty axis cannot be indexed.")
 
 
-def _position(value: Expr, size: Expr, shape: Sequence[Expr]) -> Expr:
+def position(value: Expr, size: Expr, shape: Sequence[Expr]) -> Expr:
     """A datum as an index into an axis of that `size`, for a result of that `shape`."""
     require_indexable(size, shape)
     wide = scalar.cast(value, DataType.Int)
@@ -45,8 +45,8 @@ def _looked_up(name: str, arg: TensorView, index: TensorView, dim: int) -> Tenso
     shape = [*sizes[:dim], *index._shape, *sizes[dim + 1 :]]
 
     def element(roots: tuple[Expr, ...]) -> Expr:
-        position = _position(core.read(index, roots[dim:end]), sizes[dim], shape)
-        return core.read(arg, (*roots[:dim], position, *roots[end:]))
+        place = position(core.read(index, roots[dim:end]), sizes[dim], shape)
+        return core.read(arg, (*roots[:dim], place, *roots[end:]))
 
     return core.tabulate(name, shape, element)
 
@@ -73,13 +73,13 @@ def select(arg: TensorView, index: Size | TensorView, dim: int) -> TensorView:
         raise DefinitionError(f"an index is an integer, not {index!r}.")
     shape, size = sizes[:axis] + sizes[axis + 1 :], sizes[axis]
     if find("datum", number._model):
-        position = _position(number._value, size, shape)
+        place = position(number._value, size, shape)
     else:
-        position = resizing.wrapped(given := core.as_offset(number), size)
+        place = resizing.wrapped(given := core.as_offset(number), size)
         message = f"index {{}} is out of range for axis {axis}, of size {{}}."
-        core.require(arithmetic.within(position, size), message, given, size)
+        core.require(arithmetic.within(place, size), message, given, size)
     return core.tabulate(
-        "select", shape, lambda roots: core.read(arg, (*roots[:axis], position, *roots[axis:]))
+        "select", shape, lambda roots: core.read(arg, (*roots[:axis], place, *roots[axis:]))
     )
 
 
@@ -88,7 +88,7 @@ def _along(
 ) -> TensorView:
     def element(roots: tuple[Expr, ...]) -> Expr:
         indices = list(map(core.following, arg._shape, roots))
-        indices[axis] = _position(core.stretched(index, roots), arg._shape[axis], shape)
+        indices[axis] = position(core.stretched(index, roots), arg._shape[axis], shape)
         return core.read(arg, indices)
 
     return core.tabulate(name, shape, element)

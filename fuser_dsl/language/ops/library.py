@@ -9,8 +9,8 @@ from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import LibraryCall, Stage
-from fuser_dsl.language.ops import core, elementwise, factories, indexing
-from fuser_dsl.language.ops.core import Number, Size, op
+from fuser_dsl.language.ops import core, indexing
+from fuser_dsl.language.ops.core import op
 from fuser_dsl.language.tensor import TensorView
 
 
@@ -84,52 +84,6 @@ def grouped_mm(
 
 
 @op
-def scatter(arg: TensorView, index: TensorView, src: TensorView | Number, dim: int) -> TensorView:
-    """As `torch.scatter`. Indices wrap and are clamped, as those of `gather` are."""
-    axis = indexing.indexed_axis(arg, index, dim)
-    if not isinstance(src, TensorView):
-        src = factories.full(index.shape(), src, arg.dtype())
-    if src.ndim != arg.ndim:
-        raise DefinitionError(f"the source must have {arg.ndim} axes, and has {src.ndim}.")
-    indexing.require_no_larger(index, arg, axis)
-    indexing.require_no_larger(index, src)
-    indexing.require_indexable(arg._shape[axis], index._shape)
-    return called("scatter", (arg, index, src), arg._shape, shared_type(arg, src), dim=axis)
-
-
-def _scan(
-    name: str, combine: elementwise.Binary, arg: TensorView, dim: int, init: Number | None
-) -> TensorView:
-    axis = core.as_dim(dim, core.as_tensor(arg).ndim)
-    result = called(name, (arg,), arg._shape, arg.dtype(), dim=axis)
-    return result if init is None else elementwise.cast(combine(result, init), arg.dtype())
-
-
-@op
-def cumsum(arg: TensorView, dim: int, init: Number | None = None) -> TensorView:
-    """The running sum from `init`, in the type of `arg`."""
-    return _scan("cumsum", elementwise.add, arg, dim, init)
-
-
-@op
-def cumprod(arg: TensorView, dim: int, init: Number | None = None) -> TensorView:
-    """The running product from `init`, in the type of `arg`."""
-    return _scan("cumprod", elementwise.mul, arg, dim, init)
-
-
-@op
-def cummax(arg: TensorView, dim: int, init: Number | None = None) -> TensorView:
-    """The greatest value so far, `init` included."""
-    return _scan("cummax", elementwise.maximum, arg, dim, init)
-
-
-@op
-def cummin(arg: TensorView, dim: int, init: Number | None = None) -> TensorView:
-    """The least value so far, `init` included."""
-    return _scan("cummin", elementwise.minimum, arg, dim, init)
-
-
-@op
 def argsort(
     arg: TensorView, dim: int = -1, descending: bool = False, stable: bool = False
 ) -> TensorView:
@@ -151,14 +105,6 @@ def sort(
     return indexing.gather(arg, positions, dim), positions
 
 
-@op
-def topk(
-    arg: TensorView, k: Size, dim: int = -1, largest: bool = True, sorted: bool = False
-) -> tuple[TensorView, TensorView]:
-    """The `k` largest or smallest values along `dim`, and their positions."""
-    axis, count, shape = core.as_axis(dim, arg), core.as_extent(k), list(arg._shape)
-    size, shape[axis] = shape[axis], count
-    core.require(index.less(count, index.add(size, 1)), "k is {}, for {} values.", count, size)
-    options = {"dim": axis, "largest": bool(largest), "sorted": bool(sorted)}
-    positions = called("topk", (arg, count), shape, DataType.Int, **options)
-    return indexing.gather(arg, positions, axis), positions
+def topk_positions(arg: TensorView, count: Expr, axis: int, **options: bool) -> TensorView:
+    shape = [count if n == axis else size for n, size in enumerate(arg._shape)]
+    return called("topk", (arg, count), shape, DataType.Int, dim=axis, **options)

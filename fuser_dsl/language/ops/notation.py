@@ -8,7 +8,8 @@ read in range and turns all of those into ordinary stages.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -22,7 +23,7 @@ from fuser_dsl.ir.math import Reduction, Stage
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.language.builder import Call
 from fuser_dsl.language.current import current_definition, defining
-from fuser_dsl.language.ops import core, mapping, ranges
+from fuser_dsl.language.ops import conditions, core, mapping, ranges
 from fuser_dsl.language.ops.core import Operand, Size, op
 from fuser_dsl.language.scalars import Scalar, Tier
 from fuser_dsl.language.sizes import literal
@@ -49,6 +50,7 @@ class Body:
     names: tuple[str, ...]
     indices: tuple[Scalar, ...]
     result: Any
+    spellings: tuple[str, ...] = ()  # of `indices`, where they are not the parameters themselves
 
 
 def _variable(name: str, extent: Expr, reduces: bool = False) -> Expr:
@@ -70,8 +72,8 @@ def reduce_axis(extent: Size | tuple[Size, Size], name: str = "") -> Scalar:
     return Scalar(core.fusion(), index.add(_variable(name, length, True), start), varies=True)
 
 
-def folded(reducer: str, value: Expr, dtype: DataType, over: object) -> Scalar:
-    """`value` reduced over some results of `reduce_axis`."""
+def folded(reducer: str, value: Expr, dtype: DataType, over: object, where: object) -> Scalar:
+    """`value` reduced over some results of `reduce_axis`, at the points that `where` allows."""
     variables = []
     for axis in over if isinstance(over, list | tuple) else [over]:
         terms = index.terms(axis._model) if isinstance(axis, Scalar) else {}
@@ -80,7 +82,8 @@ def folded(reducer: str, value: Expr, dtype: DataType, over: object) -> Scalar:
         if k != 1 or atom.op != "var" or not atom.value.reduces or atom in variables:
             raise DefinitionError(f"reduce over distinct axes from ops.reduce_axis, not {axis!r}.")
         variables.append(atom)
-    fold = Expr("fold", dtype, (value, *variables), reducer)
+    guard, (value,) = conditions.restricting(where, [value])
+    fold = Expr("fold", dtype, (value, guard, *variables), reducer)
     return Scalar(core.fusion(), fold, Tier.DIMENSIONED, varies=True)
 
 
@@ -149,29 +152,48 @@ def compute(
     Its loops are named after the function's parameters. A read that can leave its tensor is
     refused, unless the index is clamped or `ops.where` guards the read.
     """
-    sizes = list(shape) if isinstance(shape, list | tuple) else [shape]
-    given = list(core.handles(sizes))
+    with tabulating("ops.compute", shape, function) as (sizes, variables, body):
+        tensor = _lowered(element_of(body.result), variables, name)
+        core.draft().calls.append(Call("ops.compute", (sizes, body), {}, tensor))
+        return tensor
+
+
+@contextmanager
+def tabulating(
+    call: str, shape: Sequence[Size] | Size, function: Callable[..., Any], *operands: object
+) -> Iterator[tuple[list[Size], list[Expr], Body]]:
+    """Calls `function` on an index for each axis of `shape`, and lets `call` add to the fusion."""
+    sizes: list[Any] = list(shape) if isinstance(shape, list | tuple) else [shape]
+    given = list(core.handles([*operands, *sizes]))
     owner = given[0]._definition if given else _owner(function)
-    with core.declaring(owner, "ops.compute", given):
+    with core.declaring(owner, call, given):
         extents = core.as_shape(sizes)
         names = _parameter_names(function, len(extents))
         variables = list(map(_variable, names, extents))
         indices = tuple(Scalar(owner, variable, varies=True) for variable in variables)
-        tokens = _inside.set(True), defining.set(owner)
-        try:
-            with core.user_code():
-                result = function(*indices)
-        finally:
-            _inside.reset(tokens[0])
-            defining.reset(tokens[1])
-        last = core.as_operand(result)
-        if last._definition is not owner:
-            raise DefinitionError("the function reads tensors of another fusion.")
-        value = (last if isinstance(last, Scalar) else mapping.only_element(last))._value
-        tensor = _lowered(scalar.cast(value, core.as_dtype(value.dtype)), variables, name)
-        body = Body(names, indices, result)
-        owner._builder.calls.append(Call("ops.compute", (sizes, body), {}, tensor))
-        return tensor
+        yield sizes, variables, Body(names, indices, on_elements(function, indices))
+
+
+def on_elements(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """What a user's function gives for single elements, in the fusion of the op being called."""
+    owner = core.fusion()
+    tokens = _inside.set(True), defining.set(owner)
+    try:
+        with core.user_code():
+            result = function(*arguments)
+    finally:
+        _inside.reset(tokens[0])
+        defining.reset(tokens[1])
+    if any(x._definition is not owner for x in core.handles([result])):
+        raise DefinitionError("the function reads tensors of another fusion.")
+    return result
+
+
+def element_of(result: object) -> Expr:
+    """The value of one element, in a type that a tensor can have."""
+    last = core.as_operand(result)
+    value = (last if isinstance(last, Scalar) else mapping.only_element(last))._value
+    return scalar.cast(value, core.as_dtype(value.dtype))
 
 
 def _owner(function: Callable[..., Operand]) -> Any:
@@ -185,48 +207,64 @@ def _owner(function: Callable[..., Operand]) -> Any:
 
 def _lowered(value: Expr, variables: Sequence[Expr], name: str | None) -> TensorView:
     """The stage for `value`, after one for each reduction that is only a part of it."""
-    resolve = core.draft().sizes.resolve
-    variables = list(map(resolve, variables))
-    value = Rewriter(rule=lambda x: _checked(x, variables) if x.op == "read" else x)(resolve(value))
-    parts: list[TensorView] = []
-
-    def lifted(node: Expr) -> Expr:
-        if node.op != "fold":
-            return node
-        free = sorted({*find("var", node)} - {*node.args[1:]}, key=lambda x: x.value.serial)
-        parts.append(_stage(node, free))
-        return core.read(parts[-1], free)
-
-    lift = Rewriter(rule=lifted)
+    variables = list(map(core.draft().sizes.resolve, variables))
+    value, lift = in_range(value, variables), Lifter()
     whole = value.op == "fold"
     value = Expr("fold", value.dtype, lift.each(value.args), value.value) if whole else lift(value)
-    tensor = _stage(value, variables)
-    if name is not None:
-        tensor.named(name)
-    for part in parts:
-        core.part(part, f"{tensor.name}.{part._stage.op}")
-    return tensor
+    return lift.as_parts_of(_stage(value, variables), name)
+
+
+def in_range(value: Expr, variables: Sequence[Expr]) -> Expr:
+    """`value`, with each of its reads proved in range."""
+    check = Rewriter(rule=lambda x: _checked(x, variables) if x.op == "read" else x)
+    return check(core.draft().sizes.resolve(value))
+
+
+class Lifter(Rewriter):
+    """Gives each reduction in an expression a stage of its own, and reads that."""
+
+    def __init__(self) -> None:
+        super().__init__(rule=self._lifted)
+        self._parts: list[TensorView] = []
+
+    def as_parts_of(self, tensor: TensorView, name: str | None) -> TensorView:
+        if name is not None:
+            tensor.named(name)
+        for part in self._parts:
+            core.part(part, f"{tensor.name}.{part._stage.op}")
+        return tensor
+
+    def _lifted(self, node: Expr) -> Expr:
+        if node.op != "fold":
+            return node
+        free = sorted({*find("var", node)} - {*node.args[2:]}, key=lambda x: x.value.serial)
+        self._parts.append(_stage(node, free))
+        return core.read(self._parts[-1], free)
+
+
+def rooted(
+    variables: Sequence[Expr], values: Sequence[Expr], first: int = 0
+) -> tuple[tuple[tuple[str, Expr], ...], tuple[Expr, ...]]:
+    """A named root for each variable, numbered from `first`; and `values` in terms of those."""
+    for stray in {*find("var", *values)} - {*variables}:
+        cause = "nothing reduces over it" if stray.value.reduces else "another tensor owns it"
+        raise DefinitionError(f"the index {stray.value} has no value here: {cause}.")
+    roots = {x: axes.root(n, axes.extent(x)) for n, x in enumerate(variables, start=first)}
+    loops: dict[str, Expr] = {}
+    for variable, root in roots.items():
+        name = variable.value.name or f"r{root.value}"
+        loops[f"{name}{root.value}" if name in loops else name] = root
+    return tuple(loops.items()), Rewriter(roots).each(values)
 
 
 def _stage(value: Expr, variables: Sequence[Expr]) -> TensorView:
-    term, *over = value.args if value.op == "fold" else (value,)
-    everything = [*variables, *over]
-    for stray in {*find("var", term)} - {*everything}:
-        cause = "nothing reduces over it" if stray.value.reduces else "another tensor owns it"
-        raise DefinitionError(f"the index {stray.value} has no value here: {cause}.")
-    roots = axes.roots(map(axes.extent, everything))
+    term, guard, *over = value.args if value.op == "fold" else (value, TRUE)
+    loops, (term, guard) = rooted([*variables, *over], (term, guard))
+    roots = tuple(root for _, root in loops)
     own, reduced = roots[: len(variables)], roots[len(variables) :]
-    loops: dict[str, Expr] = {}
-    for variable, root in zip(everything, roots, strict=True):
-        name = variable.value.name or f"r{root.value}"
-        loops[f"{name}{root.value}" if name in loops else name] = root
-    term = Rewriter(dict(zip(everything, roots, strict=True)))(term)
-    op_name, reduction = (
-        (value.value, Reduction(value.value, reduced)) if over else ("compute", None)
-    )
-    return core.add_stage(
-        Stage("", op_name, own, (value.dtype,), (term,), reduction, loops=tuple(loops.items()))
-    )
+    reduction = Reduction(value.value, reduced, guard) if over else None
+    name = value.value if over else "compute"
+    return core.add_stage(Stage("", name, own, (value.dtype,), (term,), reduction, loops=loops))
 
 
 def _checked(read: Expr, variables: Sequence[Expr]) -> Expr:

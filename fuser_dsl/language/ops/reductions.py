@@ -1,6 +1,7 @@
 """Reductions. `dims` is one axis or a list of them, and by default all.
 
 Half types accumulate in float32. A reduction with `keepdim` is still one tensor, to schedule.
+In index notation, `where=` says which points count, and a bound in it shortens the loop.
 """
 
 from __future__ import annotations
@@ -83,6 +84,7 @@ class Fold(Protocol):
         dtype: AnyType | None = None,
         *,
         dim: Dims | None = None,
+        where: Scalar | None = None,
     ) -> Any: ...
 
 
@@ -96,6 +98,7 @@ def _fold(
         dtype: AnyType | None = None,
         *,
         dim: Dims | None = None,
+        where: Scalar | None = None,
     ) -> Any:
         if isinstance(dims, DataType | torch.dtype):
             dims, dtype = None, dims
@@ -109,7 +112,9 @@ def _fold(
         if over:
             element = x if isinstance(x, Scalar) else mapping.only_element(x)
             axes_given = dim if dims is None else dims
-            return notation.folded(reducer, term(element._value), held, axes_given)
+            return notation.folded(reducer, term(element._value), held, axes_given, where)
+        if where is not None:
+            raise DefinitionError("where= is for axes from ops.reduce_axis. Mask with ops.where.")
         tensor = core.as_tensor(x)
         found = chosen_dims(tensor, dims, dim)
         return reduced(name, reducer, tensor, found, keepdim, (held,), lambda x, _: (term(x),))[0]

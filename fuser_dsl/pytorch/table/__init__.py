@@ -14,7 +14,9 @@ from fuser_dsl.pytorch.table import (  # noqa: F401
     reductions,
     resampling,
     sampling,
+    scans,
     shapes,
+    updates,
 )
 from fuser_dsl.pytorch.table.entries import TABLE, Entry, Site, covers
 

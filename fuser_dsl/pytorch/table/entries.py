@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fuser_dsl.ir.dtypes import FLOATS
 from fuser_dsl.language import ops
 from fuser_dsl.language.builder import MAX_RANK
 from fuser_dsl.language.tensor import TensorView
@@ -19,7 +20,7 @@ from fuser_dsl.pytorch.nodes import operand, value
 
 _LIBRARIES = ("prims", "fuser_dsl")  # whose ops are named with a prefix
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_TYPES = (torch.bool, *_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_TYPES = (torch.bool, *_INTEGERS, *(dtype.torch_dtype for dtype in FLOATS))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch.fx import Node
 from fuser_dsl.language import ops
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import operand, value
+from fuser_dsl.pytorch.table import updates
 from fuser_dsl.pytorch.table.entries import Site, covers, entry
 from fuser_dsl.pytorch.table.windows import clamped
 
@@ -113,6 +114,8 @@ def _slice_scatter(
     site: Site, x: Any, piece: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
     before = ops.minimum(_start(x, dim, start, _argument(site.node, 3)), x.size(dim))
+    if updates.is_assigned_in_place(site.node):
+        return updates.assigned(site, x, ops.cast(piece, site.dtype), dim, before, step)
     if step > 1:
         return _interleaved(site, x, piece, dim % x.ndim, before, step)
     inner = [0, 0] * (x.ndim - 1 - dim % x.ndim)
@@ -133,7 +136,10 @@ def _interleaved(site: Site, x: Any, piece: Any, axis: int, start: Any, step: in
 
 @entry("select_scatter")
 def _select_scatter(site: Site, x: Any, piece: Any, dim: int, index: Any) -> Any:
-    here = ops.eq(ops.iota(x.size(dim)), _start(x, dim, index, site.node.args[3]))
+    position = _start(x, dim, index, site.node.args[3])
+    if updates.is_assigned_in_place(site.node):
+        return updates.assigned(site, x, ops.cast(piece, site.dtype), dim, position, None)
+    here = ops.eq(ops.iota(x.size(dim)), position)
     flags = [axis != dim % x.ndim for axis in range(x.ndim)]
     return ops.where(ops.broadcast(here, flags), *site.promoted(ops.unsqueeze(piece, dim), x))
 

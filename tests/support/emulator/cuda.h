@@ -114,6 +114,29 @@ inline void cvt_rn_f16_f32(unsigned short& d, float a) { d = f16(a); }
 inline void cvt_rn_f16x2_f32(unsigned& d, float a, float b) { d = f16(a) << 16 | f16(b); }
 inline void cvt_rn_bf16x2_f32(unsigned& d, float a, float b) { d = bf16(a) << 16 | bf16(b); }
 
+inline unsigned e4m3(float x) {
+  if (x != x) return 0x7f;
+  // Halving brings the greatest values within a format that spends its top exponent on infinity.
+  float most = copysignf(min(fabsf(x), 448.f), x);
+  return fabsf(most) < 2 ? machine::narrowed(most, 4, 3) : machine::narrowed(most / 2, 4, 3) + 8;
+}
+inline void cvt_rn_satfinite_e4m3x2_f32(unsigned short& d, float a, float b) {
+  d = e4m3(a) << 8 | e4m3(b);
+}
+
+template <int exponent, int fraction> void add_narrow(void* p, int place, unsigned bits) {
+  unsigned short& held = ((unsigned short*)p)[place];
+  float a = machine::widened(held, exponent, fraction);
+  float b = machine::widened(bits & 0xffff, exponent, fraction);
+  held = machine::narrowed(a + b, exponent, fraction);
+}
+template <int exponent, int fraction> void add_eight(void* p, uint4 v) {
+  unsigned words[] = {v.x, v.y, v.z, v.w};
+  for (int n = 0; n < 8; n++) add_narrow<exponent, fraction>(p, n, words[n / 2] >> n % 2 * 16);
+}
+inline void red_global_add_noftz_f16(void* p, unsigned short v) { add_narrow<5, 10>(p, 0, v); }
+inline void red_global_add_noftz_bf16(void* p, unsigned short v) { add_narrow<8, 7>(p, 0, v); }
+
 inline void cp_async_ca_shared_global(unsigned to, const void* from, int bytes) {
   machine::copy(to, from, bytes);
 }
@@ -128,3 +151,13 @@ inline void cp_async_wait_group(int pending) { machine::wait(pending); }
 
 // A helper whose PTX is more than a list of instructions is replaced whole, by a function here of
 // the same name: fd_ and then the helper's.
+inline unsigned fd_pack_float8_e4m3fn(float a, float b, float c, float d) {
+  return ptx::e4m3(a) | ptx::e4m3(b) << 8 | ptx::e4m3(c) << 16 | ptx::e4m3(d) << 24;
+}
+inline void fd_add_float32x4(void* p, uint4 v) {
+  uint4& held = *(uint4*)p;
+  auto add = [](unsigned a, unsigned b) { return as<unsigned>(as<float>(a) + as<float>(b)); };
+  held = {add(held.x, v.x), add(held.y, v.y), add(held.z, v.z), add(held.w, v.w)};
+}
+inline void fd_add_float16x8(void* p, uint4 v) { ptx::add_eight<5, 10>(p, v); }
+inline void fd_add_bfloat16x8(void* p, uint4 v) { ptx::add_eight<8, 7>(p, v); }

@@ -273,6 +273,89 @@ def gather(d, x):
     return d.op(f"ops.{name}({x}, {at}, {dim})", f"{x}.{name}({dim}, {at})", x)
 
 
+def scan(d, x):
+    if not x.rank:
+        return None
+    dim, name = d.dims(x)[-1], d.random.choice(["cumsum", "cumsum", "cummax", "cummin", "own"])
+    x = d.number(x)
+    if name == "cumsum":
+        return d.op(f"ops.cumsum({x}, {dim})", f"{x}.cumsum({dim}, dtype={x}.dtype)", x)
+    if name != "own":
+        return d.op(f"ops.{name}({x}, {dim})", f"{x}.{name}({dim}).values", x)
+    x, signs = d.cast(x, d.real), d.input(x.shape, d.real, low=-1, high=1)
+    ours = f"ops.scan(({signs}, {x}), {dim}, lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]))[1]"
+    return d.op(ours, f"recurrence({signs}, {x}, {dim})", x, signs)
+
+
+def update(d, x):
+    """Places may collide only where the values are exact, and are combined in any order."""
+    if not x.rank or not x.exact or not all(x.shape):
+        return None
+    x, dim = d.number(x), d.random.randrange(x.rank)
+    combine = d.random.choice(["sum", "sum", "max", "min", None])
+    count = d.random.choice([n for n in SIZES if n <= max(4, x.shape[dim])]) if combine else 1
+    shape = [count if n == dim else size for n, size in enumerate(x.shape)]
+    source, bounds = d.input(shape, x.dtype), {"low": 0, "high": x.shape[dim] - 1}
+    how = {"sum": "sum", "max": "amax", "min": "amin"}.get(combine)
+    if d.chance(0.4):
+        at = d.input(shape, torch.int64, **bounds)
+        ours, everywhere = f"ops.scatter({x}, {at}, {source}, {dim}, {combine!r})", f"{at}"
+    else:
+        at, i = d.input([count], torch.int64, **bounds), [f"i{n}" for n in range(x.rank)]
+        place = [*i[:dim], f"ops.clamp({at}[{i[dim]}], 0, {x}.size({dim}) - 1)", *i[dim + 1 :]]
+        point = f"lambda {', '.join(i)}: ([{', '.join(place)}], {source}[{', '.join(i)}])"
+        sizes = [f"{at}.size(0)" if n == dim else f"{x}.size({n})" for n in range(x.rank)]
+        ours = f"ops.update({x}, [{', '.join(sizes)}], {point}, {combine!r})"
+        everywhere = f"{at}.view({[-1 if n == dim else 1 for n in range(x.rank)]}).expand({shape})"
+    given = f"{dim}, {everywhere}, {source}"
+    eager = f"{x}.scatter_reduce({given}, {how!r})" if how else f"{x}.scatter({given})"
+    return d.op(ours, eager, x, source)
+
+
+def ragged(d, x):
+    """A sum over a stretch of the last axis that data bounds, or where a mask holds."""
+    if x.rank not in (1, 2):
+        return None
+    x, length = d.cast(x, d.real), x.shape[-1]
+    rows = x.shape[0] if x.rank == 2 else d.random.choice(SIZES[:8])
+    low, high = (d.input([rows], d.random.choice(INTEGERS), low=-2, high=length + 2) for _ in "lh")
+    ours, eager = d.random.choice(
+        [
+            (
+                f"(k >= {low}[i]) & (k < {high}[i])",
+                f"(k >= {low}[:, None]) & (k < {high}[:, None])",
+            ),
+            (f"k + 1 <= {high}[i] - i", f"k + 1 <= ({high} - torch.arange({rows}))[:, None]"),
+            ("k <= i", f"k <= torch.arange({rows})[:, None]"),
+            (f"(k < {high}[i]) & (k % 3 != 1)", f"(k < {high}[:, None]) & (k % 3 != 1)"),
+        ]
+    )
+    total = f"lambda i: ops.sum({x}[{'i, k' if x.rank == 2 else 'k'}], k, where={ours})"
+    count = f"{x}.size(0)" if x.rank == 2 else f"{low}.size(0)"
+    return d.op(
+        f"(lambda k: ops.compute([{count}], {total}))(ops.reduce_axis({x}.size(-1)))",
+        f"(lambda k: torch.where({eager}, {x}, 0).sum(1))(torch.arange({length}))",
+        x,
+    )
+
+
+def top(d, x):
+    if not x.rank or x.dtype not in (torch.float32, torch.int32, *HALVES):
+        return None
+    dim = d.dims(x)[-1]
+    k, largest = min(x.shape[dim], d.random.randint(1, 4)), d.chance(0.7)
+    given = f"{k}, {dim}, {largest}, True"
+    return d.op(f"ops.topk({x}, {given})[0]", f"{x}.topk({given}).values", x) if k else None
+
+
+def quantize(d, x):
+    if not x.exact:
+        return None
+    narrow, x = d.random.choice([torch.float8_e4m3fn, torch.float8_e5m2]), d.cast(x, d.real)
+    stored = d.record(f"ops.cast({x}, {narrow})", f"{x}.to({narrow}).to(real)", None, narrow, True)
+    return d.op(f"ops.cast({stored}, {d.real})", f"{stored}", stored, dtype=d.real)
+
+
 POINTWISE = {unary: 5, with_scalar: 3, binary: 12, select: 2, convert: 1}
 REDUCING = {reduce: 9, twin_reductions: 4, normalize: 5, softmax: 4, product: 3}
 SHAPING = {window: 2, stencil: 2, permute: 3, reshape: 3, cut: 2, pad: 2, cat: 2, gather: 2}
@@ -297,6 +380,10 @@ FAMILIES = {
     "rows": Family(NORMALIZING, sizes=LONG, dims=(-1,), permuted=0.05),
     "columns": Family(NORMALIZING, ranks=(2, 2, 3), sizes=LONG, dims=(0,), permuted=0.05),
     "channels": Family(NORMALIZING, ranks=(3, 4), sizes=LONG, dims=(0, 2, -1)),
+    "scans": Family(POINTWISE | {scan: 20, permute: 1, reduce: 1, quantize: 1}, sizes=LONG),
+    "updates": Family(POINTWISE | {update: 20, gather: 2, reduce: 1}, sizes=LONG),
+    "ragged": Family(POINTWISE | {ragged: 30}, ranks=(1, 2, 2), sizes=LONG),
+    "selection": Family(POINTWISE | {top: 14, softmax: 2, quantize: 3}, sizes=LONG),
     "gradient": Family(
         POINTWISE | {with_column_sums: 14}, ranks=(2, 2, 3), sizes=LONG, dims=(-1,), permuted=0.05
     ),

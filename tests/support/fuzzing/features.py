@@ -16,6 +16,7 @@ def of(schedule, program):
     values = [value for store in stores for value in store.values]
     loops = [(n, loop) for n, placement in placements.items() for loop in placement.loops]
     reducing = {loop.kind for n, loop in loops if math.reduces(n, loop.axis)}
+    scanning = {x.kind for n, x in loops if n in math.scans and math.scans[n].runs_along(x.axis)}
     constructs = {
         "shared memory": any(b.memory is MemoryType.shared for s in stores for b in s.buffers),
         "scratch": program.scratch,
@@ -31,6 +32,13 @@ def of(schedule, program):
         "vector reduction": ParallelType.vectorize in reducing,
         "block reduction": reducing & set(BLOCK),
         "grid reduction": reducing & set(GRID),
+        "vector scan": ParallelType.vectorize in scanning,
+        "block scan": scanning & set(BLOCK),
+        "grid scan": scanning & set(GRID),
+        "atomic update": any(store.atomic not in (None, "set") for store in stores),
+        "loop bound by data": any(
+            find("load", s.start, s.stop) for s in statements if isinstance(s, nest.For)
+        ),
     }
     return {
         *(step.primitive for step in schedule.steps),

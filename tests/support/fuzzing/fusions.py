@@ -29,9 +29,19 @@ def sample(shape, dtype, seed, low=-4, high=4, order=None, gap=0, offset=0, expa
     return data.as_strided(shape, strides, offset)
 
 
+def recurrence(a, b, dim):
+    """h[t] = a[t] * h[t - 1] + b[t], one step at a time."""
+    if b.is_meta:
+        return b
+    states = []
+    for decay, gain in zip(a.unbind(dim), b.unbind(dim), strict=True):
+        states.append(states[-1] * decay + gain if states else gain)
+    return torch.stack(states, dim) if states else b
+
+
 def eagerly(values, args, float_type):
     """Every value by name, computed by PyTorch with `float_type` for all floats."""
-    names = {"torch": torch, "real": float_type}
+    names = {"torch": torch, "real": float_type, "recurrence": recurrence}
     given = iter(args)
     for value in values:
         if value.argument:
@@ -85,7 +95,12 @@ class Drawing:
         self.nans = random.random() < 0.08
         self.values, self.pool, self.unused = [], [], []
         self.softmaxes = []  # (max, sum) pairs that `online` can join
-        self._data = {"torch": torch, "real": torch.float64, "sample": sample}
+        self._data = {
+            "torch": torch,
+            "real": torch.float64,
+            "sample": sample,
+            "recurrence": recurrence,
+        }
 
     def draw(self, family):
         """Returns the values in order, and the outputs."""

@@ -7,6 +7,7 @@ random. A move yields one call of any kind. The caller runs each line before it 
 from itertools import combinations
 
 from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.scans import scanning
 from fuser_dsl.ir.schedule import ParallelType
 
 FACTORS = (1, 2, 2, 3, 4, 4, 4, 5, 7, 8, 8, 16, 32)
@@ -173,9 +174,7 @@ def cached(s):
         yield f"{s.tv(stage)}.cache_fork()"
     for stage in s.some(sorted(s.math.output_stages), s.random.choice([0, 0.5, 1])):
         yield f"{s.tv(stage)}.cache_before()"
-    for stage in s.some(
-        s.stages(lambda x: x.values and not x.reduction), s.random.choice([0, 0.6])
-    ):
+    for stage in s.some(s.stages(lambda x: x.is_elementwise), s.random.choice([0, 0.6])):
         if stage >= 0 and stage not in s.math.output_stages:
             yield f"{s.tv(stage)}.compute_inline()"
 
@@ -286,6 +285,33 @@ def reduction(s):
     yield from pipelined(s)
 
 
+def scanned(s):
+    """Splits a scan's axis into pieces for blocks, turns, threads and lanes, in their order."""
+    if not (scans := s.stages(lambda stage: stage.scan)):
+        yield from reduction(s)
+        return
+    stage = s.random.choice(scans)
+    tv, count = s.tv(stage), len(s.loops(stage))
+    if len(along := scanning(s.schedule, stage)) != 1 or len(s.math.stages[stage].axes) != count:
+        return
+    yield f"{tv}.reorder({ {along[0]: -1} })"
+    for _ in range(count - 2):
+        yield f"{tv}.merge(0)"
+    threads, rows = s.random.sample(["block_x", "block_y"], 2)
+    inner = s.chance(0.7)
+    kinds = [*s.some(["grid_y"], 0.3), "serial", *s.some([threads], 0.8), *s.some(["unroll"], 0.4)]
+    loops = yield from carved(
+        s, stage, min(1, count - 1), kinds + s.some(["vectorize"], 0.6 * inner)
+    )
+    if count > 1:
+        kinds = ["grid_x", *s.some(["serial", rows], 0.4), *["vectorize"] * (not inner)]
+        loops += yield from carved(s, stage, 0, kinds)
+        if s.chance(0.5):
+            yield f"{tv}.reorder({ {s.depth(stage, loops[-1][0]): -1} })"
+    yield from bound(s, stage, loops)
+    yield from propagate(s, stage)
+
+
 def tiled(s):
     """Tiles one tensor, and computes its producers in the tiles, with bindings of their own."""
     random = s.random
@@ -304,7 +330,7 @@ def tiled(s):
         kinds = grid if depth < count else block
         if kinds and s.chance(0.15 if depth in s.reducing(stage) else 0.6):
             yield f"{tv}.parallelize({depth}, {kinds.pop(random.choice([0, 0, 0, -1]))!r})"
-    elementwise = [n for n in s.stages(lambda x: x.values and not x.reduction) if n >= 0]
+    elementwise = [n for n in s.stages(lambda x: x.is_elementwise) if n >= 0]
     inlinable = [n for n in elementwise if n in s.math.upstream([stage]) - {stage}]
     for producer in s.some(inlinable, random.choice([0, 0.3, 0.7])):
         yield f"{s.tv(producer)}.compute_inline()"
@@ -351,3 +377,4 @@ def heuristic(s):
 
 RECIPES = {heuristic: 1, moves: 3, pointwise: 2, reduction: 4, tiled: 4}
 STENCIL_RECIPES = {heuristic: 1, moves: 1, pointwise: 1, tiled: 9}
+SCAN_RECIPES = RECIPES | {heuristic: 2, scanned: 8}

@@ -27,7 +27,7 @@ from support import emulator
 from support.fuzzing import features
 from support.fuzzing.families import FAMILIES
 from support.fuzzing.fusions import Drawing, Value, eagerly, sample
-from support.fuzzing.steps import RECIPES, STENCIL_RECIPES, Scheduling
+from support.fuzzing.steps import RECIPES, SCAN_RECIPES, STENCIL_RECIPES, Scheduling
 from support.simulator import simulate
 
 # The simulator runs a CUDA program's loop nest, and the emulator its text.
@@ -137,7 +137,8 @@ def survey(seeds, back_end, mode):
 
 
 def _by_hand(names, drawing, family):
-    recipes = STENCIL_RECIPES if family in ("stencil", "image") else RECIPES
+    special = {"stencil": STENCIL_RECIPES, "image": STENCIL_RECIPES, "scans": SCAN_RECIPES}
+    recipes = special.get(family, RECIPES)
     return Scheduling(names["fd"], drawing.random, drawing.softmaxes).lines(recipes)
 
 
@@ -171,6 +172,7 @@ def use_scheduler(fd, problem, name, params):
 # Who schedules, the weights of the families of fusions, and the most elements in a simulated input.
 MODES = {
     "hand": (_by_hand, {"any": 38, "stencil": 8, "rows": 2, "gradient": 1, "empty": 1}, 1500),
+    "writes": (_by_hand, {"scans": 3, "updates": 3, "ragged": 2, "selection": 1}, 1500),
     "stencils": (_by_hand, {"stencil": 2, "image": 1}, 1500),
     "schedulers": (_by_a_scheduler, dict.fromkeys(FAMILIES, 4) | {"empty": 1}, 5000),
 }

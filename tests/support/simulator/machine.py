@@ -51,6 +51,8 @@ def run(program, tensors, scalars=()):
     memories = {
         b: Memory(b, [UNWRITTEN] * size(b.size), clock) for b in (*outputs, *program.scratch)
     }
+    for buffer in set(outputs) & inputs.keys():
+        memories[buffer] = Memory(buffer, inputs.pop(buffer), clock)
     counters = _Counters(program.counters, size, clock)
     for launch in program.launches:
         grid = [size(var.args[0]) for var in launch.blocks]

@@ -56,7 +56,7 @@ class Memory:
     def __init__(self, buffer, values, clock):
         self.buffer, self.values, self._clock = buffer, values, clock
         self._size = size = len(values)
-        self._writer = [NEVER] * size
+        self._writer, self._updater = [NEVER] * size, {}
         # If any read races with a write then one of these does: the first in this launch, the
         # last, and the last by another thread than that.
         self._first_reader, self._reader, self._other_reader = ([NEVER] * size for _ in range(3))
@@ -92,6 +92,21 @@ class Memory:
                 if clock.races(readers[offset]):
                     self._race(offset, "writes", readers[offset], "read")
         self.values[offset], self._writer[offset] = value, clock.now
+
+    def update(self, offset, value, combine):
+        """An atomic access, which races only with those that are not."""
+        if type(offset) is Junk:
+            raise SimulationError(
+                f"junk from {offset.origin} says where {describe(self.buffer)} is written"
+            )
+        if 0 <= offset < self._size and self._updater.get(offset) == self._writer[offset]:
+            self._writer[offset] = NEVER
+        if combine:
+            if not 0 <= offset < self._size:
+                outside(self.buffer, offset, self._size)
+            value = combine(self.values[offset], value)
+        self.write(offset, value)
+        self._updater[offset] = self._clock.now
 
     def land(self, offset, value):
         """Completes a copy. Other threads may read it only after the next barrier."""

@@ -177,6 +177,9 @@ class _Translator:
                     f"if not {self._inside(buffer, offset)}: {self._outside(buffer, offset)}"
                 )
                 self._emit(f"{name}[{offset}] = {value}")
+            elif s.atomic:
+                combine = self._global(values.combiner(s.atomic, buffer.dtype))
+                self._emit(f"{name}.update({offset}, {value}, {combine})")
             elif s.asynchronous:
                 self._emit(f"copies.start({name}, {offset}, {value})")
             else:

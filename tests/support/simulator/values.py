@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from fuser_dsl.ir import scalar
 from fuser_dsl.ir.dtypes import DataType
 
 
@@ -111,6 +112,16 @@ def function(op, dtype, given):
     return _strict(_FUNCTIONS.get(op) or _float_function(op))
 
 
+def combiner(name, dtype):
+    """What an atomic store does with the element that is there. None: it overwrites."""
+    if name == "set":
+        return None
+    if dtype is DataType.Bool:
+        return operator.or_ if name in ("sum", "max") else operator.and_
+    exact = {"sum": operator.add, "prod": operator.mul}.get(name) or _FUNCTIONS[f"{name}imum"]
+    return _strict(lambda a, b: scalar.const(exact(a, b), dtype).value)
+
+
 def _converter(dtype, given):
     if dtype.is_float:
         return _ROUNDERS[dtype]
@@ -142,4 +153,8 @@ _ROUNDERS = {
     DataType.Float: _float32,
     DataType.Half: _float16,
     DataType.BFloat16: _bfloat16,
+    DataType.Float8_e5m2: lambda x: scalar.const(x, DataType.Float8_e5m2).value,
+    DataType.Float8_e4m3fn: lambda x: (
+        scalar.const(max(min(x, 448.0), -448.0), DataType.Float8_e4m3fn).value
+    ),
 }
