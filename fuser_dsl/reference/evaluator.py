@@ -23,7 +23,7 @@ from fuser_dsl.ir.problem import dense_strides
 from fuser_dsl.ir.reducers import REDUCERS
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.reference.ops import Arithmetic, fold, scattered
+from fuser_dsl.reference.ops import Arithmetic, fold
 
 Tensors = Mapping[int, Sequence[Tensor]]
 
@@ -136,6 +136,10 @@ def _prefixes(scan: Scan, values: list[Tensor], grid: _Grid) -> list[Tensor]:
     """Each round combines every element with the one twice as far back as in the last round."""
     (axis,) = (root.value for root in scan.axes)
     length, distance = grid.shape[axis], 1
+    values = [
+        grid.arithmetic.accumulated("sum", x, step.dtype) if step.op in ("add", "fma") else x
+        for x, step in zip(values, scan.combined, strict=True)
+    ]
     while distance < length:
         given = {
             scalar.operand(side, k, identity.dtype): x.narrow(axis, start, length - distance)
@@ -160,9 +164,7 @@ def _update(stage: Stage, tensors: Tensors, arithmetic: Arithmetic) -> list[Tens
         x.expand(grid.shape) for x in grid.evaluate([update.guard, offset, *stage.values])
     )
     offsets, values = (x[counts] for x in both)
-    if update.combiner:
-        values = arithmetic.accumulated(update.combiner, values, dtype)
-    result = scattered(result, offsets, values, update.combiner, dtype)
+    result = arithmetic.updated(result, offsets, values, update.combiner, dtype)
     return [arithmetic.stored(result, dtype).view(shape)]
 
 

@@ -123,6 +123,11 @@ class Arithmetic:
         """The terms `x`, as they enter a running total."""
         return x
 
+    def updated(
+        self, base: Tensor, offsets: Tensor, values: Tensor, combiner: str | None, dtype: DataType
+    ) -> Tensor:
+        return scattered(base, offsets, values, combiner, dtype)
+
     def cast(self, x: Tensor, old: DataType, new: DataType) -> Tensor:
         if old is new:
             return _wrapped(x, new)

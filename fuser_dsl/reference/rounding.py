@@ -19,7 +19,7 @@ from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math
 from fuser_dsl.reference.evaluator import evaluate_in
-from fuser_dsl.reference.ops import Arithmetic
+from fuser_dsl.reference.ops import Arithmetic, scattered
 
 _ULPS = 8  # of noise, which is more than any one operation is off by
 _CHAIN = 1024  # values that any accumulator may take in, one after another
@@ -68,6 +68,23 @@ class _Noisy(Arithmetic):
             noisy *= 1 + self.chain / 8 * limits.eps * self._noise(())
         # Whether terms so large overflow depends on their order.
         return torch.where(x.isinf(), x, noisy.masked_fill(x.abs() > limits.max / 1024, nan))
+
+    def updated(
+        self, base: Tensor, offsets: Tensor, values: Tensor, combiner: str | None, dtype: DataType
+    ) -> Tensor:
+        """Colliding points come in any order, and each rounds to the tensor's own type."""
+        x = scattered(base, offsets, values, combiner, dtype)
+        if combiner is None:  # any one may win, and lies between the least and the greatest
+            if self._noise(()) > 0:
+                return scattered(x, offsets, values, "max", dtype)
+            numbers = values == values  # the greatest has shown any NaN
+            x = scattered(x, offsets[numbers], values[numbers], None, dtype)
+            return scattered(x, offsets[numbers], values[numbers], "min", dtype)
+        if combiner not in _ACCUMULATING or not dtype.is_float:
+            return x
+        writes = torch.bincount(offsets, minlength=len(x))
+        size = scattered(base.abs(), offsets, values.abs(), combiner, dtype).nan_to_num(0, 0)
+        return x + writes * size * (torch.finfo(dtype.torch_dtype).eps / 2) * self._noise(x.shape)
 
     def _noise(self, shape: Sequence[int]) -> Tensor:
         noise = torch.empty(shape, dtype=torch.float64, device=self.device)

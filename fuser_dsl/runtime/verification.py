@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from fuser_dsl import settings
 from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.schedule import BLOCK, GRID, ParallelType, Schedule
+from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, ParallelType, Schedule
 from fuser_dsl.planning import host
 from fuser_dsl.reference.comparison import fault_of
 from fuser_dsl.runtime import binaries
@@ -91,12 +91,15 @@ def _check(launch: host.Launch, entry: binaries.Entry, operands: Sequence[Any]) 
 def longest_chain(schedule: Schedule, problem: Problem) -> int:
     """The most values that one accumulator takes in, one after another."""
     apart = {ParallelType.vectorize, *GRID, *(BLOCK if problem.target.is_cuda else ())}
+    math = schedule.math
+
+    def is_serial(number: int, loop: Loop) -> bool:
+        scan = math.scans.get(number)
+        folds = scan.runs_along(loop.axis) if scan else math.reduces(number, loop.axis)
+        return folds and loop.kind not in apart
+
     return max(
-        prod(
-            problem.value(loop.extent)
-            for loop in placement.loops
-            if schedule.math.reduces(number, loop.axis) and loop.kind not in apart
-        )
+        prod(problem.value(loop.extent) for loop in placement.loops if is_serial(number, loop))
         for number, placement in schedule.placements.items()
     )
 

@@ -83,6 +83,39 @@ def test_an_input_that_is_overwritten_is_compared_with_what_it_was(device):
     assert x.tolist() == [2 * n + 1 for n in range(40)]
 
 
+def scattering(combine, dtype, device, in_place=False):
+    """A definition whose points collide in the first five places, and its arguments."""
+    with FusionDefinition() as fd:
+        base, places, values = (
+            fd.define_tensor([-1], dtype=t) for t in (dtype, torch.int64, dtype)
+        )
+        result = ops.scatter(base, places, values, 0, combine)
+        fd.add_output(result, base if in_place else None)
+    places = torch.cat([torch.randint(5, [3000]), torch.tensor([5, 6])])
+    args = [torch.ones(20).to(dtype), places, (torch.rand(3002) * 9 + 1).to(dtype)]
+    return fd, [x.to(device) for x in args]
+
+
+@pytest.mark.parametrize("combine", [None, "sum"])
+def test_a_kernel_that_updates_its_argument_in_place_passes(combine, device):
+    fd, args = scattering(combine, torch.bfloat16, device, in_place=True)
+    assert checked_by(fd.execute, args) >= 1
+    assert args[0][5] == args[2][-2] + (combine == "sum")
+
+
+@pytest.mark.parametrize(
+    ("combine", "dtype"), [(None, torch.float32), (None, torch.int32), ("sum", torch.bfloat16)]
+)
+def test_colliding_points_may_come_in_any_order(combine, dtype):
+    fd, (base, places, values) = scattering(combine, dtype, "cpu")
+    result = base.clone()
+    for point in torch.randperm(len(places)).tolist():
+        result[places[point]] = values[point] + (result[places[point]] if combine else 0)
+    assert fault_of([result], fd._math(), [base, places, values]) is None
+    result[6] += 1
+    assert "wrong in 1 of 20" in fault_of([result], fd._math(), [base, places, values])
+
+
 def test_random_ops_draw_what_they_would_unchecked(monkeypatch, device):
     fused, x = fuse(lambda x: F.dropout(x) + torch.randn_like(x)), torch.ones(999, device=device)
 
@@ -122,6 +155,7 @@ def rounded_in_between(x):
     [
         (lambda x: (x.sum(1), x.softmax(1), x.var(1), (x * x).tanh() / x), junk),
         (lambda x: (x.sum(1), x.sum(1) > 0), cancelling),
+        (lambda x: x.cumsum(1), cancelling),
         (lambda x: x.sum(), cancelling),
         (lambda x: x.var(1), lambda device: torch.randn(50, 3000, device=device) + 1e5),
         (centred_twice, lambda device: torch.rand(40, 1, device=device).repeat(1, 1 << 15)),
@@ -130,6 +164,7 @@ def rounded_in_between(x):
     ids=[
         "junk",
         "rows that cancel",
+        "a scan that cancels",
         "one sum that cancels",
         "a large mean",
         "constant rows",

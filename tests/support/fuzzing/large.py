@@ -96,9 +96,14 @@ def _compare(run, math, args, chain):
     first = run(*args)
     fault = fault_of(first, math, args, chain=chain)
     assert not fault, f"the kernels are wrong\n{fault}"
-    # A second run shows what the first left behind.
-    for x, again in zip(first, run(*args), strict=True):
-        assert ((x == again) | ((x != x) & (again != again))).all(), "a second run differs"
+    # A second run shows what the first left behind. Only atomics may give it other bits.
+    second = run(*args)
+    if any(stage.update for stage in math.stages.values()):
+        fault = fault_of(second, math, args, chain=chain)
+        assert not fault, f"a second run is wrong\n{fault}"
+        return
+    for x, y in zip(first, second, strict=True):
+        assert ((x == y) | ((x != x) & (y != y))).all(), "a second run differs"
 
 
 def _variant(shapes_seen, problem, choice, scheduler):
