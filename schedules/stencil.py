@@ -32,6 +32,8 @@ from fuser_dsl.scheduling import (
 )
 from fuser_dsl.scheduling.sizing import powers
 
+from .pointwise import Pointwise
+
 INLINED, TILED, WHOLE = "itw"
 MOST_STAGES = 24
 FEW_PLANES = 4
@@ -45,6 +47,7 @@ class StencilParams:
     tile_columns: int
     vector: int
     threads: int  # in a block; on the CPU, 1 keeps the work on the calling thread
+    flat: bool = False  # inline everything and sweep as `pointwise` does, whatever the rest says
 
 
 class Stencil(Scheduler[StencilParams]):
@@ -75,7 +78,8 @@ class Stencil(Scheduler[StencilParams]):
             last = len(letters) - letters[::-1].index(WHOLE)
             letters[:last] = [WHOLE if letter == TILED else letter for letter in letters[:last]]
         if problem.target.is_cuda:
-            return StencilParams("".join(letters), 16, 128, 1, 256)
+            flat = _wastes_tiles(problem, letters) and not Pointwise().why_not(problem.math)
+            return StencilParams("".join(letters), 16, 128, 1, 256, flat)
         output = min(problem.math.output_stages)
         threads = 1 + (problem.target.processors > 1 and problem.elements(output) > 4096)
         # Long runs suit the hardware's prefetcher.
@@ -99,10 +103,15 @@ class Stencil(Scheduler[StencilParams]):
             "tile_columns": powers(32, 256) if cuda else powers(64, 4096),
             "vector": [1, 2, 4] if cuda else powers(8, problem.target.vector_bytes),
             "threads": powers(128, 512) if cuda else [suggested.threads],
+            **({"flat": [False, True]} if suggested.flat else {}),
         }
 
     def schedule(self, problem: Problem, params: StencilParams) -> FusionDefinition:
         math, cuda = problem.math, problem.target.is_cuda
+        if params.flat:
+            if reason := Pointwise().why_not(math):
+                raise ScheduleError(f"it cannot be flat: {reason}.")
+            return Pointwise().schedule(problem, Pointwise().suggest(problem))
         fd, (output,) = definition_of(math), math.output_stages
         if len(params.stages) != len(reused_stages(math)) or params.stages.strip("itw"):
             raise ScheduleError(
@@ -133,6 +142,14 @@ class Stencil(Scheduler[StencilParams]):
             loops = ("rows", "columns", "row", "element", "planes", "lane")
             recipes.arrange(tensor(fd, output), *loops)
         return fd
+
+
+def _wastes_tiles(problem: Problem, letters: list[str]) -> bool:
+    """Whether most of a tile's threads would idle, or move half words to share nothing."""
+    (output,) = problem.math.output_stages
+    *planes, _, columns = problem.shape(output)
+    is_narrow = problem.math.stages[output].dtypes[0].itemsize < 4
+    return (columns <= 64 and prod(planes) > FEW_PLANES) or (is_narrow and {*letters} == {INLINED})
 
 
 def _tile(tv: TensorView, dimensions: tuple[Expr, ...], params: StencilParams, fused: bool) -> int:

@@ -213,7 +213,7 @@ def _fitted(result: Any, like: Tensor) -> list[Tensor]:
     if not isinstance(result, Pair):
         return [_ordered(like, result.to(like.dtype))]
     imag = torch.zeros_like(result.real) if result.imag is None else result.imag
-    return list(torch.broadcast_tensors(result.real, imag))
+    return list(aten.broadcast_tensors([result.real, imag]))
 
 
 def _ordered(like: Tensor, x: Tensor) -> Tensor:

@@ -294,6 +294,17 @@ def slice_backward(
     return padded.contiguous()
 
 
+@_spells(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    """The nth element that is chosen reads the nth of the source."""
+    if free_unbacked_symbols([x, mask, source]) or source.numel() == 0:
+        return NotImplemented
+    x, mask = aten.broadcast_tensors([x, mask])
+    chosen = mask.reshape(-1)
+    taken = source.reshape(-1).index_select(0, torch.where(chosen, chosen.cumsum(0) - 1, 0))
+    return torch.where(mask, taken.view(x.shape), x).contiguous()
+
+
 @_spells(aten.select_backward.default)
 def select_backward(grad: Tensor, shape: Sequence[int], dim: int, index: int) -> Any:
     return slice_backward(grad.unsqueeze(dim), shape, dim, index, index + 1, 1)

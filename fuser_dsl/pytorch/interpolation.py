@@ -64,7 +64,7 @@ def interpolate(
             options = mode, bool(align_corners), antialias
             return torch.ops.fuser_dsl.interpolate(_autocast(name, input), sizes, factors, *options)  # type: ignore[no-any-return]
     options = mode, align_corners, recompute_scale_factor, antialias  # type: ignore[assignment]
-    return functional.interpolate(input, size, scale_factor, *options)  # type: ignore[no-any-return]
+    return functional.interpolate(input, size, scale_factor, *options)
 
 
 def _scaled(size: int, factor: float) -> int:
@@ -137,10 +137,9 @@ SUBSTITUTES: dict[Any, Any] = {functional.interpolate: interpolate}
 
 def substitute(module: GraphModule) -> None:
     """Makes the substitutions in a graph that Dynamo captured, and in the graphs within it."""
-    for part in module.modules():
-        for theirs, ours in SUBSTITUTES.items() if isinstance(part, GraphModule) else ():
-            calls = [node for node in part.graph.nodes if node.target is theirs]
-            for node in calls:
-                node.target = ours
-            if calls:
-                part.recompile()
+    for part in (x for x in module.modules() if isinstance(x, GraphModule)):
+        calls = [node for node in part.graph.nodes if node.target in SUBSTITUTES]
+        for node in calls:
+            node.target = SUBSTITUTES[node.target]
+        if calls:
+            part.recompile()

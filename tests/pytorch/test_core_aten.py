@@ -14,11 +14,9 @@ aten = torch.ops.aten
 
 LEFT = {
     "products": "addmm bmm mm",
-    "writes at computed places": "embedding_dense_backward index_put masked_scatter scatter "
-    "scatter_add scatter_reduce",
-    "scans and selections": "_embedding_bag cumsum topk",
+    "PyTorch's is faster": "_embedding_bag",
     "sorts": "randperm sort",
-    "transforms": "_fft_c2c _fft_c2r _fft_r2c",
+    "transforms": "_fft_c2r _fft_r2c",
     "shapes and numbers that depend on data": "_local_scalar_dense nonzero",
 }
 
@@ -39,7 +37,7 @@ def test_what_of_core_aten_is_left_to_pytorch():
 
     names = [x for x in torch._C._dispatch_get_all_op_names() if x.startswith("aten::")]
     left = {name.removeprefix("aten::").partition(".")[0] for name in filter(is_left, names)}
-    assert {"mm", "sort"} <= left <= set(" ".join(LEFT.values()).split())
+    assert left == set(" ".join(LEFT.values()).split())
 
 
 def labels(x):
@@ -60,7 +58,7 @@ WITH_GRADIENTS = {
     "im2col": lambda x: (F.unfold(x, (3, 2), (1, 2), 1, (2, 1)), F.unfold(x[0], 2, stride=3)),
     "col2im": lambda x: F.fold(x.flatten(2), (10, 7), 2, padding=(1, 0), stride=(2, 1)),
     "unfold": lambda x: (x.unfold(2, 3, 2) * 2, x.unfold(-1, 2, 3).sum(-1), x.unfold(1, 3, 1) + 1),
-    "diagonals": lambda x: (x.diagonal(1, 1, 3) * 2, x[0].diag_embed(-2, 0, 2)),
+    "diagonals": lambda x: (x.diagonal(1, 1, 3) * 2, x[0].diag_embed(-2, 0, 2), x[0, 0].trace()),
     "diagonal_scatter": lambda x: x.diagonal_scatter(x[:, :, 0, :4].exp(), 2, 2, 3),
     "steps": lambda x: (x[:, 1::2, :, ::4] * 2, x.slice_scatter(x[..., :2].exp(), 3, -5, None, 3)),
     "many_pieces": lambda x: torch.cat([x[:, :, : 1 + n % 3] * n for n in range(12)], 2),
@@ -114,7 +112,8 @@ FORWARD = {
         x.nextafter(x[0]),
         (x * 50).int().gcd((x[0] * 9).int()),
     ),
-    "outer": lambda x: (torch.addr(x[0, 0], x[0, 1, 0], x[1, 1, 1], beta=2), x[0, 0].trace()),
+    "outer": lambda x: torch.addr(x[0, 0], x[0, 1, 0], x[1, 1, 1], beta=2),
+    "masked_scatter": lambda x: x.transpose(2, 3).masked_scatter(x[0] > 0, x.exp()),
     "take": lambda x: x.take(labels(x) * 7 - 9),
     "distances": lambda x: (torch.cdist(x, x[0, :, 1:], 1), torch.cdist(x, x), F.pdist(x[0, 0], 3)),
     "affine_grid": lambda x: F.affine_grid(x[:, 0, :2, :3], [2, 1, 4, 5], False),

@@ -119,6 +119,16 @@ def test_pooling_saves_a_byte_for_each_window(device):
     assert [(t.dtype, t.numel()) for t in saved] == [(torch.uint8, 2 * 3 * 4 * 4)]
 
 
+def test_small_planes_are_swept_flat_on_a_gpu(device):
+    function = fuse(lambda x: F.avg_pool2d(x.sigmoid(), 3, 1, 1))
+    x = torch.randn(4, 8, 14, 14, device=device)
+    (kernel,) = function.explain(x, target="cuda").kernels
+    assert kernel.params.flat
+    fd = kernel.definition()
+    fd.auto_schedule([x], target="cuda")
+    torch.testing.assert_close(fd.execute([x]), [function.function(x)])
+
+
 def test_indexing_by_several_tensors(device):
     def function(x, a, b):
         return x[a, b], x[:, a, b], x[a, :, b] * 2

@@ -74,7 +74,7 @@ def _promoted(*operands: Pair) -> list[Pair]:
 
 
 def _joined(z: Pair) -> Any:
-    parts = mapping.operands_of(pairs.whole(z))
+    parts: list[Any] = mapping.operands_of(pairs.whole(z))
     dtype = parts[0].dtype()
     if all(isinstance(x, Scalar) for x in parts):
         return ComplexScalar(*(ops.cast(x, dtype) for x in parts))

@@ -5,7 +5,7 @@ PyTorch's libraries are faster at the rest, and where the channels are innermost
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -65,7 +65,7 @@ def _convolution(site: Site, x: Any, weight: Any, bias: Any, *options: Any) -> A
 @entry("convolution_backward.default", _applies)
 def _gradients(site: Site, grad: Any, x: Any, weight: Any, bias_shape: Any, *options: Any) -> Any:
     axes = _sliding(x, grad.shape(), weight, *options[:3])
-    makers = (
+    makers: Sequence[Callable[[], Any]] = (
         lambda: _input_gradient(grad, x, weight, axes),
         lambda: _weight_gradient(grad, x, weight, axes),
         lambda: ops.sum(grad, [0, *range(2, grad.ndim)]),

@@ -77,8 +77,7 @@ def _spread(grad: Any, axes: Sequence[Windows], divisor: Divisor) -> Any:
         def share(point: Indices) -> Any:
             taps = list(map(lambda axis, i, k: axis.covering(i, k), axes, at, point))
             among, value = divisor([tap.position for tap in taps]), tapped(grad, plane, taps)
-            among = among if isinstance(among, int) else ops.maximum(among, 1)
-            return value * ops.reciprocal(ops.cast(among, value.dtype()))
+            return value * ops.reciprocal(ops.cast(ops.maximum(among, 1), value.dtype()))
 
         return fold("sum", [axis.overlap for axis in axes], share)
 

@@ -164,7 +164,7 @@ def _columns_to_image(site: Site, columns: Any, sizes: Any, *options: Any) -> An
 
 
 def _unfolds_an_axis(node: Node) -> bool:
-    return value(node).ndim > 0 and value(operand(node)).ndim > 0
+    return bool(value(node).ndim and value(operand(node)).ndim)
 
 
 @entry("unfold.default", _unfolds_an_axis)

@@ -43,7 +43,7 @@ class _Resampler:
         self.size, self.count, self._origin, self._dtype = size, count, origin, dtype
         old, new = (size - 1, ops.maximum(count - 1, 1)) if origin == "corner" else (size, count)
         if factor:
-            self.scale = ops.cast(1 / factor, dtype)
+            self.scale = ops.cast(ops.truediv(1, factor), dtype)
             new, old = Fraction(factor).limit_denominator(_FINEST).as_integer_ratio()
         else:
             self.scale = ops.cast(old, dtype) / ops.cast(new, dtype)
