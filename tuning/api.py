@@ -32,6 +32,7 @@ def tune(
     seconds: float | None = None,
     trials: int | None = None,
     schedule: HandSchedule | None = None,
+    backward_schedule: HandSchedule | None = None,
     seed: int = 0,
     force: bool = False,
     ray: str | None = None,
@@ -44,16 +45,18 @@ def tune(
     one that was cut short resumes. Ctrl-C ends it with the best so far.
 
     The search ends after `seconds` in all, or `trials` for each kernel; with neither, after 30 s.
-    `schedule(fd, knobs)` is searched in place of the scheduler's params. `ray` is the address of
-    a cluster to measure on. `on_trial` is called with each trial once it is saved.
+    `schedule(fd, knobs)` is searched in place of the scheduler's params, and a fused function's
+    `backward_schedule` for its backward pass. `ray` is the address of a cluster to measure on.
+    `on_trial` is called with each trial once it is saved.
     """
     started = time.monotonic()
     _check(fusion, args, schedule)
+    _check(fusion, args, backward_schedule)
     _check_budget(seconds, trials, seed)
     budget = seconds or (inf if trials else DEFAULT_SECONDS)
     store = Store.current()
     store.check()
-    tasks = tasks_of(fusion, args, schedule)
+    tasks = tasks_of(fusion, args, schedule, backward_schedule)
     results = {}
     for task in [] if force else tasks:
         if winner := task.answer():

@@ -254,7 +254,7 @@ class _KernelSearch:
     ) -> Winner:
         task = self._task
         described = task.key, task.space.name, task.summary, best.params, best.steps
-        return Winner(*described, seconds, heuristic, limit, beaten, finished=True)
+        return Winner(*described, seconds, heuristic, limit, beaten, True, task.concrete)
 
 
 def _hung(build: Binary | Failure) -> bool:

@@ -6,13 +6,12 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import Any, Protocol
 
 from fuser_dsl import FusionDefinition, ScheduleError, lowering
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule, Step
-from fuser_dsl.language.knobs import Knobs
+from fuser_dsl.language.knobs import Knobs, stored
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.store.records import MANUAL, Point, Value
 
@@ -114,19 +113,12 @@ class _Turned(Knobs):
     def choice(self, name: str, values: Any) -> Any:
         values = list(values)
         first = super().choice(name, values)
-        offered = {_plain(value): value for value in values}
+        offered = {stored(value): value for value in values}
         seen = self._seen.setdefault(name, [])
         seen += [value for value in offered if value not in seen]
         value = offered.get(self._point[name], first) if name in self._point else first
-        self.given[name] = _plain(value)
+        self.given[name] = stored(value)
         return value
-
-
-def _plain(value: object) -> Value:
-    """A knob's value as the store keeps it."""
-    if isinstance(value, Enum):
-        return value.name
-    return value if isinstance(value, Value) else getattr(value, "__name__", None) or repr(value)
 
 
 def _including(values: Sequence[Any], value: Any) -> list[Value]:

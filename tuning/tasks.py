@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuser_dsl import FusionDefinition, InputError, ScheduleError
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.planning import choice
+from fuser_dsl.planning import choice, concrete
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.pytorch.fused import Fused
+from fuser_dsl.pytorch.options import automatic
 from fuser_dsl.runtime.evaluator import Run
 from fuser_dsl.runtime.executor import recording
 from fuser_dsl.runtime.timing import replica
@@ -38,6 +41,10 @@ class Task:
     @property
     def key(self) -> Key:
         return Key.of(self.problem)
+
+    @cached_property
+    def concrete(self) -> str:
+        return concrete.digest(self.problem)
 
     @property
     def summary(self) -> str:
@@ -67,10 +74,46 @@ class Task:
         return None
 
 
-def tasks_of(tunable: Tunable, args: Sequence[Any], schedule: HandSchedule | None) -> list[Task]:
+def tasks_of(
+    tunable: Tunable,
+    args: Sequence[Any],
+    schedule: HandSchedule | None,
+    backward_schedule: HandSchedule | None = None,
+) -> list[Task]:
     """Runs `tunable` once, on copies of `args`, to see which kernels it launches."""
-    if isinstance(tunable, Fused) and (schedule := schedule or tunable.schedule):
-        tunable = Fused(tunable.function)
+    if not isinstance(tunable, Fused):
+        if backward_schedule:
+            raise InputError("tune: backward_schedule is for a function wrapped in fuser_dsl.fuse.")
+        return _tasks(tunable, args, schedule)
+    schedule = schedule or tunable.schedule
+    backward_schedule = backward_schedule or tunable.backward_schedule
+    if schedule or backward_schedule:  # traced as it is with them, but run without
+        own, backward = tunable.schedule and automatic, backward_schedule and automatic
+        tunable = Fused(tunable.function, own, backward)._variant(inlines=True)
+    forward = _tasks(tunable, args, schedule)
+    if not backward_schedule:
+        return forward
+    return forward + _tasks(_backward_pass(tunable, args), [], backward_schedule)
+
+
+def _backward_pass(fused: Fused, args: Sequence[Any]) -> Callable[[], object]:
+    """To the arguments that require gradients, or to all floating-point ones if none does."""
+    copies = tree_map_only(Tensor, replica, list(args))
+    given = [x for x in tree_leaves(copies) if isinstance(x, Tensor) and x.is_floating_point()]
+    for x in [] if any(x.requires_grad for x in given) else given:
+        x.requires_grad_()
+    with torch.enable_grad():
+        compiled, tensors = fused._lookup(copies, {})
+        wanted = [x for x in tensors if x.requires_grad]
+        results = tree_leaves(compiled(tensors))
+    outputs = [y for y in results if isinstance(y, Tensor) and y.requires_grad]
+    if not outputs:
+        raise InputError(f"tune: {fused!r} has no result with a gradient, so no backward pass.")
+    grads = [y.detach().clone() for y in outputs]
+    return lambda: torch.autograd.grad(outputs, wanted, grads, retain_graph=True, allow_unused=True)
+
+
+def _tasks(tunable: Tunable, args: Sequence[Any], schedule: HandSchedule | None) -> list[Task]:
     if isinstance(tunable, FusionDefinition) and schedule:
         tunable = tunable.copy()
         tunable.reset_schedule()

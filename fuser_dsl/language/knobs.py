@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any, TypeVar
 
 import torch
@@ -39,10 +40,21 @@ class Knobs:
                 f"{list(offered)}. Give each knob its own name."
             )
         wanted = self._chosen.get(name, offered[0])
+        if wanted not in offered:  # the tuner's store has it by name
+            wanted = next((value for value in offered if stored(value) == wanted), wanted)
         if wanted not in offered:
             raise ScheduleError(f"knobs.choice({name!r}): {wanted!r} is not in {list(offered)}.")
         value = self.values[name] = offered[offered.index(wanted)]
         return value
+
+
+def stored(value: object) -> bool | int | float | str | None:
+    """A knob's value as the tuner's store keeps it."""
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return getattr(value, "__name__", None) or repr(value)
 
 
 def _meta(x: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from fuser_dsl import lowering, primitives
 from fuser_dsl.errors import FuserError, ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.planning import concrete
 from fuser_dsl.planning.registry import Params, Scheduler
 from fuser_dsl.settings import tuning_override
 from fuser_dsl.store import export
@@ -46,6 +47,9 @@ def choose(problem: Problem, scheduler: Scheduler) -> Choice:
             return _adopted(winner, problem, scheduler)
         except ScheduleError as error:
             faults.append(f"the tuned schedule is not legal here: {_headline(error)}")
+    for twin in twins(problem):
+        with suppress(ScheduleError):
+            return _adopted(twin, problem, scheduler)
     reason = "; ".join(faults) or _why_missed(key, winners)
     if mode() == "require":
         raise FuserError(
@@ -74,6 +78,9 @@ def choose_whole(problem: Problem) -> Choice | None:
                 return Choice(replayed(winner, problem), winner.scheduler, None, "tuned", "")
             except ScheduleError as error:
                 warnings.warn(f"Ignoring a tuned schedule. {_headline(error)}", stacklevel=2)
+    for twin in (twin for twin in twins(problem) if twin.steps and not _lost(twin)):
+        with suppress(ScheduleError):
+            return Choice(replayed(twin, problem), twin.scheduler, None, "tuned", "")
     return None
 
 
@@ -117,6 +124,24 @@ def known_winners(math: str) -> tuple[list[Winner], list[str]]:
     return winners, faults
 
 
+def twins(problem: Problem) -> list[Winner]:
+    """The winners of this very problem as others declared it, without steps that would not fit."""
+    if not may_have_winners():
+        return []
+    ours, key, found = concrete.digest(problem), Key.of(problem), []
+    prefix = ours.partition(":")[0]
+    with suppress(StoreError):  # `known_winners` has warned of it
+        found += Store.current().twins(prefix)
+    with suppress(StoreError):
+        if file := os.environ.get("FUSER_DSL_TUNED"):
+            found += [
+                w for w in export.read(Path(file).expanduser()) if w.concrete.startswith(prefix)
+            ]
+    found = [w for w in found if w.key.hardware == key.hardware and w.key != key]
+    found.sort(key=lambda w: (not w.beat_heuristic, -w.speedup))
+    return [w if w.concrete == ours else replace(w, steps=()) for w in found]
+
+
 def nearest_first(key: Key, winners: Sequence[Winner]) -> list[Winner]:
     """Those that differ from `key` in shapes alone. Of one shape's, the best comes first."""
     alike = (w for w in winners if w.key._replace(shapes=key.shapes) == key)
@@ -146,6 +171,8 @@ def _adopted(winner: Winner, problem: Problem, scheduler: Scheduler) -> Choice:
     params = None
     if winner.scheduler == scheduler.name:
         params = _typed(winner.params, scheduler.suggest(problem))
+    if params is None and winner.concrete and not winner.steps:
+        raise ScheduleError("its steps are for inputs in another order.")
     # Steps are what was measured, and outlive a scheduler. Params adapt to other sizes.
     if params is None or winner.key == Key.of(problem):
         schedule = replayed(winner, problem)

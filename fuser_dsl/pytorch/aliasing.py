@@ -18,8 +18,7 @@ aten = torch.ops.aten
 def draw_once(joint: Graph) -> None:
     """A checkpoint would draw its random numbers again. What they come to is saved instead."""
     for node in joint.nodes:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if is_random and "recompute" in node.meta:
+        if nodes.is_random(node) and "recompute" in node.meta:
             masks = [x for x in node.users if x.target is aten.ge.Scalar]
             del node.meta["recompute"]
             for saved in masks if len(masks) == len(node.users) else [node]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -78,7 +77,6 @@ def _save_symbols(forward: GraphModule, backward: GraphModule) -> None:
 
 def inputs_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Leaves forward as it is without gradients. Backward repeats it, unless it is random."""
-    tags = (tag for node in joint.graph.nodes for tag in getattr(node.target, "tags", ()))
-    is_random = torch.Tag.nondeterministic_seeded in tags
+    is_random = any(map(nodes.is_random, joint.graph.nodes))
     with config.patch(activation_memory_budget=1.0 if is_random else 0.0):
         return least_saved(joint, inputs, **given)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from torch.fx.node import map_arg
 
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.language.definition import FusionDefinition
-from fuser_dsl.pytorch import ambient, autograd, nodes, regions, rewrites, sizes
+from fuser_dsl.pytorch import ambient, autograd, nodes, opaque, plans, regions, rewrites, sizes
 from fuser_dsl.pytorch.calls import Call
+from fuser_dsl.pytorch.options import ByHand, Options, automatic
 from fuser_dsl.pytorch.program import Program
-from fuser_dsl.pytorch.runners import ByHand, Scheduled
-from fuser_dsl.pytorch.tracing import Trace
+from fuser_dsl.pytorch.runners import Scheduled
+from fuser_dsl.pytorch.tracing import Trace, inlining
 from fuser_dsl.pytorch.translate import translate
 
 
@@ -33,10 +35,11 @@ class Compiled:
 
     forward: Program
 
-    def __init__(self, call: Call, by_hand: ByHand | None, symbolic: bool = True) -> None:
+    def __init__(self, call: Call, options: Options, symbolic: bool = True) -> None:
         self.trace = trace = Trace(call, symbolic)
-        self._name, self._by_hand = call.name, by_hand
+        self._name, self.options = call.name, options
         self._backward: GraphModule | None = None
+        self._symbols: list[tuple[int, int]] = []  # an input and an axis for each
         self._written = trace.written
         inputs = trace.stand_ins()
         self._run: Callable[[list[Any]], Sequence[Any]]
@@ -50,21 +53,35 @@ class Compiled:
             self._run = (
                 self._forward(trace.graph, inputs) if is_direct else self._through_autograd(inputs)
             )
-        self.is_one_fusion = is_direct and not by_hand and self.forward.is_one_fusion
+        self.is_one_fusion = is_direct and not options.schedule and self.forward.is_one_fusion
 
     @staticmethod
-    def of(call: Call, by_hand: ByHand | None) -> Compiled:
+    def of(call: Call, options: Options) -> Compiled:
+        """A fused function that it calls keeps its tuned kernels, unless the whole is tuned too."""
+        compiled = Compiled._traced(call, options)
+        held = compiled.forward.held
+        if held and not any(program.by_hand for program in held):
+            compiled.trace.undo()
+            whole = Compiled._traced(call, replace(options, inlines=True))
+            return whole if all(plans.tuned(whole)) else compiled
+        return compiled
+
+    @staticmethod
+    def _traced(call: Call, options: Options) -> Compiled:
         """For any sizes; or for these alone, if Python or one of PyTorch's ops needs numbers."""
+        token = inlining.set(options.inlines or options.is_by_hand)
         try:
-            return Compiled(call, by_hand)
+            return Compiled(call, options)
         except (DefinitionError, ScheduleError):
             raise
         except Exception as error:
             if hasattr(error, "__notes__"):  # a bug of ours, which is never hidden
                 raise
             with suppress(InputError) if isinstance(error, InputError) else nullcontext():
-                return Compiled(call, by_hand, symbolic=False)
+                return Compiled(call, options, symbolic=False)
             raise
+        finally:
+            inlining.reset(token)
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         """Takes the tensors of a call, and then those that the trace's guard gives."""
@@ -72,27 +89,39 @@ class Compiled:
             self._refuse_overlap(tensors)
         return self.trace.assemble(self._run(tensors))
 
+    @property
+    def has_backward(self) -> bool:
+        return self._backward is not None
+
     def backward(self) -> Program:
         if self._backward is None:
             raise DefinitionError(f"{self._name} has no result with a gradient.")
         return self._backward_program(self._backward)
+
+    def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """What `forward` takes. AOTAutograd expects each symbolic size too, as Dynamo gives it."""
+        return [*tensors, *(tensors[number].shape[axis] for number, axis in self._symbols)]
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        return opaque.obstacle(self)
+
+    @cached_property
+    def passes(self) -> opaque.Passes:
+        return opaque.Passes(self)
 
     def definition(self, backward: bool) -> FusionDefinition:
         graph = (self.backward() if backward else self.forward).graph
         return translate(regions.whole(graph), self.trace.guards, self.trace.sizes)
 
     def _through_autograd(self, inputs: list[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
-        """AOTAutograd expects each symbolic size to be an input as well, as Dynamo makes it."""
         places = {
             sizes.expression(size): (number, axis)
             for number, x in enumerate(inputs)
             for axis, size in enumerate(x.shape)
             if sizes.expression(size).is_Symbol
-        }.values()
-
-        def with_sizes(tensors: list[Tensor]) -> list[Any]:
-            return [*tensors, *(tensors[number].shape[axis] for number, axis in places)]
-
+        }
+        self._symbols = list(places.values())
         grad_mode = torch.is_grad_enabled()
         enables_grad = self.trace.has_gradient and not grad_mode
 
@@ -108,35 +137,30 @@ class Compiled:
             torch.set_grad_enabled(grad_mode or enables_grad),
             self.trace.watching(),
         ):
-            run = aot_module_simplified(module, with_sizes(inputs), **options)
+            run = aot_module_simplified(module, self.operands(inputs), **options)
         run = torch.enable_grad()(run) if enables_grad else run
-        return lambda tensors: run(*with_sizes(tensors))
+        return lambda tensors: run(*self.operands(tensors))
 
     @ambient.paused()
     def _part(self, joint: GraphModule, inputs: Any, **given: Any) -> autograd.Parts:
         _specialise_numbers(joint)
-        part = autograd.inputs_saved if self._by_hand else autograd.least_saved
+        part = (
+            autograd.inputs_saved
+            if self.options.saves_inputs or self.options.is_by_hand
+            else autograd.least_saved
+        )
         forward, self._backward = part(joint, inputs, **given)
         return forward, self._backward
 
     @ambient.paused()
     def _forward(self, module: GraphModule, inputs: Sequence[Any]) -> Program:
         _specialise_numbers(module)
-        self.forward = Program(module, name=self._name)
-        if self._by_hand:
-            if calls := self.forward.library_calls:
-                raise ScheduleError(
-                    f"a hand schedule makes one kernel, but {self._name} leaves "
-                    f"{', '.join(dict.fromkeys(calls))} to PyTorch. Fuse the part without it."
-                )
-            self.forward = Program(
-                module, partial(Scheduled, self._by_hand), undivided=True, name=self._name
-            )
+        self.forward = _program(module, self.options.schedule, self._name)
         return self.forward
 
     @ambient.paused()
     def _backward_program(self, module: GraphModule, inputs: Sequence[Any] = ()) -> Program:
-        return Program(module, name=f"{self._name}_backward")
+        return _program(module, self.options.backward_schedule, f"{self._name}_backward")
 
     def _refuse_overlap(self, tensors: Sequence[Tensor]) -> None:
         """The trace took every input for a tensor of its own."""
@@ -153,6 +177,22 @@ class Compiled:
                         f"{self._name} updates {names[a]} in place, which shares memory with "
                         f"{names[b]}. Pass a clone of {names[b]}."
                     )
+
+
+def _program(module: GraphModule, by_hand: ByHand | None, name: str) -> Program:
+    program = Program(module, name=name)
+    if by_hand and program.library_calls:
+        raise ScheduleError(
+            f"a hand schedule makes one kernel, but {name} leaves "
+            f"{', '.join(dict.fromkeys(program.library_calls))} to PyTorch. Fuse the part "
+            "without it."
+        )
+    if by_hand is automatic and program.fusions:
+        return Program(module, undivided=True, name=name)
+    if by_hand and program.fusions:
+        program = Program(module, partial(Scheduled, by_hand), undivided=True, name=name)
+        program.by_hand = by_hand
+    return program
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:

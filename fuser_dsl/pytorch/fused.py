@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, update_wrapper
 from operator import attrgetter
 from types import MethodType
@@ -23,15 +24,15 @@ from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.pytorch.calls import Call, describe
 from fuser_dsl.pytorch.naming import namer
+from fuser_dsl.pytorch.options import ByHand, Options
 from fuser_dsl.pytorch.shortcuts import Shortcut, is_intercepted
 
 if TYPE_CHECKING:
     from fuser_dsl.language.definition import FusionDefinition
     from fuser_dsl.language.explain import Plan
     from fuser_dsl.pytorch.compiled import Compiled
-    from fuser_dsl.pytorch.runners import ByHand
 
-    _Found = tuple[Compiled, list[Tensor]]  # with the tensors that it captures
+    _Found = tuple[Compiled, list[Tensor]]
 
 _MOST_SHAPES = 4096
 _MOST_TRACES = 64
@@ -45,50 +46,55 @@ os.register_at_fork(
 class Fused:
     """What `fuse` returns. Call it as you would the function."""
 
-    def __init__(self, function: Callable[..., Any], schedule: ByHand | None = None) -> None:
-        for role, given in (("function", function), ("schedule", schedule or function)):
-            if not callable(given):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        schedule: ByHand | None = None,
+        backward_schedule: ByHand | None = None,
+    ) -> None:
+        roles = {"function": function, "schedule": schedule, "backward_schedule": backward_schedule}
+        for role, given in roles.items():
+            if not callable(given) and (given is not None or role == "function"):
                 raise InputError(f"fuse: the {role} must be callable, got {type(given).__name__}.")
         update_wrapper(self, function, updated=())
-        self.function, self.schedule = function, schedule
+        self.function, self._options = function, Options(schedule, backward_schedule)
         self._traces: list[tuple[object, Compiled]] = []  # each with the kind of call, newest last
         self._seen: dict[object, Compiled] = {}  # by the kind of call and its sizes
         self._shortcut = Shortcut()
         self._unsettled = 0  # traces in a row that changed what they read
 
+    @property
+    def schedule(self) -> ByHand | None:
+        return self._options.schedule
+
+    @property
+    def backward_schedule(self) -> ByHand | None:
+        return self._options.backward_schedule
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or namer.get() is not None:
-            return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
+        if torch.compiler.is_dynamo_compiling():
+            from fuser_dsl.pytorch.nesting import in_dynamo
+
+            return in_dynamo(self, args, kwargs)
+        if namer.get() is not None:
+            from fuser_dsl.pytorch.nesting import in_fuse
+
+            return in_fuse(self, args, kwargs)
         if not kwargs and (result := self._shortcut.take(args)) is not None:
             return result
         if is_intercepted() and _is_recorded():
-            return self.function(*args, **kwargs)
-        tensors: list[Tensor] = []
-        objects: list[Any] = []
-        kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
-        hints: list[Any] = []
-        describe(args, tensors, objects, kind, hints)
-        if kwargs:
-            describe([kwargs], tensors, objects, kind, hints)
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
-            raise InputError(f"{self!r} has no forward-mode derivative. Call its .function.")
-        if torch._C._is_any_autocast_enabled():
-            kind += map(_autocast, ("cpu", "cuda"))
-        if torch._C._is_torch_function_mode_enabled():
-            kind.append(torch.get_default_device())
-        key = (*kind, *hints)
-        compiled = self._seen.get(key)
-        if compiled is None or (captured := compiled.trace.guard(tensors + objects)) is None:
-            with _tracing:
-                found = self._find(kind, tensors, objects)
-                compiled, captured = found or self._add(kind, args, kwargs)
-                if len(self._seen) >= _MOST_SHAPES:
-                    self._seen.clear()
-                if not self._unsettled or found:
-                    self._seen[key] = compiled
-        elif compiled.is_one_fusion and not (kwargs or captured):
-            self._shortcut.note(compiled, key, args)
-        return compiled(tensors + captured)
+            return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
+        compiled, tensors = self._lookup(args, kwargs)
+        return compiled(tensors)
+
+    def as_custom_op(self, name: str) -> Any:
+        """The function as an op of `torch.library`, such as "mine::norm", with its gradients.
+
+        Compilers and `torch.export` keep the op whole, and it runs this function's kernels.
+        """
+        from fuser_dsl.pytorch import custom_ops
+
+        return custom_ops.define(self, name)
 
     def definition(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> FusionDefinition:
         """The function on such arguments, as a new definition with no schedule.
@@ -97,7 +103,7 @@ class Fused:
         inputs are the values that the forward pass saves, and then the gradients of the results.
         """
         with torch.set_grad_enabled(backward):
-            return self._examine(args, kwargs, backward).definition(backward)
+            return self._variant(inlines=True)._examine(args, kwargs, backward).definition(backward)
 
     def explain(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> Plan:
         """The kernels and library calls of such a call, or of its backward pass. Nothing runs.
@@ -112,21 +118,59 @@ class Fused:
         if backward:
             return plan_of(compiled.backward(), target)
         tensors = Call(self.function, args, kwargs).tensors + compiled.trace.captured
-        return plan_of(compiled.forward, target, tensors, self.schedule)
+        return plan_of(compiled.forward, target, tensors)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it takes the object for its first argument."""
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        bind = partial if torch.compiler.is_dynamo_compiling() else MethodType
+        return bind(self, instance)
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
         with suppress(AttributeError):
             if attrgetter(name)(sys.modules.get(self.__module__)) is self:
                 return name
-        return Fused, (self.function, self.schedule)
+        return Fused, (self.function, self.schedule, self.backward_schedule)
 
     def __repr__(self) -> str:
         return f"fuse({getattr(self.function, '__qualname__', self.function)})"
+
+    def _variant(self, **changes: Any) -> Fused:
+        """The same function with other options."""
+        other = Fused(self.function)
+        other._options = replace(self._options, **changes)
+        return other
+
+    def _lookup(self, args: Any, kwargs: Any) -> _Found:
+        """The trace that serves a call, and all the tensors that it takes."""
+        tensors, objects, kind, key = _described(args, kwargs)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
+            raise InputError(f"{self!r} has no forward-mode derivative. Call its .function.")
+        compiled = self._seen.get(key)
+        if compiled is None or (captured := compiled.trace.guard(tensors + objects)) is None:
+            with _tracing:
+                found = self._find(kind, tensors, objects)
+                compiled, captured = found or self._add(kind, self._compile(args, kwargs))
+                if len(self._seen) >= _MOST_SHAPES:
+                    self._seen.clear()
+                if found or not self._unsettled:
+                    self._seen[key] = compiled
+        elif compiled.is_one_fusion and not (kwargs or captured):
+            self._shortcut.note(compiled, key, args)
+        return compiled, tensors + captured
+
+    def _without_effects(self, args: Any, kwargs: Any) -> _Found | None:
+        """A trace and the tensors that it captures, unless the function changes what it reads."""
+        tensors, objects, kind, _ = _described(args, kwargs)
+        with _tracing:
+            if found := self._find(kind, tensors, objects):
+                return found
+            compiled = self._compile(args, kwargs)
+            has_effects = compiled.trace.has_effects()
+            compiled.trace.undo()
+            return None if has_effects else self._add(kind, compiled)
 
     def _find(self, kind: object, tensors: list[Tensor], objects: list[Any]) -> _Found | None:
         for traced, compiled in reversed(self._traces):
@@ -135,8 +179,7 @@ class Fused:
                 return compiled, captured
         return None
 
-    def _add(self, kind: object, args: Any, kwargs: Any) -> _Found:
-        compiled = self._compile(args, kwargs)
+    def _add(self, kind: object, compiled: Compiled) -> _Found:
         captured = compiled.trace.captured
         changed = compiled.trace.settle(partial(self._forget, weakref.ref(compiled)))
         self._unsettled = self._unsettled + 1 if changed else 0
@@ -148,7 +191,7 @@ class Fused:
             warnings.warn(
                 f"{self!r} changes {changed} at each call, so each call traces it again, which "
                 "is slow. Change that outside the function, or keep it in a tensor.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return compiled, captured
 
@@ -159,12 +202,15 @@ class Fused:
 
     def _compile(self, args: Any, kwargs: Any, backward: bool = False) -> Compiled:
         call, enabled = Call(self.function, args, kwargs), torch.is_grad_enabled()
-        with _tracing, torch.inference_mode(False), torch.set_grad_enabled(enabled):
+        with _tracing:
             from fuser_dsl.pytorch.compiled import Compiled
+            from fuser_dsl.pytorch.tracing import aside
 
-            if backward and not any(x.requires_grad for x in call.tensors):
-                call = Call(self.function, *tree_map_only(Tensor, _with_gradient, (args, kwargs)))
-            return Compiled.of(call, self.schedule)
+            with aside(), torch.inference_mode(False), torch.set_grad_enabled(enabled):
+                if backward and not any(x.requires_grad for x in call.tensors):
+                    given = tree_map_only(Tensor, _with_gradient, (args, kwargs))
+                    call = Call(self.function, *given)
+                return Compiled.of(call, self._options)
 
     def _examine(self, args: Any, kwargs: Any, backward: bool) -> Compiled:
         """A trace that is not to be run, and so leaves no effect."""
@@ -174,6 +220,22 @@ class Fused:
 
 
 _TARGETS = (str, torch.device, Target, type(None))
+
+
+def _described(args: Any, kwargs: Any) -> tuple[list[Tensor], list[Any], list[Any], object]:
+    """A call's tensors and objects, its kind, and a key that also holds its sizes."""
+    tensors: list[Tensor] = []
+    objects: list[Any] = []
+    kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
+    hints: list[Any] = []
+    describe(args, tensors, objects, kind, hints)
+    if kwargs:
+        describe([kwargs], tensors, objects, kind, hints)
+    if torch._C._is_any_autocast_enabled():
+        kind += map(_autocast, ("cpu", "cuda"))
+    if torch._C._is_torch_function_mode_enabled():
+        kind.append(torch.get_default_device())
+    return tensors, objects, kind, (*kind, *hints)
 
 
 def _is_recorded() -> bool:
@@ -196,16 +258,28 @@ def _autocast(device: str) -> torch.dtype | None:
 
 
 @overload
-def fuse(function: Callable[..., Any], schedule: ByHand | None = None) -> Fused: ...
+def fuse(
+    function: Callable[..., Any],
+    schedule: ByHand | None = None,
+    backward_schedule: ByHand | None = None,
+) -> Fused: ...
 @overload
-def fuse(*, schedule: ByHand | None = None) -> Callable[[Callable[..., Any]], Fused]: ...
-def fuse(function: Callable[..., Any] | None = None, schedule: ByHand | None = None) -> Any:
+def fuse(
+    *, schedule: ByHand | None = None, backward_schedule: ByHand | None = None
+) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(
+    function: Callable[..., Any] | None = None,
+    schedule: ByHand | None = None,
+    backward_schedule: ByHand | None = None,
+) -> Any:
     """Compiles a function of tensors, with PyTorch's results and gradients. Also a decorator.
 
-    `schedule(fd, knobs)` schedules the forward pass by hand, as one kernel.
+    `schedule(fd, knobs)` schedules the forward pass by hand, as one kernel, and
+    `backward_schedule(fd, knobs)` the backward pass.
     """
     if function is None:
-        return partial(fuse, schedule=schedule)
+        return partial(fuse, schedule=schedule, backward_schedule=backward_schedule)
     if isinstance(function, Fused):
-        return Fused(function.function, schedule or function.schedule)
-    return Fused(function, schedule)
+        schedule = schedule or function.schedule
+        return Fused(function.function, schedule, backward_schedule or function.backward_schedule)
+    return Fused(function, schedule, backward_schedule)

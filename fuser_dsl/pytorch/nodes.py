@@ -54,6 +54,10 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def written_by(node: Node) -> list[Node]:
     """The operands that an op overwrites."""
     if not isinstance(node.target, OpOverload):

@@ -20,6 +20,7 @@ from fuser_dsl.pytorch import (
     convolutions,
     in_place,
     nodes,
+    opaque,
     regions,
     rewrites,
     sizes,
@@ -27,6 +28,7 @@ from fuser_dsl.pytorch import (
 from fuser_dsl.pytorch.bindings import binding
 from fuser_dsl.pytorch.checks import Check, checks_of
 from fuser_dsl.pytorch.fusions import Fusion, Runner, reporting
+from fuser_dsl.pytorch.options import ByHand
 from fuser_dsl.pytorch.partition import Group, Partition
 from fuser_dsl.pytorch.regions import Region
 from fuser_dsl.pytorch.replays import TRACED, Replays
@@ -82,6 +84,8 @@ class Program:
         self.graph = module.graph
         self.fusions: list[tuple[Region, Math]] = []
         self.library_calls: list[str] = []
+        self.held: list[Program] = []  # of fused functions that keep their own kernels
+        self.by_hand: ByHand | None = None  # what schedules its one fusion
         self._make_runner, self._is_to_prepare, self._name = runner, ahead, name
         self.runners: dict[str, Runner] = {}  # the layers of a model share theirs
         self._symbols = rewrites.symbols(self.graph)
@@ -120,7 +124,7 @@ class Program:
     @property
     def is_one_fusion(self) -> bool:
         """Whether all that it does is to hand some of its inputs to a fusion."""
-        if self.library_calls or len(self.fusions) != 1:
+        if self.library_calls or self.held or len(self.fusions) != 1:
             return False
         ((region, math),) = self.fusions
         return (
@@ -132,6 +136,9 @@ class Program:
 
     def _add_library_call(self, node: Node) -> None:
         self._copy(node)
+        if inner := opaque.program_of(node):
+            self.held.append(inner)
+            return
         works = nodes.tensors(node) and node.target is not getitem and not nodes.is_view(node)
         if works or node.target is aten._local_scalar_dense.default:
             self.library_calls.append(nodes.op_name(node))

@@ -10,7 +10,8 @@ import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property
 from operator import itemgetter
@@ -42,6 +43,18 @@ _NEEDS_DATA = (
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device)
 _FRAMEWORK = (Path(torch.__file__).parent, Path(__file__).parents[1])
 
+_BELOW_AUTOGRAD = (
+    torch._C.DispatchKey.AutogradFunctionality,
+    torch._C.DispatchKey.AutogradOther,
+    torch._C.DispatchKey.AutogradNestedTensor,
+    torch._C.DispatchKey.ADInplaceOrView,
+    torch._C.DispatchKey.Python,
+    torch._C.DispatchKey.PythonTLSSnapshot,
+)
+
+# Whether the function that is being traced takes in all the fused functions that it calls.
+inlining: ContextVar[bool] = ContextVar("inlining", default=False)
+
 # A tensor without data logs a traceback for an error that we are about to raise in better words.
 logging.getLogger(fake_tensor.__name__).addFilter(lambda _: namer.get() is None)
 
@@ -55,6 +68,7 @@ class Trace:
     """
 
     guard: ambient.Guard
+    mentions: frozenset[object]
 
     def __init__(self, call: Call, symbolic: bool = True) -> None:
         self._call, self._is_symbolic = call, symbolic
@@ -76,6 +90,7 @@ class Trace:
         }
         self.assemble: Callable[[Sequence[Any]], Any] = tuple
         self.has_gradient = False  # whether one flows from a result to an input
+        self.differentiable: list[bool] = []  # for each result
         self.has_python_backward = False
         with self.running():
             self.graph = self._graph()
@@ -101,6 +116,7 @@ class Trace:
         """
         record = self._record
         self.guard = ambient.guard(record, self.captured, expire)
+        self.mentions = record.mentions()
         del self._call, self._record, self.captured
         if not record.is_complete:
             return "the debugger's state"
@@ -109,6 +125,10 @@ class Trace:
         if self.guard(record.arguments) is None:
             return next((p.name for p in record.changed() if p.is_read), "what it reads")
         return None
+
+    def has_effects(self) -> bool:
+        """Whether the function has changed something that it reads."""
+        return any(place.is_read for place in self._record.changed())
 
     def undo(self) -> None:
         """Puts back all that the function has written in Python objects."""
@@ -144,6 +164,7 @@ class Trace:
         steps = effects.backward_steps(call.name, flat, inputs)
         self.has_gradient |= any(hasattr(step, "variable") for step in steps)
         self.has_python_backward |= lifting.has_hooks or any(map(effects.is_python, steps))
+        self.differentiable = [isinstance(y, Tensor) and y.requires_grad for y in flat]
         self._has_run = True
         return flat
 
@@ -290,6 +311,31 @@ def _naming() -> Iterator[None]:
 def _write_name(tensor: Tensor, name: str) -> None:
     if (node := nodes.recorded(tensor)) is not None:
         node.meta.setdefault(nodes.NAMES, []).append(name)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Leaves, for a while, the tracers and the op that this thread is in the middle of."""
+    keys = torch._C.DispatchKey
+    included = torch._C._dispatch_tls_local_include_set()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.Functionalize, keys.PythonDispatcher, keys.PreDispatch):
+        included = included.remove(key)
+    for key in _BELOW_AUTOGRAD:
+        excluded = excluded.remove(key)
+    modes = torch.overrides._get_current_function_mode_stack()
+    with ExitStack() as stack:
+        for _ in modes:
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        for mode in modes:
+            if not type(mode).__module__.startswith(("fuser_dsl.", "torch.fx.", "torch._")):
+                torch._C._push_on_torch_function_stack(mode)
+                stack.callback(torch._C._pop_torch_function_stack)
+        stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
+        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        stack.enter_context(torch._guards.tracing(None))
+        stack.callback(namer.reset, namer.set(None))
+        yield
 
 
 def _leave_other_threads_alone() -> None:

@@ -55,7 +55,13 @@ class Store:
 
     def winners(self, math: str | None = None) -> list[Winner]:
         """All of them, or those of one `Math.digest`."""
-        where, values = ("", ()) if math is None else ("WHERE math = ?", (math,))
+        return self._winners(*(("", ()) if math is None else ("WHERE math = ?", (math,))))
+
+    def twins(self, concrete: str) -> list[Winner]:
+        """Those whose concrete digest begins so."""
+        return self._winners("WHERE instr(record, ?)", (f'"{concrete}:',))
+
+    def _winners(self, where: str, values: tuple[str, ...]) -> list[Winner]:
         with self._reported():
             rows = self._select(f"SELECT record FROM winners {where} ORDER BY {_SEARCH}", values)
             return [Winner.from_json(json.loads(record)) for (record,) in rows]

@@ -37,7 +37,7 @@ class Key(NamedTuple):
         for given in problem.math.inputs:
             if not isinstance(given, ScalarInput):
                 shapes.append(problem.shape(given))
-                layouts.append(_spelled(problem.layouts[given], shapes[-1]))
+                layouts.append(spelled_layout(problem.layouts[given], shapes[-1]))
             elif given.size is not None:
                 shapes.append((problem.value(given.size),))
         return Key(problem.math.digest, hardware(problem.target), "; ".join(layouts), tuple(shapes))
@@ -60,7 +60,7 @@ def show_shapes(shapes: Shapes) -> str:
     return ", ".join("x".join(map(str, shape)) or "()" for shape in shapes)
 
 
-def _spelled(layout: Layout, shape: tuple[int, ...]) -> str:
+def spelled_layout(layout: Layout, shape: tuple[int, ...]) -> str:
     """A layout in words. Those without gaps name no size, so that nearby shapes share them."""
     strides = layout.strides
     order = sorted((a for a in range(len(shape)) if shape[a] != 1), key=lambda a: -strides[a])
@@ -100,6 +100,7 @@ class Winner:
     limit_seconds: float
     beat_heuristic: bool  # by more than the noise
     finished: bool  # False: it is the best so far of a search that was interrupted
+    concrete: str = ""  # `planning.concrete.digest` of its problem; older results have none
 
     @property
     def scheduler(self) -> str:
@@ -112,7 +113,7 @@ class Winner:
     def to_json(self) -> dict[str, Any]:
         fields = self.key._asdict() | vars(self)
         fields["steps"] = [[step.primitive, step.arguments] for step in self.steps]
-        return {name: fields[name] for name in _FIELDS}
+        return {name: fields[name] for name in (*_FIELDS, *["concrete"] * bool(self.concrete))}
 
     @staticmethod
     def from_json(data: object) -> Winner:
@@ -123,6 +124,9 @@ class Winner:
             if name not in data or not is_valid(data[name]):
                 raise ValueError(f"its {name!r} is {'malformed' if name in data else 'missing'}")
         fields = {name: data[name] for name in _FIELDS}
+        if not _is_text(concrete := data.get("concrete", "")):
+            raise ValueError("its 'concrete' is malformed")
+        fields["concrete"] = concrete
         fields["shapes"] = tuple(map(tuple, data["shapes"]))
         fields["steps"] = tuple(Step(*step) for step in data["steps"])
         return Winner(Key(*map(fields.pop, Key._fields)), **fields)

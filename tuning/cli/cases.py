@@ -64,7 +64,7 @@ class Case:
 
     @cached_property
     def unscheduled(self) -> Fused:
-        return Fused(self.fused.function) if self.fused.schedule else self.fused
+        return Fused(self.fused.function) if self.fused._options.is_by_hand else self.fused
 
     def describe(self) -> dict[str, Any]:
         inputs = self.make_inputs("meta")

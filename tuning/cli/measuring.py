@@ -6,6 +6,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fuser_dsl import FuserError, testing
 from fuser_dsl.planning import choice
+from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.runtime import timing
 from fuser_dsl.store.records import Trial
 from fuser_dsl.testing import checking
@@ -114,6 +116,11 @@ def _tuned(case: Case, args: list[Tensor], budget: Budget, bar: Progress) -> Res
         bar.update(line, completed=min(share, 0.99), note=note, refresh=True)
 
     automatic, schedule = case.step(case.unscheduled), case.fused.schedule
+    if case.backward and case.fused._options.is_by_hand:  # each pass is searched by itself
+        automatic = Fused(
+            partial(case.fused.function, **case.keywords), None, case.fused.backward_schedule
+        )
+        args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
     result = api.tune(automatic, args, schedule=schedule, on_trial=show, **budget._asdict())
     bar.update(line, completed=1, note=_verdict(result)[-1], refresh=True)
     return result

@@ -5,8 +5,8 @@ the bytecode that really runs and tells a `record` of each access to one of the 
 `guards` turns that record into one Python function for warm calls.
 """
 
-from fuser_dsl.pytorch.ambient.frames import paused, watching
+from fuser_dsl.pytorch.ambient.frames import depends_on, paused, watching
 from fuser_dsl.pytorch.ambient.guards import Guard, guard
 from fuser_dsl.pytorch.ambient.record import Record, UnwatchableError
 
-__all__ = ["Guard", "Record", "UnwatchableError", "guard", "paused", "watching"]
+__all__ = ["Guard", "Record", "UnwatchableError", "depends_on", "guard", "paused", "watching"]

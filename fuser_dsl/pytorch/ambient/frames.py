@@ -18,7 +18,7 @@ from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any
 
 from fuser_dsl.pytorch.ambient.libraries import Role, is_followed, role
-from fuser_dsl.pytorch.ambient.places import MISSING, is_constant, is_native
+from fuser_dsl.pytorch.ambient.places import MISSING, RESULT, is_constant, is_native
 from fuser_dsl.pytorch.ambient.record import UNKNOWN, Record
 
 # Functions that take an object and the name of an attribute, and whether each writes it.
@@ -54,6 +54,12 @@ def paused() -> Iterator[None]:
         yield
     finally:
         sys.settrace(watcher)
+
+
+def depends_on(setting: Callable[[], object]) -> None:
+    """What is being watched holds only while this function of ours gives the same."""
+    if isinstance(watcher := sys.gettrace(), _Watcher):
+        watcher._record.read(RESULT, setting)
 
 
 class _Watcher:

@@ -95,11 +95,15 @@ def hidden_state(x: Any) -> str | None:
         return "saved_tensors_hooks"
     if kind is BuiltinMethodType and x in _VOLATILE:
         return f"{_VOLATILE[x]}()"
-    if kind is BuiltinMethodType or (kind is MethodType and type(x.__func__) is not FunctionType):
+    if kind is BuiltinMethodType or (kind is MethodType and _is_compiled(x.__func__)):
         return _of_method(x.__self__, x.__name__)
     if hasattr(kind, "__next__") and is_native(kind) and not issubclass(kind, io.IOBase):
         return f"an iterator, of type {kind.__name__}"
     return None
+
+
+def _is_compiled(function: object) -> bool:
+    return type(function) is BuiltinMethodType or "cython" in type(function).__name__
 
 
 def _of_method(owner: object, name: str) -> str | None:

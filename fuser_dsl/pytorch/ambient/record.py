@@ -238,6 +238,12 @@ class Record:
     def changed(self) -> list[Place]:
         return [p for p in self.places.values() if not same(p.now(), p.value)]
 
+    def mentions(self) -> frozenset[object]:
+        """The names that it read, and the identities of the objects that it read from."""
+        read = [place for place in self.places.values() if place.is_read]
+        names = {"cell_contents" if p.access is places.CELL else p.key for p in read}
+        return frozenset({x for x in names if type(x) is str} | {id(p.owner) for p in read})
+
     def has_filled_a_cache(self) -> bool:
         """If so, it has read objects that were new to this run and are outside the next."""
         return any(function.cache_info().currsize > size for function, size in self._memoised)
