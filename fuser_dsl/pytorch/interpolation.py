@@ -60,7 +60,8 @@ def interpolate(
         if all(n > 0 for n in (*input.shape[1:], *sizes)):
             if recompute_scale_factor or align_corners or not factors:
                 factors = [0.0] * rank  # the sizes decide
-            factors = list(map(partial(_as_used, mode, input), input.shape[2:], sizes, factors))
+            for scaling in zip(input.shape[2:], sizes, factors, strict=True):
+                is_disputed(*scaling)  # so that the trace depends on the answer
             options = mode, bool(align_corners), antialias
             return torch.ops.fuser_dsl.interpolate(_autocast(name, input), sizes, factors, *options)  # type: ignore[no-any-return]
     options = mode, align_corners, recompute_scale_factor, antialias  # type: ignore[assignment]
@@ -74,11 +75,9 @@ def _scaled(size: int, factor: float) -> int:
     return size * ratio.numerator // ratio.denominator
 
 
-def _as_used(mode: str, x: Tensor, old: int, new: int, factor: float) -> float:
-    """PyTorch's kernels ignore the factor where the sizes are in a simple ratio."""
-    if mode != "bicubic" and 1 < factor < 2 and new == old:
-        return 1.0
-    return 2.0 if mode == "nearest" and x.is_cpu and 2 < factor < 3 and new == 2 * old else factor
+def is_disputed(old: int, new: int, factor: float) -> bool:
+    """Whether the sizes are as 1 to 1 or 2 and the factor is not. PyTorch's kernels then differ."""
+    return 1 < factor < 3 and factor != 2 and bool(new == int(factor) * old)
 
 
 def _autocast(name: str, x: Tensor) -> Tensor:

@@ -33,8 +33,8 @@ def resampling(draw, rank):
     if options["mode"] in smooth:
         options["align_corners"] = draw.random() < 0.4
         options["antialias"] = rank == 2 and draw.random() < 0.4
-    if draw.random() < 0.5:
-        options["size"] = [draw.randint(1, 20) for _ in range(rank)]
+    if draw.random() < 0.5:  # not 1, at which eager's antialiasing gives every row the same value
+        options["size"] = [draw.randint(2, 20) for _ in range(rank)]
     else:
         factors = [0.25, 1 / 3, 0.7, 1.0, 1.5, 2**0.5, 2.0, 3.0, 4.0]
         options["scale_factor"] = [draw.choice(factors) for _ in range(rank)]

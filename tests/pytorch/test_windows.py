@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support.eager import assert_gradients_like_eager, assert_like_eager
+from support.eager import assert_gradients_like_eager, assert_like_eager, gradients
 
 from fuser_dsl import fuse
 
@@ -127,6 +127,16 @@ def test_small_planes_are_swept_flat_on_a_gpu(device):
     fd = kernel.definition()
     fd.auto_schedule([x], target="cuda")
     torch.testing.assert_close(fd.execute([x]), [function.function(x)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 2, 4), (1, 2, 4, 4)])
+@pytest.mark.parametrize("factor", [1.125, 2.2])
+def test_a_factor_that_the_sizes_belie_is_left_to_pytorch(shape, factor, device):
+    function, x = resized(scale_factor=factor), torch.randn(shape, device=device)
+    assert_like_eager(function, x, library_calls=["fuser_dsl.interpolate"])
+    args = [x.requires_grad_()]
+    torch.testing.assert_close(gradients(fuse(function), args), gradients(function, args))
 
 
 def test_indexing_by_several_tensors(device):

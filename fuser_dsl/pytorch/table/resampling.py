@@ -8,9 +8,10 @@ from functools import cached_property, reduce
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fuser_dsl.language import ops
-from fuser_dsl.pytorch import interpolation  # noqa: F401
+from fuser_dsl.pytorch import interpolation, nodes
 from fuser_dsl.pytorch.table.entries import Site, entry
 from fuser_dsl.pytorch.table.windows import (
     Line,
@@ -203,7 +204,14 @@ def _resampler(
     return (_Cubic if mode == "bicubic" else _Linear)(size, count, factor, origin, dtype)
 
 
-@entry("fuser_dsl.interpolate.default")
+def _has_one_meaning(node: Node) -> bool:
+    shapes = [[*map(nodes.example, nodes.value(x).shape[2:])] for x in (node.args[0], node)]
+    old, new = shapes[::-1] if nodes.op_name(node).endswith("backward") else shapes
+    factors: Any = node.args[2]
+    return not any(map(interpolation.is_disputed, old, new, factors))
+
+
+@entry("fuser_dsl.interpolate.default", _has_one_meaning)
 def _interpolate(site: Site, x: Any, sizes: Any, factors: Sequence[float], *options: Any) -> Any:
     for axis in reversed(range(2, x.ndim)):
         count, factor = site.shape[axis], factors[axis - 2]
@@ -212,7 +220,7 @@ def _interpolate(site: Site, x: Any, sizes: Any, factors: Sequence[float], *opti
     return x
 
 
-@entry("fuser_dsl.interpolate_backward.default")
+@entry("fuser_dsl.interpolate_backward.default", _has_one_meaning)
 def _gradient(site: Site, grad: Any, sizes: Any, factors: Sequence[float], *options: Any) -> Any:
     for axis in range(2, grad.ndim):
         size, factor = site.shape[axis], factors[axis - 2]
