@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
 from fuser_dsl.scheduling import (
+    GPU_CACHE_LINE,
     WARP,
     Expr,
     Problem,
@@ -120,9 +121,13 @@ class InnerPersistent(Scheduler[PersistentParams]):
         if length * max(1, len(kept)) <= REGISTER_ELEMENTS:
             # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
             elements = 32 // max(1, len(kept)) if rows >= 8 * target.processors else 16
-            threads = best_threads(
-                vectors, max(1, min(elements / vector, 16 if length <= 4096 else 32))
-            )
+            # A row whose length is an argument needs a guard for each vector.
+            is_guarded = flow.most(structure.patterns[0]) is not None
+            each = min(elements / vector, 16 if length <= 4096 or is_guarded else 32)
+            threads = best_threads(vectors, max(1, each))
+            if all(stream.strides[flow.order[-1]] <= 1 for stream in flow.major):
+                # Neighbouring threads read a cache line together, however short the row.
+                threads = max(threads, min(ceil_power(vectors), GPU_CACHE_LINE // 16))
             together = max(1, min(64 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "registers", 1, True, False)
         if 0 < sum(kept) <= target.near_bytes // 2:

@@ -47,8 +47,8 @@ def options(
 def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     rewrites.simplify(joint)
-    convolutions.arrange(joint.graph)
     pooling.save_less(joint.graph)
+    convolutions.arrange(joint.graph)
     alignment.pad_products(joint.graph)
     aliasing.draw_once(joint.graph)
     joint.recompile()

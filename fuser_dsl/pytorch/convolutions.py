@@ -23,6 +23,7 @@ aten = torch.ops.aten
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _IMAGES = {_FORWARD: 2, _BACKWARD: 3}  # how many operands have an order; the weights are the last
+_LEAST_BYTES = 2**24  # that cuDNN would transpose in a graph; fewer do not repay more launches
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -31,7 +32,7 @@ def arrange(graph: Graph) -> None:
     found = [node for node in graph.nodes if node.target in _IMAGES and _is_cudnns(node)]
     for node in found:
         (_add_bias_apart if node.target is _FORWARD else _sum_bias_apart)(node)
-    if found:
+    if sum(map(_transposed_bytes, found)) >= _LEAST_BYTES:
         reorder(graph, _wanted_orders)
 
 
@@ -71,17 +72,26 @@ def _sum_bias_apart(node: Node) -> None:
         replace(user, total)
 
 
+def _transposed_bytes(node: Node) -> int:
+    """A window of one element is a matrix product, which needs no transposes in either order."""
+    if node.target is not _FORWARD or not _wanted_orders(node):
+        return 0
+    x, weights, y = map(value, (*node.args[:2], node))
+    is_product = all(example(size) == 1 for size in weights.shape[2:])
+    return 0 if is_product else int(example(x.numel()) + example(y.numel())) * x.element_size()
+
+
 def _wanted_orders(node: Node) -> dict[int, Order]:
     if node.target not in _IMAGES or not _is_cudnns(node) or table.covers(node):
         return {}
     count = _IMAGES[node.target]
     images = [value(operand(node, position)) for position in range(count)]
-    if not _prefers_channels_last(*images[-2:]):
+    if not _prefers_channels_last(images[-2]):
         return {}
     return dict.fromkeys(range(count), (0, *range(2, images[0].ndim), 1))
 
 
-def _prefers_channels_last(x: Tensor, weights: Tensor) -> bool:
+def _prefers_channels_last(x: Tensor) -> bool:
     """PyTorch cannot tell the order of an image with one channel, or one row."""
     return x.ndim > 3 and 1 not in map(example, x.shape[1:-1]) and _has_tensor_cores(x.dtype)
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NAMES = "fuser_dsl_names"  # the key in `Node.meta` of what `named` was given
+STORED = "fuser_dsl_stored"  # the key that keeps a node out of its readers' regions
 
 
 def value(x: Any) -> Any:

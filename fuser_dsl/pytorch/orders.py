@@ -3,6 +3,8 @@
 A kernel of ours stores its result in whatever order was traced for it, so a change of order is a
 change of that record, or a `clone` that joins the kernel. It spreads to all that is computed from
 the tensor. The graph's results, and ops that might mind, get the strides that they had.
+
+A kernel that slides a window, or reduces rows, is slow if it also transposes. So it does not.
 """
 
 from __future__ import annotations
@@ -27,6 +29,8 @@ Order = tuple[int, ...]  # the axes, outermost first
 
 # Library calls that are as fast in either order, by a part of their names.
 _INDIFFERENT = ("pool2d", "pool3d", "upsample_")
+_WINDOWS = ("convolution", "interpolate", "pool")
+_REDUCTIONS = ("amax", "amin", "mean", "sum", "var", "var_mean")
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 _SHAPE_QUERIES = (aten.sym_size.int, aten.sym_numel.default)
 
@@ -45,12 +49,25 @@ class _Reorderer:
         self._graph = graph
         self._before: dict[Node, Any] = {}  # what was traced for each node that has changed
         self._copies: dict[tuple[Node, Order | None], Node] = {}
+        self._windowed: set[Node] = set()  # computed from a window by our ops alone
+        self._undone: set[Node] = set()  # changed, but read only through a copy that is not
 
     def visit(self, node: Node, orders: Mapping[int, Order]) -> None:
         for position, order in orders.items():
             node.update_arg(position, self._in_order(operand(node, position), order))
+        for x in () if orders else node.all_input_nodes:
+            if x in self._before and (x in self._undone or any(map(_reduces_rows, x.users))):
+                self._undone.add(x)
+                nodes.storage(self._restored(x)).meta[nodes.STORED] = True
+                node.replace_input_with(x, self._restored(x))
+        self._change_result(node, is_asked=bool(orders))
+        slides = any(part in nodes.op_name(node) for part in _WINDOWS)
+        if (slides or not self._windowed.isdisjoint(node.all_input_nodes)) and table.covers(node):
+            self._windowed.add(node)
+
+    def _change_result(self, node: Node, is_asked: bool) -> None:
         changed = [x for x in node.all_input_nodes if x in self._before]
-        if orders:
+        if is_asked:
             self._trace_again(node)
         elif not changed or node.target in (*_SHAPE_QUERIES, *_PRODUCTS):
             return
@@ -130,7 +147,17 @@ class _Reorderer:
     def _clone(self, x: Node, result: Tensor) -> Node:
         copy = self._graph.call_function(aten.clone.default, (x,))
         copy.meta = _meta(x, result)
+        if x in self._windowed:
+            nodes.storage(x).meta[nodes.STORED] = True
         return copy
+
+
+def _reduces_rows(node: Node) -> bool:
+    """Whether it reduces just the last axis of an image, which is no longer the innermost."""
+    if nodes.op_name(node) not in _REDUCTIONS or len(node.args) < 2:
+        return False
+    last, dims = value(operand(node)).ndim - 1, node.args[1]
+    return last > 2 and dims in ([-1], [last]) and memory_order(value(operand(node)))[-1] != last
 
 
 def _meta(like: Node, result: Tensor) -> dict[str, Any]:

@@ -113,7 +113,8 @@ class Partition:
 
     def _is_table_for(self, producer: Node, consumer: Node) -> bool:
         """Whether storing it beats computing it again at each use, as for rotary embeddings."""
-        return producer in self._costly and _elements(consumer) >= _REUSE * _elements(producer)
+        is_reused = _elements(consumer) >= _REUSE * _elements(producer)
+        return nodes.STORED in producer.meta or (producer in self._costly and is_reused)
 
     def _join_siblings(self) -> None:
         """Regions that read one tensor, and wait for the same library calls, read it together."""

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from fuser_dsl import settings
 from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
+from fuser_dsl.planning.arguments import sharing_memory
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.fusions import Fusion
 from fuser_dsl.runtime.splicing import Geometry, Splicer, Value, View, is_constant
@@ -128,6 +129,7 @@ class _Recorder(Interpreter):
         )
         self._aligned = dict(zip(self._places, _alignments(inputs, self._places), strict=True))
         self._before = _circumstances()
+        self._beside_updates: set[int] = set()  # the inputs of fusions that overwrite one
         given = [splicer.argument(Geometry.of(x) if _is_plain(x) else None) for x in inputs]
         self._given = [inputs[n] if n in numbers else x for n, x in enumerate(given)]
 
@@ -189,6 +191,10 @@ class _Recorder(Interpreter):
                 return None
         if fusion.device.type == "cuda" and self._splicer.gpu not in (None, fusion.device):
             return None
+        if fusion.math.updates:
+            if sharing_memory(_tensors(operands)):
+                return None
+            self._beside_updates |= self._splicer.places_of(args)
         _, program, target = fusion.plan(operands)
         return self._splicer.splice(program, target, fusion.device, args)
 
@@ -196,12 +202,14 @@ class _Recorder(Interpreter):
         alike, before, places = self._guards.check, self._before, self._places
         addressed = self._splicer.addressed
         aligned = [self._aligned[place] for place in addressed]
+        watched = sorted(self._beside_updates.intersection(places))
 
         def fits(inputs: list[Any]) -> bool:
             return (
                 alike(*(inputs if len(inputs) == len(places) else [inputs[n] for n in places]))
                 and _alignments(inputs, addressed) == aligned
                 and _circumstances() == before
+                and not (watched and sharing_memory([inputs[n] for n in watched]))
             )
 
         return fits

@@ -28,8 +28,8 @@ from fuser_dsl.planning.variants import Variant
 from fuser_dsl.runtime import binaries
 
 SPECIALISED = 3  # shapes of one family that get kernels of their own
-SPECIALISED_ROWS = 8  # and lengths of rows
-_SHORT_ROWS = (128, 512, 2048)  # the first bounds on a length; the others are powers of two
+SPECIALISED_ROWS = 6  # and lengths of rows
+_SHORT_ROWS = (128, 512)  # the first bounds on a length; the others are powers of two
 _ROOM = 2**30  # what offsets may grow to: half of 32 bits, since ragged tiles overhang
 
 
@@ -116,7 +116,7 @@ class _History:
 
 
 def _with_bounded_rows(problem: Problem, rows: Sequence[Expr]) -> Problem:
-    """Only a GPU needs its vectors aligned. Narrow ones are told apart only on long rows."""
+    """Only a GPU needs its vectors aligned. The longer the rows, the more widths are told apart."""
     stages, dynamic, multiples = problem.math.stages, [], []
     tensors = (stages[number] for number in (*problem.layouts, *problem.math.output_stages))
     widest = MAX_ALIGNMENT // max(2, min(x.dtypes[0].itemsize for x in tensors))
@@ -124,7 +124,7 @@ def _with_bounded_rows(problem: Problem, rows: Sequence[Expr]) -> Problem:
         length = problem.sizes[size]
         limit = next((n for n in _SHORT_ROWS if n >= length), _rounded_up(length, bits=0))
         dynamic.append((size, limit))
-        widths = (widest, 2) if limit > _SHORT_ROWS[-1] else (widest,)
+        widths = [width for width, least in ((widest, 1024), (2, 2048)) if limit >= least]
         if problem.target.is_cuda and (fit := [n for n in widths if length % n == 0]):
             multiples.append((size, fit[0]))
     return replace(problem, dynamic=tuple(dynamic), multiples=tuple(multiples))
@@ -140,7 +140,7 @@ def _longest(bounded: Problem) -> Problem:
         for n, x in bounded.layouts.items()
     }
     sizes = {**bounded.sizes, **lengths}
-    return replace(bounded, sizes=sizes, layouts=layouts, dynamic=(), multiples=())
+    return replace(bounded, sizes=sizes, layouts=layouts)
 
 
 _choosing = locks.fork_safe()
@@ -183,7 +183,7 @@ def limits(problem: Problem, sizes: Sequence[Expr]) -> list[int]:
 
     The limits are round numbers that rise evenly, so that most shapes arrive at the same ones.
     """
-    trial = replace(problem, dynamic=tuple((size, 2**62) for size in sizes))
+    trial = replace(problem, dynamic=tuple((size, 2**62) for size in sizes), multiples=())
     known = Rewriter(trial.compiled_sizes)
     arguments = known.each(sizes)
     domains = {tuple(root.args[0] for root in s.roots) for s in problem.math.stages.values()}

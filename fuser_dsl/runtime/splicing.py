@@ -72,7 +72,14 @@ class Splicer(evaluator.Translator):
     @property
     def addressed(self) -> list[int]:
         """The places of the arguments whose alignment kernels rely on."""
-        return [place for place, x in enumerate(self._arguments) if x in self._addressed]
+        return sorted(self.places_of(self._addressed))
+
+    def places_of(self, values: Iterable[Any]) -> set[int]:
+        """Of the arguments that any of these are, or are views of."""
+        bases = {
+            x.base if isinstance(x, View) else x for x in values if isinstance(x, Value | View)
+        }
+        return {place for place, x in enumerate(self._arguments) if x in bases}
 
     def argument(self, geometry: Geometry | None) -> Value:
         """The next one. The caller answers for its geometry."""

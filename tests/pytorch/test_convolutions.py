@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support.eager import assert_like_eager, gradients, real_strides
 from torch import nn
 
-from fuser_dsl.pytorch import convolutions
+from fuser_dsl.pytorch import convolutions, nodes
 from fuser_dsl.pytorch.program import observing
 
 aten = torch.ops.aten
@@ -19,6 +19,7 @@ def forced(monkeypatch):
     torch._dynamo.reset()
     monkeypatch.setattr(convolutions, "_is_on_gpu", lambda x: True)
     monkeypatch.setattr(convolutions, "_has_tensor_cores", lambda dtype: True)
+    monkeypatch.setattr(convolutions, "_LEAST_BYTES", 1)
 
 
 def calls(programs, op):
@@ -74,6 +75,31 @@ def test_whatever_follows_sees_what_eager_gives(device, follower):
     shapes = (2, 3, 6, 6), (5, 3, 3, 3), (5,)
     args = [torch.randn(shape, device=device, dtype=torch.float64) for shape in shapes]
     assert_like_eager(lambda *x: follower(F.conv2d(*x)), *args, library_calls=None)
+
+
+@pytest.mark.parametrize(
+    ("follower", "channels_last"),
+    [(lambda y: F.avg_pool2d(y, 2).relu(), True), (lambda y: F.layer_norm(y, [4]), False)],
+    ids=["window", "rows"],
+)
+def test_a_kernel_that_slides_or_reduces_rows_does_not_transpose(device, follower, channels_last):
+    args = [
+        torch.randn(s, device=device, dtype=torch.float64) for s in [(2, 3, 6, 6), (5, 3, 3, 3)]
+    ]
+    with observing() as programs:
+        assert_like_eager(lambda *x: follower(F.conv2d(*x)), *args, library_calls=["convolution"])
+    (region,) = (region for region, _ in programs[0].fusions if len(region.nodes) > 1)
+    images = filter(nodes.tensors, (*region.inputs, *region.outputs))
+    assert set(map(is_channels_last, images)) == {channels_last}
+
+
+def test_products_alone_keep_their_order(device):
+    args = [
+        torch.randn(s, device=device, dtype=torch.float64) for s in [(2, 3, 6, 6), (5, 3, 1, 1)]
+    ]
+    with observing() as programs:
+        assert_like_eager(F.conv2d, *args, library_calls=["convolution"])
+    assert not programs[0].fusions
 
 
 @pytest.mark.parametrize("rank", [1, 3])

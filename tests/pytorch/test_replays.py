@@ -123,6 +123,15 @@ def test_statistics_are_updated_and_dropout_draws_anew(device):
     assert len(masks) == CALLS + 1
 
 
+def test_an_input_that_comes_to_overlap_an_updated_one_is_read_first():
+    fast = compiled(lambda x, y: x.add_(y.flip(0)))
+    for _ in range(CALLS):
+        fast(torch.ones(64), torch.ones(64))
+    memory = torch.arange(80.0)
+    fast(memory[:64], memory[16:])
+    assert memory[:64].tolist() == [79.0] * 64
+
+
 def test_an_index_is_still_checked():
     fast, x = compiled(lambda x, i: x[i] @ x), torch.randn(4, 4)
     for _ in range(CALLS):
