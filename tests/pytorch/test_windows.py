@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from support.eager import assert_gradients_like_eager, assert_like_eager, gradients
 
 from fuser_dsl import fuse
+from fuser_dsl.pytorch.table import convolutions
 
 
 @pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
+def convolutions_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(convolutions, "MOST_CPU_AXES", 3)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 

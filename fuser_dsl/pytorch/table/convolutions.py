@@ -19,6 +19,7 @@ from fuser_dsl.pytorch.table.entries import Site, entry, has_fixed_options
 from fuser_dsl.pytorch.table.windows import Sliding, each_axis, fold, points, tapped, wide
 
 MOST_TAPS = 9
+MOST_CPU_AXES = 1  # of a window: oneDNN is faster on images
 
 
 def is_depthwise(x: Any, weight: Any, transposed: bool, groups: Any) -> bool:
@@ -31,6 +32,7 @@ def is_depthwise(x: Any, weight: Any, transposed: bool, groups: Any) -> bool:
         and nodes.example(depth) == 1
         and nodes.example(filters) == nodes.example(groups) > 1
         and prod(map(nodes.example, window)) <= MOST_TAPS
+        and (x.is_cuda or len(window) <= MOST_CPU_AXES)
         and nodes.memory_order(x)[-1] != 1
     )
 

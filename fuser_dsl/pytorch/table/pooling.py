@@ -16,6 +16,7 @@ from fuser_dsl.pytorch.table.windows import (
     Adaptive,
     Sliding,
     Windows,
+    clamped,
     each_axis,
     fold,
     only_if,
@@ -195,13 +196,17 @@ def _winner(holder: tuple[Any, Any], challenger: tuple[Any, Any]) -> tuple[Any, 
 
 
 def _routed(site: Site, grad: Any, winners: Any, axes: Sequence[Windows]) -> Any:
-    code = _code(site, axes)
+    code, counts = _code(site, axes), [axis.count for axis in axes]
 
     def gradient(plane: Indices, at: Indices) -> Any:
         def share(point: Indices) -> Any:
             taps = list(map(lambda axis, i, k: axis.covering(i, k), axes, at, point))
-            has_won = tapped(winners, plane, taps) == code([tap.position for tap in taps], at)
-            return only_if([has_won], tapped(grad, plane, taps))
+            window, holds = zip(*taps, strict=True)
+            # Reading the nearest window is cheaper than masking reads of bytes.
+            nearest = (*plane, *map(clamped, window, counts))
+            inside = map(lambda w, count: (w >= 0) & (w < count), window, counts)
+            has_won = winners[nearest] == code(window, at)
+            return only_if([*holds, *inside, has_won], wide(grad[nearest]))
 
         return fold("sum", [axis.overlap for axis in axes], share)
 
