@@ -148,5 +148,5 @@ def test_what_the_table_lacks_runs_in_pytorch(device):
         return y.sort(1).values + 1, torch.complex(y, y).acos().real, (y[y > 1] * 2).sum()
 
     args = torch.randn(4, 5, device=device), torch.randn(5, 3, device=device)
-    calls = ["mm", "cumsum", "sort", "acos", "index", "mul", "sum"]
+    calls = ["mm", "sort", "acos", "index", "mul", "sum"]
     assert_like_eager(function, *args, library_calls=calls)

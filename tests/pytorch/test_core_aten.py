@@ -119,7 +119,7 @@ FORWARD = {
     "affine_grid": lambda x: F.affine_grid(x[:, 0, :2, :3], [2, 1, 4, 5], False),
     "weight_norm": lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous()),
 }
-QUICK = ("roll", "reflect", "factories")
+QUICK = ("reflect", "factories")
 
 
 def sampled(cases):

@@ -71,7 +71,7 @@ WINDOWS = {
         resized(size=(5, 6), mode="bilinear", antialias=True, align_corners=True),
     ),
 }
-QUICK = ("max", "average", "nearest_odd", "bilinear")
+QUICK = ("max", "bilinear")
 NAMES = [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in WINDOWS]
 
 
