@@ -37,6 +37,11 @@ def _cpu_target(threads: int) -> Target:
     )
 
 
+def has_fma(target: Target) -> bool:
+    """Whether a CPU has a fused multiply-add, as all do but x86 before AVX2."""
+    return target.arch != "generic" or platform.machine() != "x86_64"
+
+
 @cache
 def cuda_target(device_index: int) -> Target:
     device = torch.cuda.get_device_properties(device_index)

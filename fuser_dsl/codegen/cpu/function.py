@@ -13,6 +13,7 @@ from fuser_dsl.codegen import float8
 from fuser_dsl.codegen.cpu import elementary, transposes
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
 from fuser_dsl.codegen.function import Function, sequence, stored_type
+from fuser_dsl.codegen.targets import has_fma
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr
@@ -85,6 +86,12 @@ def _lane(x: Tir, place: int, lanes: int) -> Tir:
     return x if lanes == 1 else tirx.Shuffle([x], [place])
 
 
+def _without_fma(a: Tir, b: Tir, c: Tir, dtype: str, lanes: int) -> Tir:
+    """The C library's is a call for each lane. A product of floats is exact in a double."""
+    a, b, c = (tirx.Cast(vector("float64", lanes), x) for x in (a, b, c))
+    return tirx.Cast(vector(dtype, lanes), tirx.Add(tirx.Mul(a, b), c))
+
+
 def _any(mask: Value) -> Tir:
     if mask.lanes == 1:
         return mask.tir
@@ -101,7 +108,7 @@ class CpuExpressions(Expressions):
     def __init__(self, function: CpuFunction) -> None:
         super().__init__(function.index_dtype, function.variables, function.lines)
         self._buffers, self._slots = function.buffers, function.slots
-        self._columns = function.columns
+        self._columns, self._has_fma = function.columns, has_fma(function.program.target)
 
     def bound(self, x: Tir) -> Tir:
         """TVM analyses each bound value with all earlier ones written out, in exponential time.
@@ -182,6 +189,8 @@ class CpuExpressions(Expressions):
     def function(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         if op in ("maximum", "minimum"):
             return self.extremum(op, args)
+        if op == "fma" and not self._has_fma:
+            return _without_fma(*args, dtype, lanes)
         if op in _INTRINSICS:
             return tirx.call_llvm_pure_intrin(
                 vector(dtype, lanes), f"llvm.{_INTRINSICS[op]}", *args
