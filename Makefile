@@ -33,8 +33,9 @@ format: .venv/.installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# Its root is the project's, so that the lessons' links reach the manual.
 notebook: .venv/.installed-notebook
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks
 
 # Refreshes the saved outputs. With an empty cache, the searches really run.
 notebooks: .venv/.installed-notebook
@@ -52,13 +53,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,xgboost]'
 	touch $@
 
 .venv/.installed-notebook: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,notebook]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,xgboost,notebook]'
 	touch .venv/.installed $@
 
 .venv/.installed-dev: setup.cfg constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,notebook,ray,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[cuda,xgboost,notebook,ray,dev]'
 	touch .venv/.installed $@

@@ -16,6 +16,8 @@ from fuser_dsl.runtime import kernels
 from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import Trial
 
+from . import progress
+from .interrupts import after_imports
 from .pool import pooled
 from .results import KernelResult, Result, Results
 from .spaces import HandSchedule
@@ -25,6 +27,7 @@ from .workers import Workers, local_workers
 DEFAULT_SECONDS = 30.0
 
 
+@after_imports()
 def tune(
     fusion: Tunable,
     args: Sequence[Any],
@@ -64,10 +67,14 @@ def tune(
             results[task.key] = KernelResult(winner, earlier, task.calls, "cached")
     if pending := [task for task in tasks if task.key not in results]:
         try:
-            with _workers(pending, ray) as workers, pooled(workers) as pool:
-                from . import session  # Optuna and XGBoost load while the workers start
+            with (
+                progress.shown(budget, trials) as report,
+                _workers(pending, ray) as workers,
+                pooled(workers) as pool,
+            ):
+                from . import session  # Optuna loads while the workers start
 
-                wishes = session.Settings(started + budget, trials, seed, force, on_trial)
+                wishes = session.Settings(started + budget, trials, seed, force, on_trial, report)
                 results |= {r._winner.key: r for r in session.run(pending, pool, store, wishes)}
         finally:
             settings.invalidate()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fuser_dsl import FuserError
@@ -113,14 +113,20 @@ def ray_workers(address: str, target: Target) -> Iterator[Workers]:
         for worker in timers + builders:
             worker.start()
             cleanup.callback(worker.abandon)
+        faults = []
         for timer in timers:
-            with suppress(Gone):
+            try:
                 timer.ready()
+            except (Gone, FuserError) as error:  # the others can do without it
+                faults.append(str(error))
         alike = [timer for timer in timers if timer.hardware == hardware(target)]
         if not alike or not builders:
             found = " and ".join(sorted({t.hardware for t in timers if t.hardware})) or "none"
             raise FuserError(
                 f"The Ray cluster at {address} has no node with free cores and this machine's "
-                f"hardware, {hardware(target)}. It has {found}."
+                f"hardware, {hardware(target)}. It has {found}. {''.join(faults[:1])}".rstrip()
             )
+        for timer in timers:
+            if timer not in alike:
+                timer.abandon()  # which frees its device
         yield Workers(builders, alike)

@@ -7,10 +7,11 @@ current search departs from the first, which counts only as far as it has been r
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 
 import numpy as np
-import xgboost
 from numpy.typing import NDArray
 
 from fuser_dsl.store.records import Trial
@@ -22,6 +23,18 @@ _TREES = {"nthread": 1, "verbosity": 0, "max_bin": 64, "min_child_weight": 0}
 PRIOR = {**_TREES, "max_depth": 6, "eta": 0.15, "colsample_bynode": 0.5}, 80
 CORRECTION = {**_TREES, "max_depth": 3, "eta": 0.25, "colsample_bynode": 0.3}, 24
 DOUBT = 0.05  # a ridge term: about what two or three trials weigh
+WITHOUT_XGBOOST = (
+    "XGBoost is not installed, so the tuner searches without its cost model and needs more trials. "
+    "Run pip install xgboost-cpu."
+)
+
+
+def cost_model(history: Iterable[Sequence[Trial]], seed: int) -> CostModel | None:
+    """None without XGBoost, which is optional since each of its packages may damage another."""
+    if find_spec("xgboost"):
+        return CostModel(history, seed)
+    warnings.warn(WITHOUT_XGBOOST, stacklevel=1)
+    return None
 
 
 class CostModel:
@@ -62,6 +75,8 @@ class _Forest:
         trees: int,
         seed: int,
     ) -> None:
+        import xgboost
+
         self._names = sorted({name for row in rows for name in row})
         data = xgboost.DMatrix(self._matrix(rows), labels, weight=weights, nthread=1)
         self._booster = xgboost.train({**settings, "seed": seed}, data, trees)

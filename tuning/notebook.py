@@ -52,13 +52,16 @@ def _panel(widgets: Any, task: Task) -> Any:
     def redraw() -> None:
         try:
             text, button.disabled = loop_nest(current(), task.problem), False
-        except ScheduleError as error:
-            text, button.disabled = f"Refused: {error}", True
+        except Exception as error:  # a widget's callback has no cell to raise it in
+            text, button.disabled = _told(error), True
         loops.value, times.value = LoopNest(text)._repr_html_(), ""
 
     def measure(_: object) -> None:
         times.value = "Timing..."
-        times.value = _timed(task, current())
+        try:
+            times.value = _timed(task, current())
+        except (Exception, KeyboardInterrupt) as error:
+            times.value = _told(error)
 
     def update(change: object) -> None:
         redraw()
@@ -70,6 +73,10 @@ def _panel(widgets: Any, task: Task) -> Any:
     button.on_click(measure)
     redraw()
     return widgets.VBox([*menus.values(), widgets.HBox([button, times]), loops])
+
+
+def _told(error: BaseException) -> str:
+    return f"{'Refused' if isinstance(error, ScheduleError) else type(error).__name__}: {error}"
 
 
 def _timed(task: Task, schedule: Schedule) -> str:

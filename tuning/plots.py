@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
+from fuser_dsl.display.markup import GREY
 from fuser_dsl.store.records import show_shapes
 
 from .results import KernelResult
@@ -25,9 +26,10 @@ class _Shown(Figure):
 
 
 def progress(kernels: Sequence[KernelResult]) -> Figure:
-    figure = _Shown(figsize=(7, 3.2 * len(kernels)), layout="constrained")
+    """It is transparent, with grey ink, so that it suits light and dark pages."""
+    figure = _Shown(figsize=(7, 3.2 * len(kernels)), layout="constrained", facecolor="none")
     for row, kernel in enumerate(kernels, 1):
-        _draw(figure.add_subplot(len(kernels), 1, row), kernel)
+        _draw(figure.add_subplot(len(kernels), 1, row, facecolor="none"), kernel)
     return figure
 
 
@@ -43,9 +45,13 @@ def _draw(axes: Axes, kernel: KernelResult) -> None:
         )
     axes.axhline(kernel.heuristic_seconds * 1e6, color="C1", linestyle="--", label="heuristic")
     axes.axhline(kernel.limit_seconds * 1e6, color="grey", linestyle=":", label="copy limit")
-    axes.set(xlabel="trial", ylabel="µs", yscale="log")
-    axes.set_title(f"{kernel.scheduler}: {show_shapes(kernel.shapes)}")
+    axes.set_yscale("log")
+    axes.set_xlabel("trial", color=GREY)
+    axes.set_ylabel("µs", color=GREY)
+    axes.tick_params(which="both", colors=GREY)
+    axes.spines[:].set_color(GREY)
+    axes.set_title(f"{kernel.scheduler}: {show_shapes(kernel.shapes)}", color=GREY)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(LogFormatter())
     axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, labelcolor=GREY)

@@ -20,7 +20,7 @@ class KernelResult:
     """The search for one kernel."""
 
     _winner: Winner = field(repr=False)
-    trials: list[Trial] = field(repr=False)  # earlier runs' too, oldest first
+    trials: list[Trial] = field(repr=False)  # oldest first; earlier runs' too, unless forced
     calls: int  # how often one call of the function runs this kernel
     # Why it ended: "cached", "at the limit", "budget spent", "space exhausted" or "interrupted".
     status: str

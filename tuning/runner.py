@@ -79,7 +79,7 @@ class Runner:
         if wanted is None:
             return ""
         if wanted.is_cuda:
-            return hardware(targets.cuda_target(0))
+            return hardware(replace(wanted, name=torch.cuda.get_device_name(0)))  # even an old one
         threads = min(wanted.processors, len(os.sched_getaffinity(0)))
         return hardware(replace(targets.cpu_target(), processors=threads))
 

@@ -14,8 +14,9 @@ from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import MANUAL, Point, Trial, Winner, show_shapes
 
 from .binaries import Binary
-from .model import CostModel
+from .model import cost_model
 from .pool import UNSCALED_SECONDS, Pool, outcome
+from .progress import Standing
 from .results import KernelResult
 from .runner import FINAL_ROUNDS, ROUND_SECONDS, Baseline, Final, Job
 from .search import Search
@@ -39,6 +40,7 @@ class Settings:
     seed: int
     force: bool
     on_trial: Callable[[Trial], object] | None
+    report: Callable[[Standing], None]
 
 
 def run(tasks: Sequence[Task], pool: Pool, store: Store, settings: Settings) -> list[KernelResult]:
@@ -98,6 +100,7 @@ class _KernelSearch:
 
     def run(self, deadline: float, fewest: int) -> KernelResult:
         task, status, search = self._task, "at the limit", None
+        self._report()
         try:
             if not self._is_settled:
                 status = "budget spent"
@@ -113,9 +116,8 @@ class _KernelSearch:
             self._store.save_winner(winner)
         else:
             self._store.merge([winner])  # which keeps the winner of an earlier, finished search
-        trials = self._store.trials(task.key, task.space.name)
         skipped = (search.illegal, search.duplicates) if search else ()
-        return KernelResult(winner, trials, task.calls, status, self._measured, *skipped)
+        return KernelResult(winner, self._trials, task.calls, status, self._measured, *skipped)
 
     def _search(self) -> Search:
         task, seed = self._task, self._settings.seed
@@ -123,7 +125,7 @@ class _KernelSearch:
         history.pop((task.key, task.space.name), None)
         near = choice.nearest_first(task.key, choice.known_winners(task.key.math)[0])
         starts = [w.params for w in near if w.space == task.space.name][:NEAR_STARTS]
-        model = CostModel(history.values(), seed)
+        model = cost_model(history.values(), seed)
         search = Search(task.space, model, [task.space.first, *starts], seed, self._refused)
         for trial in self._trials:
             search.remember(trial)
@@ -197,9 +199,13 @@ class _KernelSearch:
     def _save(self, trial: Trial) -> Trial:
         self._store.save_trial(self._task.key, self._task.space.name, trial)
         self._trials = [t for t in self._trials if t.params != trial.params] + [trial]
+        self._report()
         if self._settings.on_trial:
             self._settings.on_trial(trial)
         return trial
+
+    def _report(self) -> None:
+        self._settings.report(Standing(str(self), self._trials, self._baseline.seconds))
 
     def _judge(self) -> Winner:
         """Re-times the fastest few beside the heuristic, which stays unless clearly beaten."""

@@ -92,6 +92,8 @@ class LocalWorker:
         self.holding: object = None
         self._running: _Running | None = None
         self._greeted = self.abandoned = False
+        # A thread of an interrupted search may still be waiting for an answer.
+        self._talking = threading.RLock()
 
     def start(self) -> None:
         if self.abandoned:
@@ -115,16 +117,18 @@ class LocalWorker:
         self._running = _Running(process, ours, output)
 
     def ready(self) -> None:
-        self.start()
-        if not self._greeted:
-            try:
-                self._exchange(None, START_SECONDS)
-            except Failure as failure:
-                raise FuserError(f"A tuning worker did not start ({failure}).") from None
-            self._greeted = True
+        with self._talking:
+            self.start()
+            if not self._greeted:
+                try:
+                    self._exchange(None, START_SECONDS)
+                except Failure as failure:
+                    raise FuserError(f"A tuning worker did not start ({failure}).") from None
+                self._greeted = True
 
     def call(self, method: str, arguments: Sequence[Any], timeout: float) -> Any:
-        result = self._exchange(pickle.dumps((method, arguments)), timeout)
+        with self._talking:
+            result = self._exchange(pickle.dumps((method, arguments)), timeout)
         if isinstance(result, Failure):
             if result.cause == "crash":
                 self.stop()
@@ -154,6 +158,9 @@ class LocalWorker:
             failure = Failure("hang", f"no answer in {timeout:.0f} s")
         except (EOFError, OSError):
             failure = _post_mortem(running)
+        except KeyboardInterrupt:  # or the next call would get this one's answer
+            self.stop()
+            raise
         self.stop()
         raise failure
 

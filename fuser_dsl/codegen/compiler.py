@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from fuser_dsl import locks
 from fuser_dsl.codegen import libraries
 from fuser_dsl.codegen.cpu import threads
+from fuser_dsl.codegen.cuda import runtime
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.lowering.nest import Program
 
@@ -50,7 +51,6 @@ def build(program: Program, path: Path | str) -> None:
     """Writes the kernel to `path`, as one shared library."""
     from fuser_dsl.codegen.cuda import nvrtc
 
-    tvm = import_tvm()
     with libraries.temporary_folder() as folder:
         objects: list[str | Path] = []
         with _llvm:
@@ -63,7 +63,7 @@ def build(program: Program, path: Path | str) -> None:
             objects.append(launcher := Path(folder, "launcher.o"))
             launcher.write_bytes(threads.launcher())
         libraries.cc("-shared", "-o", path, *objects, "-lm")
-    if module.imports and not tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True):
+    if module.imports and not _has_cuda():
         # With no driver TVM keeps only the source. Compile it anyway, to see that it does.
         nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch)
 
@@ -102,7 +102,7 @@ def load(path: Path | str, target: Target) -> Callable[..., None]:
     if target.is_cuda:
         from fuser_dsl.codegen.cuda import nvrtc
 
-        import_tvm()
+        require_cuda()
         nvrtc.intercept()
     with libraries.in_memory(Path(path).read_bytes()) as private:
         # A CUDA graph keeps the address of a kernel, and does not say when it is gone.
@@ -111,6 +111,15 @@ def load(path: Path | str, target: Target) -> Callable[..., None]:
             threads.use_torch_threads(private)
     kernel: Callable[..., None] = module["main"]
     return kernel
+
+
+def require_cuda() -> None:
+    """Raises an error that says what to install, unless kernels can be launched on a GPU."""
+    runtime.require(_has_cuda())
+
+
+def _has_cuda() -> bool:
+    return import_tvm().get_global_func("ffi.Module.create.cuda", allow_missing=True) is not None
 
 
 @cache
@@ -129,6 +138,7 @@ def import_tvm() -> Any:
     """TVM's wheel lacks its distributed runtime, and would spend a second on a backtrace for it."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault(_ABSENT, None)
+    runtime.preload()
     try:
         import tvm
     finally:

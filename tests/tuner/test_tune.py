@@ -157,6 +157,7 @@ def test_many_cases_print_as_a_table_and_each_plots():
     figure = results[0].plot()
     assert len(figure.axes[0].collections[0].get_offsets()) == 2
     assert figure._repr_png_().startswith(b"\x89PNG")
+    assert figure.get_facecolor()[3] == figure.axes[0].get_facecolor()[3] == 0
 
 
 def test_ctrl_c_gives_the_best_so_far_and_the_search_resumes(request):
@@ -177,7 +178,8 @@ def test_ctrl_c_gives_the_best_so_far_and_the_search_resumes(request):
     resumed = tuning.tune(fd, args, trials=4)
     assert (resumed.measured, resumed.trials[:2], resumed.interrupted) == (2, seen, False)
     seen.clear()
-    assert tuning.tune(fd, args, trials=4, force=True, on_trial=interrupt).interrupted
+    forced = tuning.tune(fd, args, trials=4, force=True, on_trial=interrupt)
+    assert forced.interrupted and forced.trials == seen
     assert tuning.tune(fd, args).speedup == resumed.speedup
 
 
@@ -288,3 +290,18 @@ def test_explore_redraws_as_knobs_turn():
     menu.value = -1
     assert "Refused" in loops.value
     assert button.disabled
+
+
+def test_explore_shows_any_error_in_place_of_the_old_loops_and_time():
+    pytest.importorskip("ipywidgets")
+
+    def by_hand(fd, knobs):
+        fd.tensors()[-1].split(0, 64 // (knobs.choice("a", [3, 2]) - knobs.choice("b", [1, 2])))
+
+    (panel,) = tuning.explore(plus_one(), [torch.randn(700)], schedule=by_hand).children
+    a, b, controls, loops = panel.children
+    a.value = 2
+    assert "64" in loops.value and "heuristic" in controls.children[1].value
+    b.value = 2
+    assert "ZeroDivisionError" in loops.value and "64" not in loops.value
+    assert controls.children[1].value == ""

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
-import shutil
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -21,14 +19,25 @@ from fuser_dsl.store import export
 from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import hardware
 
+from . import installation
 from .output import counted, print_json, print_table
 
 
 def examine(as_json: bool) -> int:
     checks: dict[str, Callable[[], str]] = {
         "python": platform.python_version,
-        **{name: partial(_version, name) for name in ("torch", "tvm", "optuna", "xgboost")},
-        "C compiler": _compiler,
+        "torch": partial(installation.version, "torch"),
+        "tvm": installation.tvm,
+        "tvm-ffi": installation.tvm_ffi,
+        "optuna": partial(installation.version, "optuna"),
+        "xgboost": installation.xgboost,
+        "shared files": installation.shared_files,
+        "C compiler": installation.c_compiler,
+        "temporary directory": installation.temporary_directory,
+        "processor": installation.processor,
+        "OpenMP": installation.openmp,
+        "CUDA": installation.cuda,
+        "GPUs": installation.gpus,
         "schedulers": lambda: ", ".join(schedulers()),
         "cache": _cache,
         "tuned results": _tuned,
@@ -47,16 +56,6 @@ def examine(as_json: bool) -> int:
         rows = ([name, "ok" if ok else "FAILED", text] for name, ok, text in findings)
         print_table(["check", "status", "detail"], rows, words=3)
     return 0 if all(ok for _, ok, _ in findings) else 1
-
-
-def _version(module: str) -> str:
-    return str(import_module(module).__version__)
-
-
-def _compiler() -> str:
-    if (path := shutil.which("cc")) is None:
-        raise FuserError("`cc` is not on the PATH. Install gcc or clang: it links the kernels.")
-    return path
 
 
 def _cache() -> str:

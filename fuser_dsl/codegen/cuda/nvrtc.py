@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import tvm_ffi
 
+from fuser_dsl.codegen.cuda.runtime import INSTALL
 from fuser_dsl.errors import FuserError
 
 _CALLBACK = "tvm_callback_cuda_compile"
@@ -41,12 +42,22 @@ def trimmed(source: str) -> str:
     return _PREAMBLE + source[first.start() :]
 
 
-def compile_source(source: str, arch: str, cached: bool = True) -> Binary:
-    """A binary that NVRTC finds in its own cache comes without the assembler's log."""
+def version() -> tuple[int, int]:
     try:
         from cuda.bindings import nvrtc
-    except ImportError as error:
-        raise FuserError("Compiling for a GPU needs the cuda extra: fuser-dsl[cuda].") from error
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise FuserError(
+            f"Compiling for a GPU needs NVRTC, from the cuda extra: {INSTALL}."
+        ) from error
+    return major, minor
+
+
+def compile_source(source: str, arch: str, cached: bool = True) -> Binary:
+    """A binary that NVRTC finds in its own cache comes without the assembler's log."""
+    release = version()
+    from cuda.bindings import nvrtc
 
     def output(size_of: Callable[..., Any], fetch: Callable[..., Any]) -> bytes:
         data = bytearray(size_of(program)[1])
@@ -54,7 +65,7 @@ def compile_source(source: str, arch: str, cached: bool = True) -> Binary:
         return bytes(data)
 
     options = [f"--gpu-architecture={arch}", "--fmad=false", "--ptxas-options=-v", "-w"]
-    if not cached and nvrtc.nvrtcVersion()[1:] >= (12, 9):
+    if not cached and release >= (12, 9):
         options.append("--no-cache")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, None, None)
     try:
@@ -69,9 +80,10 @@ def compile_source(source: str, arch: str, cached: bool = True) -> Binary:
 
 @cache
 def intercept() -> None:
-    """Has TVM hand our kernels to `compile_source`. Any other source still goes its own way."""
-    import tvm  # noqa: F401  (it registers the callback, and the loader of CUDA modules)
+    """Has TVM hand our kernels to `compile_source`. Any other source still goes its own way.
 
+    TVM must have been imported, since it registers the callback.
+    """
     theirs = tvm_ffi.get_global_func(_CALLBACK)
 
     def dispatch(source: str, *rest: object) -> object:
