@@ -181,9 +181,9 @@ def _left_stored(schedule: Schedule, inlined: list[int]) -> list[int] | None:
 
 
 def intermediates(math: Math) -> list[int]:
-    """The stages that are neither inputs, outputs, reductions nor library calls."""
+    """The elementwise stages that are not outputs."""
     stages = math.stages.items()
-    return [n for n, s in stages if s.values and not s.reduction and n not in math.output_stages]
+    return [n for n, s in stages if s.is_elementwise and n not in math.output_stages]
 
 
 def _listed(arguments: tuple[object, ...]) -> str:

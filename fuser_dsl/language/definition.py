@@ -225,7 +225,7 @@ class FusionDefinition(DefinitionExtras):
         return self._first_handle(found[index], stages[found[index]])
 
     def intermediates(self, besides: Sequence[TensorView] = ()) -> list[TensorView]:
-        """The math's tensors that are neither inputs, outputs, reductions nor library calls."""
+        """The math's elementwise tensors that are not outputs, which a schedule may inline."""
         math, left = self._builder.math(), {tensor._ref.stage for tensor in besides}
         return [self._first_handle(n, math.stages[n]) for n in intermediates(math) if n not in left]
 

@@ -6,10 +6,12 @@ A launch counts each element that it reads or writes once, as if caches held all
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
+from typing import NamedTuple
 
 from fuser_dsl.ir import axes
+from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import evaluate
 from fuser_dsl.lowering import nest
@@ -22,59 +24,78 @@ def moved(program: host.HostProgram) -> int:
 
 
 def moved_by(statement: host.Statement) -> int:
-    if not isinstance(statement, host.Launch):
-        return sum(size for _, size in (*_reads(statement), *_writes(statement)))
-    program, sizes = statement.variant.program, statement.variant.size_arguments(statement.problem)
-    own = {x: evaluate(x.size, sizes) * x.dtype.itemsize for x in program.scratch}
-    outputs = [output.buffer for output in program.outputs]
-    written = own | dict(zip(outputs, (size for _, size in _writes(statement)), strict=True))
-    read = written | dict(zip(program.inputs, (size for _, size in _reads(statement)), strict=True))
-    total = 0
-    for launch in program.launches:
-        total += sum(read.get(x, 0) for x in {x.value.buffer for x in nest.loads(launch.body)})
-        stored = {x for store in nest.stores(launch.body) for x in store.buffers}
-        total += sum(written.get(x, 0) for x in stored)
-    return total
+    return sum(access.bytes for access in _accesses(statement))
 
 
 def least(program: host.HostProgram) -> int:
     """To read the arguments once, and write the results and the updated arguments once."""
-    bases: dict[host.Tensor, host.Tensor] = {}
-    read, written = Counter[host.Value](), Counter[host.Value]()
+    bases: dict[host.Value, host.Value] = {}
+    most = Counter[tuple[host.Value, bool]]()
     for statement in program.statements:
         if isinstance(statement, host.View | host.Select):
             bases[statement.tensor] = bases.get(statement.base, statement.base)
-        for counts, accesses in ((read, _reads(statement)), (written, _writes(statement))):
-            for tensor, size in accesses:
-                base = bases.get(tensor, tensor)
-                counts[base] = max(counts[base], size)
+        for tensor, is_write, size in _accesses(statement):
+            key = bases.get(tensor, tensor), is_write
+            most[key] = max(most[key], size)
     kept = {*program.arguments, *(bases.get(x, x) for x in program.results)}
-    return sum(read[x] for x in program.arguments) + sum(written[x] for x in kept)
+    return sum(most[x, False] for x in program.arguments) + sum(most[x, True] for x in kept)
 
 
-def _reads(statement: host.Statement) -> Iterator[tuple[host.Tensor, int]]:
+class _Access(NamedTuple):
+    tensor: host.Tensor
+    is_write: bool
+    bytes: int
+
+
+def _accesses(statement: host.Statement) -> Iterator[_Access]:
+    def whole(tensor: host.Tensor, is_write: bool) -> _Access:
+        return _Access(tensor, is_write, prod(tensor.shape) * tensor.dtype.itemsize)
+
     match statement:
-        case host.Launch(problem=problem, arguments=arguments):
-            used = elements_used(problem)
-            for number, x in zip(problem.math.inputs, arguments, strict=True):
-                if isinstance(number, int) and isinstance(x, host.Tensor):
-                    yield x, used[number] * x.dtype.itemsize
-        case host.Copy(source=source):
-            yield _whole(source)
-        case host.Call(operands=operands):
-            yield from (_whole(x) for x in operands if isinstance(x, host.Tensor))
+        case host.Launch():
+            yield from _kernel_accesses(statement)
+        case host.Copy(destination, source):
+            yield from (whole(source, False), whole(destination, True))
+        case host.Call(tensor=tensor, operands=operands):
+            yield from (whole(x, False) for x in operands if isinstance(x, host.Tensor))
+            yield whole(tensor, True)
 
 
-def _writes(statement: host.Statement) -> Iterator[tuple[host.Tensor, int]]:
-    match statement:
-        case host.Launch(outputs=outputs):
-            yield from map(_whole, outputs)
-        case host.Copy(destination=tensor) | host.Call(tensor=tensor):
-            yield _whole(tensor)
+def _kernel_accesses(launch: host.Launch) -> Iterator[_Access]:
+    """No more of a tensor than the math uses, and no more than the loops reach."""
+    problem, program = launch.problem, launch.variant.program
+    sizes, used = launch.variant.size_arguments(problem), elements_used(problem)
+    pairs = zip(problem.math.inputs, launch.arguments, strict=True)
+    read = {x: used[n] for n, x in pairs if isinstance(n, int) and isinstance(x, host.Tensor)}
+    given = [x for x in launch.arguments if isinstance(x, host.Tensor)]
+    tensors = dict(
+        zip(program.buffers, [*given, *launch.outputs, *launch.temporaries], strict=True)
+    )
+    for phase in program.launches:
+        reached = Counter[tuple[nest.Buffer, bool]]()
+        threads = evaluate(phase.block_count, sizes) * phase.thread_count
+        for statement, times in _repeated(phase.body, threads, sizes):
+            count = times * getattr(statement, "lanes", 1)
+            for load in find("load", *nest.expressions(statement)):
+                reached[load.value.buffer, False] += count
+            for buffer in statement.buffers if isinstance(statement, nest.Store) else ():
+                reached[buffer, True] += count
+        for (buffer, is_write), count in reached.items():
+            if tensor := tensors.get(buffer):
+                whole = prod(tensor.shape)
+                count = min(count, whole if is_write else read.get(tensor, whole))
+                yield _Access(tensor, is_write, count * tensor.dtype.itemsize)
 
 
-def _whole(tensor: host.Tensor) -> tuple[host.Tensor, int]:
-    return tensor, prod(tensor.shape) * tensor.dtype.itemsize
+def _repeated(
+    body: nest.Body, times: int, sizes: Mapping[Expr, int]
+) -> Iterator[tuple[nest.Statement, int]]:
+    """Each statement, and at most how often it runs."""
+    for statement in body:
+        yield statement, times
+        turns = evaluate(statement.var.args[0], sizes) if isinstance(statement, nest.For) else 1
+        for inner in nest.bodies(statement):
+            yield from _repeated(inner, times * turns, sizes)
 
 
 def elements_used(problem: Problem) -> dict[int, int]:

@@ -38,13 +38,18 @@ def generalised(launch: host.Launch, sizes: Sequence[Expr]) -> list[Variant]:
 
 
 def _within(launch: host.Launch, sizes: Sequence[Expr], most: Sequence[int]) -> Variant:
-    general, choice = (
-        replace(launch.problem, dynamic=tuple(zip(sizes, most, strict=True))),
-        launch.choice,
-    )
-    if launch.scheduler is None or choice.params is None:
-        return Variant.of(choice.schedule, general)
-    return Variant.of(launch.scheduler.apply(general, choice.params), general)
+    general = replace(launch.problem, dynamic=tuple(zip(sizes, most, strict=True)))
+    schedule, params = launch.choice.schedule, launch.choice.params
+    if launch.scheduler and params is not None:
+        schedule = launch.scheduler.apply(general, params)
+    variant = Variant.of(schedule, general)
+    if _overwritten(variant) != _overwritten(launch.variant):
+        raise ScheduleError("Whether it can work in place depends on that size.")
+    return variant
+
+
+def _overwritten(variant: Variant) -> list[int | None]:
+    return list(map(variant.program.overwritten, variant.program.outputs))
 
 
 def _memory(variant: Variant) -> tuple[object, ...]:

@@ -75,7 +75,7 @@ class Library:
         except (BufferError, TypeError, ValueError) as error:
             raise InputError(str(error)) from None
         results = [y.numpy() for y in outputs] if as_arrays else outputs
-        return results[0] if len(results) == 1 else tuple(results)
+        return results[0] if len(results) == 1 else tuple(results) or None
 
     def _layouts_for(self, args: Sequence[Any]) -> list[dict[str, list[int]]]:
         key = tuple(getattr(x, "shape", None) for x in args)

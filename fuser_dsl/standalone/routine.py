@@ -208,19 +208,26 @@ class Routine:
                 ours.each(output.strides),
             )
             values.setdefault(tensor, Array(tensor.name, tensor.dtype, shape, strides))
+            if _array(values, tensor).shape != shape:
+                raise DefinitionError(
+                    f"export: a kernel overwrites {tensor}, whose shape fits only in the example. "
+                    f"Give an example in which the dynamic sizes differ from all others."
+                )
             _require_strides(values, tensor, strides)
-        scratch = [*program.scratch, *filter(None, [program.counters])]
-        for tensor, buffer in zip(launch.temporaries, scratch, strict=True):
-            shape, zeroed = (ours(buffer.size),), buffer is program.counters
-            values[tensor] = Array(tensor.name, tensor.dtype, shape, (index.ONE,), zeroed=zeroed)
-
-        tensors = [x for x in launch.arguments if isinstance(x, host.Tensor)]
-        scalars = [x for x in launch.arguments if isinstance(x, host.Scalar)]
-        given = (values[x] for x in (*tensors, *launch.outputs, *launch.temporaries, *scalars))
+        # With open sizes, a kernel may keep in memory what it otherwise would in registers.
+        temporaries = [
+            Array(x.name, x.dtype, (ours(x.size),), (index.ONE,), zeroed=x is program.counters)
+            for x in (*program.scratch, *filter(None, [program.counters]))
+        ]
+        tensors = [
+            values[x] for x in (*launch.arguments, *launch.outputs) if isinstance(x, host.Tensor)
+        ]
+        scalars = [values[x] for x in launch.arguments if isinstance(x, host.Scalar)]
+        operands = (*tensors, *temporaries, *scalars, *taken)
         versions = (
             Version(v.program, tuple((sizes[x], n) for x, n in v.dynamic)) for v in variants
         )
-        self.calls.append(Call(tuple(versions), launch.choice, (*given, *taken)))
+        self.calls.append(Call(tuple(versions), launch.choice, operands))
 
     def _variants(self, launch: host.Launch, sizes: Mapping[Expr, Expr]) -> list[Variant]:
         changing = [size for size in launch.problem.sizes if index.constant(sizes[size]) is None]

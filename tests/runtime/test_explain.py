@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from fuser_dsl import DefinitionError, MemoryType, ScheduleError, ops, stats
+from fuser_dsl import DefinitionError, MemoryType, ScheduleError, fuse, ops, stats
 from fuser_dsl.language.knobs import Knobs
 
 META = torch.empty(64, 1024, device="meta")
@@ -91,6 +91,14 @@ def test_costs_count_bytes_launches_and_copies(define, row_sum):
     negated = torch.ones(64, 1024)._neg_view()
     copied = define(lambda x: x + 1, negated).explain([negated])
     assert (copied.copies, copied.bytes_moved, copied.least_bytes) == (1, 4 * size, 2 * size)
+
+
+def test_an_update_in_place_costs_what_it_writes():
+    def append(cache, places, rows):
+        cache.index_copy_(0, places, rows)
+
+    plan = fuse(append).explain(torch.empty(4096, 64), torch.arange(4), torch.empty(4, 64))
+    assert plan.bytes_moved == plan.least_bytes == 4 * (8 + 2 * 64 * 4)
 
 
 def two_phases(define):

@@ -56,6 +56,14 @@ def test_a_dynamic_size_takes_any_value(path, device):
         assert_close(library(x, w), norm(x.float(), w.float()).bfloat16())
 
 
+def test_the_length_of_a_row_may_be_dynamic(path, device):
+    example = torch.empty(8, 256, device=device)
+    library = load(export(lambda x: x.softmax(1), [example], path, dynamic={"x": [0, 1]}))
+    for shape in ((1, 1), (3, 77), (5, 9000)):
+        x = torch.randn(shape, device=device)
+        assert_close(library(x), x.softmax(1))
+
+
 def several_kernels(x):
     centred = x - x.mean(0)
     return centred / centred.square().mean(1, keepdim=True).sqrt().mean(), x.var(0)
@@ -79,6 +87,21 @@ def test_sizes_follow_the_host_program(path, device, function):
         x = torch.randn(rows, 48, device=device)
         expected = function(twin := x.clone())
         assert_close((library(x), x), (expected, twin), rtol=1e-4, atol=1e-4)
+
+
+def test_a_launch_may_write_over_its_argument(path, device):
+    def appended(cache, places, rows):
+        cache[places] = rows.cumsum(1)
+        return cache.sum(1)
+
+    def arguments(length, count):
+        tensors = torch.randn(length, 8), torch.arange(count) * 2, torch.randn(count, 8)
+        return [x.to(device) for x in tensors]
+
+    library = load(export(appended, arguments(100, 4), path, dynamic={"cache": 0, "rows": 0}))
+    cache, *rest = arguments(50, 7)
+    expected = appended(twin := cache.clone(), *rest)
+    assert_close((library(cache, *rest), cache), (expected, twin), rtol=1e-4, atol=1e-4)
 
 
 def test_a_size_that_a_kernel_only_divides_by_stays_dynamic(path):
@@ -182,7 +205,7 @@ WEIGHT = torch.ones(64)
         (lambda x: -x, {"dynamic": {"x": [2]}}, InputError, "x has rank 2, so it has no axis 2"),
         (lambda x: -x.view(4, 64), {"dynamic": {"x": 0}}, FuserError, r"x.shape\[0\] cannot be dy"),
         (
-            lambda x: x.softmax(1),
+            fuser_dsl.fuse(lambda x: -x, lambda fd, _: fd.tensors()[-1].parallelize(1, "block_x")),
             {"dynamic": {"x": 1}, "target": "cuda"},
             ScheduleError,
             r"cannot leave x.shape\[1\] dynamic",
