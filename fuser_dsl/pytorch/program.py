@@ -88,6 +88,7 @@ class Program:
         self.by_hand: ByHand | None = None  # what schedules its one fusion
         self._make_runner, self._is_to_prepare, self._name = runner, ahead, name
         self.runners: dict[str, Runner] = {}  # the layers of a model share theirs
+        self._maths: dict[str, Math] = {}  # by the outlines of regions
         self._symbols = rewrites.symbols(self.graph)
         self._partition = Partition(self.graph)
         self._host = Graph()
@@ -167,7 +168,9 @@ class Program:
 
     def _launch(self, region: Region) -> None:
         with reporting(region):
-            math = replace(translate(region)._builder.math(), name=self._name or region.source)
+            if (math := self._maths.get(outline := region.outline)) is None:
+                math = replace(translate(region)._builder.math(), name=self._name or region.source)
+                self._maths[outline] = math
             if math.digest not in self.runners:
                 self.runners[math.digest] = self._make_runner(math)
         self.fusions.append((region, math))

@@ -47,6 +47,22 @@ class Region:
         """Math with random ops takes one more input."""
         return len(math.inputs) > len(self.inputs)
 
+    @property
+    def outline(self) -> str:
+        """Regions with equal outlines have the same math, as those of a model's layers do."""
+        places = {x: place for place, x in enumerate((*self.inputs, *self.nodes))}
+
+        def operand(x: Node) -> Any:
+            return ("node", places[x]) if x in places else ("size", _described(value(x)))
+
+        given = [(x.op == "placeholder", _described(value(x))) for x in self.inputs]
+        made = [
+            (x.target, map_arg((x.args, x.kwargs), operand), _described(value(x)))
+            for x in self.nodes
+        ]
+        names = [x.meta.get(nodes.NAMES) for x in places]
+        return repr((given, made, names, [places[x] for x in self.outputs]))
+
     def examples(self, math: Math) -> list[Any]:
         """Arguments for its math like those that were traced, without data."""
         seed = torch.empty((), dtype=torch.int64, device="meta")
@@ -92,6 +108,14 @@ from torch._dynamo.testing import rand_strided
 
 import fuser_dsl
 """
+
+
+def _described(traced: Any) -> Any:
+    if isinstance(traced, list | tuple):
+        return list(map(_described, traced))
+    if isinstance(traced, torch.Tensor):
+        return traced.shape, traced.stride(), traced.dtype, traced.device
+    return type(traced), traced
 
 
 def meta(traced: Any) -> Any:
