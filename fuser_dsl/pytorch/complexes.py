@@ -81,7 +81,7 @@ class _Rewriter:
             if source.target is aten.view_as_complex.default:
                 return operand(source)
             root = nodes.storage(source)
-            if root not in self._joined or any(map(_is_returned, root.users)):
+            if root not in self._joined or any(map(is_returned, root.users)):
                 return None
             return self._inlined(partial(_stacked, value(source)), *self._parts_of(source))[0]
         if nodes.is_view(node) or nodes.op_name(node) in _FILLS or not _has_spelling(node):
@@ -135,10 +135,10 @@ def _resolved(x: Node) -> Node:
     return rewrites.call(x.graph, aten.resolve_conj.default, x)
 
 
-def _is_returned(view: Node) -> bool:
+def is_returned(view: Node) -> bool:
     """Whether the caller sees this memory as a complex tensor."""
     return view.op == "output" or (
-        nodes.is_view(view) and _is_complex(view) and any(map(_is_returned, view.users))
+        nodes.is_view(view) and _is_complex(view) and any(map(is_returned, view.users))
     )
 
 

@@ -13,7 +13,7 @@ from math import prod
 
 from torch.fx import Graph, Node
 
-from fuser_dsl.pytorch import nodes, table
+from fuser_dsl.pytorch import chores, nodes, table
 
 _COSTLY = ("cos", "erf", "exp", "log", "sigmoid", "sin", "tan", "tanh")
 _REUSE = 8
@@ -32,6 +32,7 @@ class Group:
     members: int
     ancestors: int = 0
     dependants: set[Node] = field(default_factory=set)  # the nodes outside it that need one inside
+    is_batch: bool = False  # of chores
 
 
 class Partition:
@@ -50,6 +51,10 @@ class Partition:
             if node.op == "call_function" and not self.is_free(node):
                 self._place(node)
         self._join_siblings()
+        for first, *others in chores.batches(graph, list(self._groups)):
+            for group in others:
+                self._join(self.group_of[first.nodes[0]], group)
+            self.group_of[first.nodes[0]].is_batch = True
         for group in self._groups:
             group.nodes.sort(key=self.position.__getitem__)
 

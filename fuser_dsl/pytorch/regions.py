@@ -163,7 +163,7 @@ def of_group(
     def take(x: Node) -> None:
         source = partition.source(x)
         outside = partition.calls_library and source not in members and source not in written
-        if x is source or (outside and x.target in _TAKEN_OUTSIDE):
+        if x is source or (outside and (group.is_batch or x.target in _TAKEN_OUTSIDE)):
             if x not in members and not sizes.is_index(value(x), symbols.keys()):
                 inputs[x] = None
         else:

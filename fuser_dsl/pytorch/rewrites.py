@@ -165,13 +165,13 @@ def _drop_no_op(node: Node) -> Node | None:
     if not same(before.stride(), after.stride()) or any(map(_is_written, _aliases(source))):
         return None
     origin = nodes.storage(source)
-    visible = origin.op != "call_function" or _is_returned(origin)
-    return None if visible and _is_returned(node) else source
+    visible = origin.op != "call_function" or is_returned(origin)
+    return None if visible and is_returned(node) else source
 
 
 def _is_detached_twin(node: Node) -> bool:
     """Autograd tells a result from its detached twin by which object it is."""
-    if node.target not in (aten.detach.default, aten.alias.default) or not _is_returned(node):
+    if node.target not in (aten.detach.default, aten.alias.default) or not is_returned(node):
         return False
     return any(x is not node and user.op == "output" for x in _aliases(node) for user in x.users)
 
@@ -187,7 +187,7 @@ def _is_written(node: Node) -> bool:
     return any(nodes.is_mutation(user) and user.args[0] is node for user in node.users)
 
 
-def _is_returned(node: Node) -> bool:
+def is_returned(node: Node) -> bool:
     pending = [node]
     for alias in pending:
         pending += [user for user in alias.users if nodes.is_view(user)]
@@ -213,7 +213,7 @@ def _gather_first(node: Node) -> Node | None:
 
     This is what lets cross entropy read its one logit straight from the input.
     """
-    if node.target is not aten.gather.default or not _is_elementwise(operand(node)):
+    if node.target is not aten.gather.default or not is_elementwise(operand(node)):
         return None
     graph, whole, positions = node.graph, operand(node), operand(node, 2)
     shape, wanted = list(value(whole).shape), list(value(positions).shape)
@@ -230,7 +230,7 @@ def _gather_first(node: Node) -> Node | None:
         if not nodes.tensors(x) or given.ndim < -dim or same([given.shape[dim]], [1]):
             return x
         if x not in picked:
-            if _is_elementwise(x) and same(given.shape, shape):
+            if is_elementwise(x) and same(given.shape, shape):
                 args, kwargs = map_arg(x.args, pick), map_arg(x.kwargs, pick)
                 picked[x] = call(graph, x.target, *args, **kwargs)
             else:
@@ -290,7 +290,7 @@ def _pool_first(node: Node) -> Node | None:
     return add(aten.relu.default, add(getitem, pooled, 0))
 
 
-def _is_elementwise(node: Node) -> bool:
+def is_elementwise(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or not isinstance(value(node), torch.Tensor):
         return False
@@ -328,7 +328,7 @@ def computed(graph: Graph, size: sympy.Expr, known: dict[sympy.Symbol, Node]) ->
 
 def _make_at_each_use(node: Node) -> None:
     """A filled tensor costs a fusion nothing, so none needs to store one for another."""
-    shared = [x for x in node.users if x.op == "output" or (nodes.is_view(x) and _is_returned(x))]
+    shared = [x for x in node.users if x.op == "output" or (nodes.is_view(x) and is_returned(x))]
     for user in [x for x in node.users if x not in shared][not shared :]:
         with node.graph.inserting_before(user):
             user.replace_input_with(node, node.graph.node_copy(node))
