@@ -35,6 +35,13 @@ def batches(graph: Graph, groups: Sequence[Group]) -> Iterator[list[Group]]:
         yield from (run for run in _runs(alike, budget) if len(run) >= _FEWEST)
 
 
+def is_counter(group: Group) -> bool:
+    """Whether all it does is to step one number, which beside its readers would take a copy."""
+    return any(map(nodes.is_mutation, group.nodes)) and all(
+        _is_light(node) and nodes.example(nodes.value(node).numel()) == 1 for node in group.nodes
+    )
+
+
 def _runs(alike: Sequence[Group], budget: float) -> Iterator[list[Group]]:
     run: list[Group] = []
     total = 0

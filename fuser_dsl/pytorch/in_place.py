@@ -12,7 +12,7 @@ from fuser_dsl.pytorch import nodes, rewrites
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.updates import is_assigned_in_place
 
-_UPDATES = (
+UPDATES = (
     *("index_add", "index_copy", "index_fill", "index_put", "index_reduce"),
     *("scatter", "scatter_add", "scatter_reduce", "select_scatter", "slice_scatter"),
 )
@@ -28,7 +28,7 @@ def write_back_early(graph: Graph) -> None:
         if (
             target.op != "placeholder"
             or not isinstance(new, Node)
-            or nodes.op_name(new) not in _UPDATES
+            or nodes.op_name(new) not in UPDATES
         ):
             continue
         old_readers = (reader for x in _views(target) for reader in x.users if reader is not write)

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from math import prod
 
 from torch.fx import Graph, Node
 
-from fuser_dsl.pytorch import chores, nodes, table
+from fuser_dsl.pytorch import chores, in_place, nodes, table
 
 _COSTLY = ("cos", "erf", "exp", "log", "sigmoid", "sin", "tan", "tanh")
 _REUSE = 8
@@ -118,20 +119,32 @@ class Partition:
 
     def _is_table_for(self, producer: Node, consumer: Node) -> bool:
         """Whether storing it beats computing it again at each use, as for rotary embeddings."""
-        is_reused = _elements(consumer) >= _REUSE * _elements(producer)
+        is_whole = nodes.op_name(consumer) not in in_place.UPDATES  # or it writes only a part
+        is_reused = is_whole and _elements(consumer) >= _REUSE * _elements(producer)
         return nodes.STORED in producer.meta or (producer in self._costly and is_reused)
 
     def _join_siblings(self) -> None:
-        """Regions that read one tensor, and wait for the same library calls, read it together."""
-        library = sum(group.members for group in self._groups if not group.ours)
+        """Regions that read one tensor read it together, if no library call keeps them apart.
+
+        It is enough that they wait for the same, or that the same is the first to wait for them.
+        """
+        calls = [group for group in self._groups if not group.ours]
+        library = sum(group.members for group in calls)
+
+        def before(group: Group) -> object:
+            return group.ancestors & library
+
+        def after(group: Group) -> object:
+            return next((call for call in calls if call.ancestors & group.members), group)
+
         families = list(self._readers.values()) if library else [list(self.group_of)]
-        for family in families:
+        for moment, family in product((before, after), families):
             eldest: dict[object, Node] = {}
-            for node in family:
+            for node in family if len({self.group_of[x] for x in family}) > 1 else ():
                 group = self.group_of[node]
-                if group.ours:
-                    moment = group.ancestors & library, nodes.tensors(node)[0].device
-                    self._join(self.group_of[eldest.setdefault(moment, node)], group)
+                if group.ours and not (library and chores.is_counter(group)):
+                    when = moment(group), nodes.tensors(node)[0].device
+                    self._join(self.group_of[eldest.setdefault(when, node)], group)
 
     def _join(self, a: Group, b: Group) -> None:
         """Makes two regions one, unless a path between them leads through a third group."""
