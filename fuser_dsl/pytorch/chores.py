@@ -1,6 +1,6 @@
 """Finds small regions that can share a launch, such as the casts of weights under autocast.
 
-A chore is an elementwise region that waits for nothing, or that nothing waits for, so it can run
+A chore is a region of elementwise ops and sums that waits for nothing, or that nothing waits for, so it can run
 together with others at any time. On a GPU, most take less time than their launch does.
 """
 
@@ -61,8 +61,8 @@ def _is_on_gpu(x: Tensor) -> bool:
 
 
 def _is_light(node: Node) -> bool:
-    moves = rewrites.is_elementwise(node) or nodes.op_name(node) == "copy_"
-    return moves and _is_on_gpu(nodes.value(node))
+    is_simple = rewrites.is_elementwise(node) or nodes.op_name(node) in ("copy_", "sum")
+    return is_simple and _is_on_gpu(nodes.value(node))
 
 
 def _kind(node: Node) -> Hashable:

@@ -158,6 +158,9 @@ class _Recorder(Interpreter):
             return splicer.call(function, args, {}, is_pure=False) if spliced is None else spliced
         if function is getitem and not isinstance(args[0], Value) and is_constant(args[1]):
             return args[0][args[1]]
+        if function in (*_PRODUCTS, *_SHAPE_QUERIES):  # their results go unchecked
+            for x in filter(_is_known, args):
+                splicer.rely_on(x)
         if traced and nodes.is_size(traced):
             if is_constant(args) or (function in _SHAPE_QUERIES and _is_known(args[0])):
                 return result

@@ -88,7 +88,7 @@ class Splicer(evaluator.Translator):
 
     def view(self, x: Value | View, geometry: Geometry, offset: int) -> View:
         base, start = (x.base, x.offset + offset) if isinstance(x, View) else (x, offset)
-        self._rely_on(base)
+        self.rely_on(base)
         return base.views.setdefault((geometry, start), View(base, geometry, start))
 
     def call(
@@ -117,6 +117,12 @@ class Splicer(evaluator.Translator):
         tests = (x.name + test for test in (*differences, f".data_ptr() % {MAX_ALIGNMENT}"))
         conformed = f"{self._constant(_conformed)}({x.name}, {self._constant(geometry)})"
         x.geometry, x.check = geometry, f"if {' or '.join(tests)}: {x.name} = {conformed}"
+
+    def rely_on(self, x: Value | View) -> None:
+        """From here on, it is sure to have its geometry."""
+        if isinstance(x, Value) and x.check:
+            self._lines.append(Line(x.check))
+            x.check = None
 
     def own(self, x: Value, geometry: Geometry, device: torch.device) -> None:
         """The last call always returns a new tensor like this, whose memory can be used again."""
@@ -178,17 +184,12 @@ class Splicer(evaluator.Translator):
         over = f"reinterpret({{}}, {self._constant(shape)}, {self._constant(strides)})"
         return Buffer(x.name, x.geometry.bytes, (dtype, device), (shape, strides), over)
 
-    def _rely_on(self, x: Value) -> None:
-        if x.check:
-            self._lines.append(Line(x.check))
-            x.check = None
-
     def _address(self, tensor: host.Tensor) -> str:
         x = self._bound.get(tensor)
         if not isinstance(x, Value | View):
             return self._name(tensor)
         base = x.base if isinstance(x, View) else x
-        self._rely_on(base)
+        self.rely_on(base)
         self._addressed.add(base)
         return self._tensor(x) if isinstance(x, View) and x.offset else base.name
 

@@ -39,4 +39,4 @@ def test_weights_are_cast_together_and_gradients_as_memory_allows(
             y.backward(y.detach())
     for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         torch.testing.assert_close(mine.grad, other.grad, rtol=0.02, atol=1e-3)
-    assert list(map(casts, programs)) == ([[4], gradients] if share else [[1] * 4, gradients])
+    assert list(map(casts, programs)) == [[4], gradients]
