@@ -1,7 +1,7 @@
 """Finds small regions that can share a launch, such as the casts of weights under autocast.
 
-A chore is a region of elementwise ops and sums that waits for nothing, or that nothing waits for, so it can run
-together with others at any time. On a GPU, most take less time than their launch does.
+A chore is a region of elementwise ops and sums that waits for nothing, or that nothing waits for.
+So it can run with others at any time. On a GPU, most take less time than their launch does.
 """
 
 from __future__ import annotations

@@ -22,7 +22,8 @@ from fuser_dsl.pytorch.rewrites import call, replace
 aten = torch.ops.aten
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
-_IMAGES = {_FORWARD: 2, _BACKWARD: 3}  # how many operands have an order; the weights are the last
+# How many operands have an order. The weights are the last of them.
+_IMAGES: dict[Any, int] = {_FORWARD: 2, _BACKWARD: 3}
 _LEAST_BYTES = 2**24  # that cuDNN would transpose in a graph; fewer do not repay more launches
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

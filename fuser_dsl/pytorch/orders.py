@@ -162,7 +162,9 @@ def _reduces_rows(node: Node) -> bool:
 
 def _meta(like: Node, result: Tensor) -> dict[str, Any]:
     """What is made from a checkpointed tensor is not to be saved either."""
-    kept = {key: like.meta[key] for key in ("recompute", "ac_graph_id") if key in like.meta}
+    kept: dict[str, Any] = {
+        key: like.meta[key] for key in ("recompute", "ac_graph_id") if key in like.meta
+    }
     return {**kept, "val": result}
 
 

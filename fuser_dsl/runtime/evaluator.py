@@ -193,7 +193,7 @@ class Translator:
         scalars = [x for x in launch.arguments if isinstance(x, host.Scalar)]
         sizes = launch.variant.size_arguments(launch.problem).values()
         addresses = map(self._address, [*tensors, *launch.outputs, *launch.temporaries])
-        operands = ", ".join([*addresses, *map(self._name, [*scalars, *sizes])])
+        operands = ", ".join([*addresses, *map(self._name, scalars), *map(self._name, sizes)])
         entry = verification.entry_of(launch)
         ranged = partial(_profiled, kernel_name(launch.problem.math), entry)
         plain, profiled = self._constant(entry), self._constant(ranged)
