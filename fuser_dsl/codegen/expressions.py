@@ -213,13 +213,21 @@ class Expressions:
                 return tirx.Cast(vector(self.index_dtype, lanes), inside)
         assert node.op in ("quotient", "residue"), node.op
         quotient, divisor = node.op == "quotient", index.constant(node.args[1])
+        low, high = index.bounds(node.args[0])
         if divisor and divisor & (divisor - 1) == 0:
-            if quotient:
-                return tirx.RShift(args[0], constant(divisor.bit_length() - 1))
-            return tirx.BitwiseAnd(args[0], constant(divisor - 1))
+            if not quotient:
+                return tirx.BitwiseAnd(args[0], constant(divisor - 1))
+            shift = constant(divisor.bit_length() - 1)
+            if low >= 0:
+                return tirx.RShift(args[0], shift)
+            # A negative number is never shifted: ptxas 13.0 can lose its sign.
+            if high - low + divisor < 2**31:
+                below = -(int(low) // divisor)
+                raised = tirx.Add(args[0], constant(below * divisor))
+                return tirx.Sub(tirx.RShift(raised, shift), constant(below))
         if index.bounds(node.args[1])[0] < 1:
             args[1] = tirx.Max(args[1], constant(1))
-        if index.bounds(node.args[0])[0] < 0:
+        if low < 0:
             x, d = map(self.named, args)
             rest = self.named(tirx.Mod(x, d))
             over = tirx.Cast(vector(self.index_dtype, lanes), tirx.LT(rest, constant(0)))
