@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from fuser_dsl import siblings
+from fuser_dsl import aliases
 
 if TYPE_CHECKING:
     from schedules import *  # noqa: F403
 
-siblings.load(__name__)
+aliases.load(__name__)

@@ -1,8 +1,8 @@
 """The built-in schedulers. Each uses only what `fuser_dsl.scheduling` offers to anyone."""
 
-from fuser_dsl import siblings
+from fuser_dsl import aliases
 
-siblings.alias(__name__)
+aliases.alias(__name__)
 
 from .inner_outer import InnerOuterPersistent
 from .inner_persistent import InnerPersistent
@@ -10,6 +10,7 @@ from .outer_persistent import OuterPersistent
 from .pointwise import Pointwise
 from .reduction import Reduction
 from .scan import Scan
+from .siblings import Siblings
 from .stencil import Stencil
 from .transpose import Transpose
 from .update import Update
@@ -24,6 +25,7 @@ SCHEDULERS = (
     InnerOuterPersistent,
     Scan,
     Update,
+    Siblings,
 )
 
 __all__ = ["SCHEDULERS"]

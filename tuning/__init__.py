@@ -1,8 +1,8 @@
 """The autotuner: it searches for faster kernels, and stores the winners for the runtime to use."""
 
-from fuser_dsl import siblings
+from fuser_dsl import aliases
 
-siblings.alias(__name__)
+aliases.alias(__name__)
 
 from fuser_dsl.store.records import Trial
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
-from itertools import count
+from itertools import count, product
 
 from fuser_dsl.analysis.domains import admits
 from fuser_dsl.ir import axes, index
@@ -18,6 +18,8 @@ from fuser_dsl.ir.math import Math, Stage
 from fuser_dsl.ir.rewrite import Rewriter
 
 Terms = tuple[Expr | None, ...]  # for each loop of some tensor, its counterpart in another
+
+_COMPARED = 4  # reads of one producer, in each of two readers
 
 
 def reads_of(consumer: Stage, producer: int) -> list[Expr]:
@@ -138,6 +140,17 @@ def to_consumer(
     return _carry(math.stages[consumer], terms, known, _Phantoms())
 
 
+def _across(math: Math, producer: int, reader: int, other: int, terms: Terms) -> Terms:
+    """The `reader`'s terms on the axes of another, which reads `producer` at the same indices."""
+    mine, theirs = (reads_of(math.stages[n], producer)[:_COMPARED] for n in (reader, other))
+    for a, b in product(mine, theirs):
+        known = dict(zip(find("root", *a.args[1:]), find("root", *b.args[1:]), strict=False))
+        alike = all(axes.extent(x) is axes.extent(y) for x, y in known.items())
+        if alike and Rewriter(known).each(a.args[1:]) == b.args[1:]:
+            return _carry(math.stages[other], terms, known, _Phantoms())
+    return (None,) * len(terms)
+
+
 class _Phantoms(dict[Expr, Expr]):
     """One phantom for each axis that a tensor lacks."""
 
@@ -201,6 +214,10 @@ def counterparts(math: Math, reference: int, terms: Iterable[Expr]) -> dict[int,
         consumers = [c for c in math.consumers[number] if c not in found]
         onward = [(p, to_producer(math, p, number, here, loose=True)) for p in producers]
         onward += [(c, to_consumer(math, number, c, here, loose=True)) for c in consumers]
+        for producer, there in onward[: len(producers)]:
+            if there.count(None) > here.count(None):  # as through a slice that is then reshaped
+                others = (c for c in math.consumers[producer] if c not in found)
+                onward += [(c, _across(math, producer, number, c, here)) for c in others]
         for neighbour, there in onward:
             kept = sum(leaf.op == "root" for term in there if term for leaf in axes.leaves(term))
             shortfall = sum(term is None or bool(find("phantom", term)) for term in there)

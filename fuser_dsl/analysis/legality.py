@@ -22,9 +22,9 @@ def checked(schedule: Schedule) -> Schedule:
     """`schedule`, with each shared loop bound alike in all its stages; or `ScheduleError`."""
     placements = schedule.placements
     tied = any(p.position or p.computed_with for p in placements.values())
-    if tied or schedule.groups or schedule.siblings:
+    if tied or schedule.groups or schedule.sharing:
         _check_groups(schedule)
-        _check_siblings(schedule)
+        _check_sharing(schedule)
         tree = loop_tree(schedule)
         schedule = _unify_bindings(schedule, tree)
         _check_pipelines(schedule, tree)
@@ -49,8 +49,8 @@ def _check_groups(schedule: Schedule) -> None:
                 )
 
 
-def _check_siblings(schedule: Schedule) -> None:
-    for stages, depth in schedule.siblings:
+def _check_sharing(schedule: Schedule) -> None:
+    for stages, depth in schedule.sharing:
         for stage in stages:
             mine, model = (schedule.placements[number] for number in (stage, stages[0]))
             extents = [[loop.extent for loop in x.loops[:depth]] for x in (mine, model)]

@@ -48,7 +48,7 @@ def ties(math: Math, schedule: Schedule) -> list[Tie]:
             found.append(Tie(number, consumers[0], placement.computed_with))
     for first, *others in schedule.groups:
         found += [Tie(first, other, len(schedule.placements[first].loops)) for other in others]
-    for (first, *others), depth in schedule.siblings:
+    for (first, *others), depth in schedule.sharing:
         found += [Tie(first, other, depth) for other in others]
     return found
 

@@ -160,6 +160,8 @@ class Function:
                 self.branch(statement)
             case For():
                 self.loop(statement)
+            case nest.Table():
+                self.table(statement)
             case nest.Allocate(buffer):
                 self.allocate(buffer)
             case nest.Barrier() | nest.Commit() | nest.Wait() | nest.LastBlock():
@@ -171,6 +173,66 @@ class Function:
         condition = number(1, "bool") if branch.condition is TRUE else self.scalar(branch.condition)
         otherwise = self.nested(branch.otherwise) if branch.otherwise else None
         self.lines.append(tirx.IfThenElse(condition, self.nested(branch.body), otherwise))
+
+    def table(self, table: nest.Table) -> None:
+        """What differs between rows is found by halving, and passed on through registers."""
+        touched = {load.value.buffer for load in nest.loads(table.body)}
+        touched |= {buffer for store in nest.stores(table.body) for buffer in store.buffers}
+        columns = {
+            x: column
+            for x, *column in zip(
+                (*table.buffers, *table.variables),
+                *((*row.buffers, *row.values) for row in table.rows),
+                strict=True,
+            )
+            if x in touched or isinstance(x, Expr)
+        }
+        with self.block() as lines:
+            cells = {
+                x: self.register(self.index_dtype if isinstance(x, Expr) else "int64")
+                for x, column in columns.items()
+                if len(set(column)) > 1
+            }
+
+            def search(low: int, high: int) -> Tir:
+                with self.block() as inner:
+                    if high - low > 1:
+                        middle = (low + high) // 2
+                        before = self.scalar(index.less(table.key, table.rows[middle].start))
+                        inner.append(
+                            tirx.IfThenElse(before, search(low, middle), search(middle, high))
+                        )
+                    for x, cell in cells.items() if high - low == 1 else ():
+                        inner.append(tirx.BufferStore(cell, self._cell(columns[x][low]), [0]))
+                return sequence(inner)
+
+            lines.append(search(0, len(table.rows)))
+            found = {
+                x: self.expressions().bound(tirx.BufferLoad(cell, [0])) for x, cell in cells.items()
+            }
+            for x, (first, *_) in columns.items():
+                if isinstance(x, Expr):
+                    self.variables[x] = (
+                        found[x] if x in found else self.expressions().named(self.scalar(first))
+                    )
+                elif x in found:
+                    self.view_at(x, found[x])
+                else:
+                    self.buffers[x] = self.buffers[first]
+            self.body(table.body)
+        self.lines.append(tirx.IfThenElse(number(1, "bool"), sequence(lines), None))
+
+    def _cell(self, x: Buffer | Expr) -> Tir:
+        return self.scalar(x) if isinstance(x, Expr) else self.address_of(x)
+
+    def address_of(self, buffer: Buffer) -> Tir:
+        """As an int64."""
+        return tirx.Cast(
+            "int64", tirx.reinterpret("uint64", tirx.buffer_data(self.buffers[buffer]))
+        )
+
+    def view_at(self, buffer: Buffer, address: Tir) -> None:
+        self.view(buffer, tirx.reinterpret("handle", tirx.Cast("uint64", address)), "global")
 
     def combine(self, buffer: Buffer, offset: Expr, value: Expr, combiner: str) -> None:
         """An atomic update of one element: it tries again until no other has come between."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Mapping
 
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, members_of
+from fuser_dsl.analysis.sibling_problems import problem_of
+from fuser_dsl.analysis.siblings import Family, families
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
@@ -17,6 +20,9 @@ _SIGNS = {"sum": "+=", "prod": "*="}
 
 def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
     """Extents are numbers given a problem, and otherwise in terms of the inputs' shapes."""
+    if schedule.families:
+        pairs = zip(schedule.families, families(schedule.math), strict=True)
+        return "\n".join(_family(own, family, problem) for own, family in pairs)
     math = computed(schedule)
     names = _size_names(schedule)
     narrow, _ = narrowed(schedule, problem.compiled_sizes if problem else {})
@@ -70,6 +76,12 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
                 yield indent + statement(item)
 
     return "\n".join(lines(loop_tree(schedule), 0))
+
+
+def _family(schedule: Schedule, family: Family, whole: Problem | None) -> str:
+    """A flat family shows the extents of its longest member."""
+    count, loops = len(family.members), loop_nest(schedule, whole and problem_of(family, whole))
+    return f"for each of {count} siblings:\n{textwrap.indent(loops, '  ')}" if count > 1 else loops
 
 
 def _tensors(schedule: Schedule, *values: Expr) -> str:

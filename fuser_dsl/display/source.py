@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import keyword
 import re
+import textwrap
 from itertools import count
 from typing import Any
 
@@ -19,6 +20,19 @@ from fuser_dsl.ir.schedule import MemoryType, Schedule, Step
 
 def schedule_source(schedule: Schedule) -> str:
     """A whole `def by_hand(fd, knobs)`. Users' names are in string literals, or else made plain."""
+    if not schedule.families:
+        return _function("by_hand(fd, knobs)", _body(schedule)) + "\n"
+    names = [f"family{number}" for number in range(len(schedule.families))]
+    each = map(_function, (f"{name}(fd)" for name in names), map(_body, schedule.families))
+    body = [*each, f"fd.sched.side_by_side(fd, {', '.join(names)})"]
+    return _function("by_hand(fd, knobs)", body) + "\n"
+
+
+def _function(signature: str, body: list[str]) -> str:
+    return f"def {signature}:\n" + textwrap.indent("\n".join(body or ["pass"]), "    ")
+
+
+def _body(schedule: Schedule) -> list[str]:
     states = [Schedule.initial(schedule.original)]
     for step in schedule.steps:
         states.append(primitives.apply(states[-1], step))
@@ -30,7 +44,7 @@ def schedule_source(schedule: Schedule) -> str:
         made, *others = sorted(after.placements.keys() - before.placements.keys()) or [None]
         body.append(f"{variables[made]} = {line}" if made in variables else line)
         body += [f"{variables[n]} = fd[{after.name(n)!r}]" for n in others if n in variables]
-    return "\n    ".join(["def by_hand(fd, knobs):", *(body or ["pass"])]) + "\n"
+    return body
 
 
 class _Variables(dict[Any, str]):

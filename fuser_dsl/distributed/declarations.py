@@ -127,7 +127,7 @@ class Declarations:
         """A schedule is never ignored, so refuses what only the schedule of a kernel could mean."""
         name, plain = self.schedule.name(number), Placement(placement.loops, mesh=placement.mesh)
         in_kernel = any(x.kind not in (ParallelType.serial, *DISTRIBUTED) for x in placement.loops)
-        if in_kernel or placement != plain or self.schedule.groups or self.schedule.siblings:
+        if in_kernel or placement != plain or self.schedule.groups or self.schedule.sharing:
             raise ScheduleError(
                 f"The fusion is distributed over devices or streams, so its kernels are scheduled "
                 f"for you, but {name} is also placed or bound inside a kernel. Keep only the "

@@ -196,6 +196,18 @@ class Stage:
             loops=self.loops and tuple((name, rewrite(axis)) for name, axis in self.loops),
         )
 
+    def redirected(self, moves: Mapping[int, int]) -> Stage:
+        """This stage reading the values of `moves` in place of its keys."""
+
+        def move(node: Expr) -> Expr:
+            if node.op != "read" or node.value.stage not in moves:
+                return node
+            return Expr(
+                "read", node.dtype, node.args, Ref(moves[node.value.stage], node.value.component)
+            )
+
+        return self.evaluating(Rewriter(rule=move))
+
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Stage:
         """This stage with `rewrite` applied to each of its expressions."""
         stage = self.over(rewrite).evaluating(rewrite)

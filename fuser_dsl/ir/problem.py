@@ -59,6 +59,12 @@ def dense_strides(shape: Sequence[Expr], order: Sequence[int] | None = None) -> 
     return tuple(strides)
 
 
+def span(shape: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+    """How many elements of storage a tensor reaches over."""
+    reaches = (index.mul(index.sub(n, 1), stride) for n, stride in zip(shape, strides, strict=True))
+    return index.ZERO if index.ZERO in shape else index.add(*reaches, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     math: Math

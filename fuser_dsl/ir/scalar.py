@@ -6,6 +6,7 @@ arithmetic on them is spelled with casts to float32. Floats are never simplified
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import nan
 from typing import NamedTuple
 
@@ -48,12 +49,18 @@ _E4M3_OVERFLOW = 464.0  # halfway to where the next value would be
 _E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
+@lru_cache(maxsize=1024)
+def _rounded(spelled: str, dtype: DataType) -> float:
+    """The number comes in hexadecimal, where the two zeros differ and NaN equals itself."""
+    return torch.tensor(float.fromhex(spelled), dtype=torch.float64).to(dtype.torch_dtype).item()
+
+
 def const(value: float, dtype: DataType) -> Expr:
     """`value`, rounded or wrapped to `dtype`."""
     if dtype is DataType.Bool:
         value = bool(value)
     elif dtype.is_float:
-        value = torch.tensor(float(value), dtype=torch.float64).to(dtype.torch_dtype).item()
+        value = _rounded(float(value).hex(), dtype)
     else:
         low, high = map(int, dtype.limits)
         value = (int(value) - low) % (high - low + 1) + low

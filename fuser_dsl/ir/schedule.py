@@ -115,10 +115,12 @@ class Schedule:
     math: Math  # with the caches, copies and partial reductions that the steps added
     placements: Mapping[int, Placement]
     groups: tuple[tuple[int, ...], ...] = ()  # reductions that share all their loops
-    siblings: tuple[tuple[tuple[int, ...], int], ...] = ()  # stages, and how many loops they share
+    sharing: tuple[tuple[tuple[int, ...], int], ...] = ()  # stages, and how many loops they share
     steps: tuple[Step, ...] = ()
     # For each stage that a step added, the index of that step and the name that it gave.
     origins: Mapping[int, tuple[int, str]] = field(default_factory=dict)
+    # If siblings run side by side, the schedule of each family. The placements then mean nothing.
+    families: tuple[Schedule, ...] = ()
 
     @staticmethod
     def initial(math: Math) -> Schedule:

@@ -11,8 +11,10 @@ Each example starts from this fusion:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
+from fuser_dsl.analysis.siblings import families
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.language.current import current_history
@@ -22,8 +24,11 @@ from fuser_dsl.language.heuristics import (
     find_compatible_schedulers,
     schedule,
 )
-from fuser_dsl.language.history import naming
+from fuser_dsl.language.history import naming, scheduling
 from fuser_dsl.language.schedulable import Axis, Schedulable, member
+
+if TYPE_CHECKING:
+    from fuser_dsl.language.definition import FusionDefinition
 
 __all__ = [
     "bounded_transform_backward",
@@ -40,6 +45,7 @@ __all__ = [
     "parallelize_like",
     "schedule",
     "share_loops",
+    "side_by_side",
     "transform_like",
 ]
 
@@ -251,6 +257,37 @@ def share_loops(tensors: Tensors, pos: Axis = -1) -> None:
         first = _first(tensors)
         arguments = {"stages": first._numbers(tensors), "position": first._position(pos)}
         first._history.apply("share_loops", **arguments)
+
+
+def side_by_side(fusion: FusionDefinition, *by_hand: Callable[[FusionDefinition], object]) -> None:
+    """Runs siblings, the parts of a fusion that share only inputs, in ranges of one grid.
+
+    Siblings that do the same are a family. Each function schedules one family, which it is given as
+    a definition of its own. Siblings that differ only in shape are a family too, if each takes all
+    its elements alike, and their definition has tensors of one axis.
+
+    >>> with FusionDefinition() as both:
+    ...     both.add_output((both.define_tensor([8, 16]) * 2).named("twice"))
+    ...     both.add_output(both.define_tensor([100]) * 2)
+    >>> side_by_side(both, lambda each: each["twice"].split(0, 32).parallelize(0, "grid_x"))
+    >>> print(both.loop_nest())
+    for each of 2 siblings:
+      for i0.outer in ceil(input_0.size(0) / 32):  # grid_x
+        for i0.inner in 32:
+          twice = mul(input_0)
+    """
+    with naming("schedule.side_by_side"):
+        found = families(fusion._history.schedule.math)
+        if len(by_hand) != len(found):
+            raise ScheduleError(
+                f"give a function for each of the {len(found)} families of siblings."
+            )
+        parts = [fusion._of(family.math) for family in found]
+        for part, function in zip(parts, by_hand, strict=True):
+            with scheduling(part._history):
+                function(part)
+        steps = [[[x.primitive, x.arguments] for x in part._history.steps] for part in parts]
+        fusion._history.apply("side_by_side", steps=steps)
 
 
 def online(maximum: Schedulable, total: Schedulable) -> None:

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+from fuser_dsl.analysis.sibling_problems import problem_of
+from fuser_dsl.analysis.siblings import families
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
@@ -16,6 +22,7 @@ from fuser_dsl.lowering.names import kernel_name
 from fuser_dsl.lowering.nest import Launch, Program
 from fuser_dsl.lowering.overwrites import without_copied_bases
 from fuser_dsl.lowering.phases import Phases
+from fuser_dsl.lowering.siblings import side_by_side
 from fuser_dsl.lowering.storage import Allocator
 from fuser_dsl.lowering.updates import in_fixed_order
 from fuser_dsl.lowering.vectors import widen
@@ -32,6 +39,15 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
                 f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
                 f"be one kernel. Leave it unscheduled, and it is segmented for you."
             )
+    numbers = count()  # of buffers
+    if not schedule.families:
+        return _lower(schedule, problem, numbers)
+    each = zip(schedule.families, families(schedule.math), strict=True)
+    programs = [_lower(own, problem_of(family, problem), numbers) for own, family in each]
+    return side_by_side(programs, replace(problem, math=schedule.math), numbers)
+
+
+def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Program:
     cut = without_copied_bases(
         in_fixed_order(schedule) if problem.deterministic else schedule, problem
     )
@@ -40,7 +56,7 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
     context = Context(narrow, problem, windows)
     limits.check_loops(context)
     phases = Phases(context)
-    storage = Allocator(context, phases)
+    storage = Allocator(context, phases, numbers)
     launches = []
     for run in phases.launches:
         emitter = Emitter(context, storage, run)

@@ -21,6 +21,7 @@ from fuser_dsl.lowering.nest import (
     LastBlock,
     Statement,
     Store,
+    Table,
     Wait,
 )
 
@@ -67,8 +68,8 @@ def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
                     statement = replace(statement, body=place(statement.body, _Accesses())[0])
                 case Barrier():
                     pending = _Accesses()
-                case If():
-                    raise AssertionError("guards become branches only after barriers are placed")
+                case If() | Table():
+                    raise AssertionError("branches are made only after barriers are placed")
                 case Allocate() | Commit() | Wait():
                     pass
                 case _:

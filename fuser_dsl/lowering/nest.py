@@ -143,8 +143,25 @@ class LastBlock:
     body: Body
 
 
+class Row(NamedTuple):
+    start: Expr  # the least key that chooses it
+    buffers: tuple[Buffer, ...]
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Runs `body` with `buffers` and `variables` standing for those of the row that `key` is in."""
+
+    key: Expr
+    buffers: tuple[Buffer, ...]
+    variables: tuple[Expr, ...]
+    rows: tuple[Row, ...]  # by their starts
+    body: Body
+
+
 Synchronisation = Barrier | Commit | Wait | LastBlock  # only where blocks have threads
-Statement = Store | For | If | Allocate | Synchronisation
+Statement = Store | For | If | Table | Allocate | Synchronisation
 Body = tuple[Statement, ...]
 
 
@@ -245,7 +262,7 @@ def bodies(statement: Statement) -> tuple[Body, ...]:
     match statement:
         case If():
             return statement.body, statement.otherwise
-        case For() | LastBlock():
+        case For() | Table() | LastBlock():
             return (statement.body,)
         case Store() | Allocate() | Barrier() | Commit() | Wait():
             return ()
@@ -257,7 +274,7 @@ def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Stateme
     match statement:
         case If():
             return If(statement.condition, change(statement.body), change(statement.otherwise))
-        case For() | LastBlock():
+        case For() | Table() | LastBlock():
             return replace(statement, body=change(statement.body))
         case Store() | Allocate() | Barrier() | Commit() | Wait():
             return statement
@@ -271,7 +288,7 @@ def is_collective(statement: Statement) -> bool:
             return bool(find("shuffle", *statement.values))
         case Barrier() | Commit() | Wait() | LastBlock():
             return True
-        case For() | If() | Allocate():
+        case For() | If() | Table() | Allocate():
             return False
     assert_never(statement)
 
@@ -295,6 +312,9 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return (statement.condition,)
         case LastBlock():
             return statement.counter, statement.count
+        case Table():
+            cells = (x for row in statement.rows for x in (row.start, *row.values))
+            return statement.key, *statement.variables, *cells
         case Allocate() | Barrier() | Commit() | Wait():
             return ()
     assert_never(statement)
@@ -323,6 +343,12 @@ def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
                 s = replace(s, condition=rewrite(s.condition))
             case LastBlock():
                 s = replace(s, counter=rewrite(s.counter), count=rewrite(s.count))
+            case Table():
+                rows = (
+                    Row(rewrite(x.start), x.buffers, (*map(rewrite, x.values),)) for x in s.rows
+                )
+                variables = tuple(map(rewrite, s.variables))
+                s = replace(s, key=rewrite(s.key), variables=variables, rows=tuple(rows))
             case Allocate() | Barrier() | Commit() | Wait():
                 pass
             case _:

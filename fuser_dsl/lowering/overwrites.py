@@ -13,7 +13,7 @@ from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import MemoryType, Schedule
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.phases import Phases
-from fuser_dsl.primitives.editing import redirected, with_stages
+from fuser_dsl.primitives.editing import with_stages
 
 
 def without_copied_bases(schedule: Schedule, problem: Problem) -> Schedule:
@@ -23,7 +23,7 @@ def without_copied_bases(schedule: Schedule, problem: Problem) -> Schedule:
         if update := math.stages[ref.stage].update:
             base = update.base.value.stage
             if math.stages[base].is_copy and _readers(math, given) == [base]:
-                stage = redirected(schedule.math.stages[ref.stage], {base: given})
+                stage = schedule.math.stages[ref.stage].redirected({base: given})
                 schedule = with_stages(schedule, {ref.stage: {ref.stage: stage}}, {})
     return schedule
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
-from fuser_dsl.ir.problem import MAX_ALIGNMENT, dense_strides
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, dense_strides, span
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering.context import Context
@@ -40,8 +39,8 @@ class Allocation:
 
 
 class Allocator:
-    def __init__(self, context: Context, phases: Phases) -> None:
-        self._context, self._numbers = context, count()
+    def __init__(self, context: Context, phases: Phases, numbers: Iterator[int]) -> None:
+        self._context, self._numbers = context, numbers
         self.scratch: list[Buffer] = []
         self.counters: Buffer | None = None
         self.exchanged: set[Buffer] = set()  # whose accesses the barrier pass must order
@@ -71,11 +70,7 @@ class Allocator:
     def _input(self, number: int) -> Allocation:
         context, stage = self._context, self._context.math.stages[number]
         strides = context.problem.compiled_strides(number)
-        shape = context.size.each(stage.shape)
-        last = index.add(
-            *(index.mul(index.sub(n, 1), s) for n, s in zip(shape, strides, strict=True))
-        )
-        size = index.ZERO if index.ZERO in shape else index.add(last, 1)
+        size = span(context.size.each(stage.shape), strides)
         buffer = self.buffer(stage.name, stage.dtypes[0], MemoryType.global_, size)
         alignment = min(context.problem.layouts[number].alignment, MAX_ALIGNMENT)
         return Allocation((replace(buffer, alignment=alignment),), stage.axes, strides)

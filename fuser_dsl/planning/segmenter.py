@@ -24,7 +24,7 @@ from typing import NamedTuple
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.planning import registry
+from fuser_dsl.planning import registry, siblings
 from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
 from fuser_dsl.planning.groups import Group, Partition
 from fuser_dsl.planning.host import Cut
@@ -33,6 +33,8 @@ from fuser_dsl.planning.sections import Sections
 from fuser_dsl.planning.segments import Extractor, Segment, between, operands, tensor_name
 
 MAX_OPERANDS = 400  # of one kernel: with its scratch they must fit CUDA's 4 KB of parameters
+MAX_SIBLING_OPERANDS = 1500  # a table of them may fill the 32 KB that CUDA 13 allows
+SIBLINGS = "siblings"  # the scheduler that is asked last, and only once nothing more will merge
 _MAX_RECOMPUTED = 24  # stages in one kernel, or arithmetic would cost more than memory did
 _MAX_BETWEEN = 8  # kernels that a merge may take in only because they lie on the way
 _PIECES = 8  # that a refused atom is broken into
@@ -80,6 +82,7 @@ class Segmenter:
         self._recompute()
         while self._merge_by_traffic():
             pass
+        self._merge_siblings()
         return [self._part(group) for group in self._partition.running_order(self.flow.donors)]
 
     def verdict(self, group: Group) -> Verdict:
@@ -92,11 +95,12 @@ class Segmenter:
         self._retractions[group, scheduler.name] = str(error).partition("\n")[0]
         del self._verdicts[group]
 
-    def _ask(self, group: Group) -> Verdict:
+    def _ask(self, group: Group, as_siblings: bool = False) -> Verdict:
         if not any(map(self.flow.bytes, group.outputs)):
             return Verdict(None)
-        if len(group.outputs) + len(group.reads) > MAX_OPERANDS:
-            return Verdict(f"one kernel takes at most {MAX_OPERANDS} tensors")
+        most = MAX_SIBLING_OPERANDS if as_siblings else MAX_OPERANDS
+        if len(group.outputs) + len(group.reads) > most:
+            return Verdict(f"one kernel takes at most {most} tensors")
         segment = self.extractor.segment(group.outputs, group.reads, self.flow.orders)
         for number, stage in segment.math.stages.items():
             if stage.op == BOUNDARY and segment.math.consumers[number]:
@@ -106,11 +110,29 @@ class Segmenter:
         problem = segment.problem(self.flow.layout, self.flow.problem.target)
         reasons = []
         for scheduler in registry.schedulers().values():
+            if (scheduler.name == SIBLINGS) != as_siblings:
+                continue
             reason = self._retractions.get((group, scheduler.name))
             if (reason := reason or registry.refusal(scheduler, problem)) is None:
                 return Verdict(None, segment, problem, scheduler)
             reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
         return Verdict("; ".join(reasons) or "no scheduler is installed", segment)
+
+    def _are_siblings(self, group: Group) -> bool:
+        """Whether its independent parts can share a launch. If so, that becomes its verdict."""
+        if (verdict := self._ask(group, as_siblings=True)).refusal is None:
+            self._verdicts[group] = verdict
+        return verdict.refusal is None
+
+    def _merge_siblings(self) -> None:
+        for groups in siblings.candidates(
+            self._partition, self.flow, lambda x: self.verdict(x).problem
+        ):
+            size = max(len(group.outputs) + len(group.reads) for group in groups)
+            for start in range(0, len(groups), step := max(1, MAX_SIBLING_OPERANDS // size)):
+                chosen = set(groups[start : start + step])
+                if len(chosen) > 1 and self._are_siblings(self._partition.union(chosen)):
+                    self._partition.merge(chosen)
 
     def _early_write(self, group: Group, segment: Segment) -> str | None:
         """An update can be in place only in a kernel that does not also read what it replaces."""

@@ -6,10 +6,13 @@ number and loops by position. `apply` runs one, checks the result and records th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import starmap
+from typing import Any
 
 from fuser_dsl.analysis.legality import checked
+from fuser_dsl.analysis.siblings import families
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.schedule import Schedule, Step
@@ -23,6 +26,17 @@ from fuser_dsl.primitives import (
     reductions,
     storage,
 )
+
+
+def side_by_side(schedule: Schedule, steps: Sequence[Sequence[Sequence[Any]]]) -> Schedule:
+    """Each family of siblings takes its own steps, and each sibling a range of blocks."""
+    if schedule.steps:
+        raise ScheduleError("it schedules the whole fusion, so it must be the only step.")
+    if len(found := families(schedule.math)) != len(steps):
+        raise ScheduleError(f"the fusion has {len(found)} families of siblings, not {len(steps)}.")
+    each = (replay(x.math, starmap(Step, own)) for x, own in zip(found, steps, strict=True))
+    return replace(schedule, families=tuple(each))
+
 
 # Stored schedules use these names and the names of the functions' arguments.
 PRIMITIVES: dict[str, Callable[..., Schedule]] = {
@@ -57,11 +71,14 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         storage.circular_buffer,
         storage.bypass_cache,
         meshes.set_device_mesh,
+        side_by_side,
     )
 }
 
 
 def apply(schedule: Schedule, step: Step) -> Schedule:
+    if schedule.families:
+        raise ScheduleError("the fusion runs side by side, so schedule its siblings instead.")
     result = checked(PRIMITIVES[step.primitive](schedule, **step.arguments))
     new = result.placements.keys() - schedule.placements.keys()
     added = {number: (len(schedule.steps), result.name(number)) for number in new}

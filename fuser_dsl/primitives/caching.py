@@ -13,7 +13,6 @@ from fuser_dsl.primitives.editing import (
     handing_over,
     loops_of,
     next_number,
-    redirected,
     require_computed,
     with_stages,
 )
@@ -47,7 +46,7 @@ def cache_after(schedule: Schedule, stage: int, consumers: Sequence[int] | None)
     stages, number = schedule.math.stages, next_number(schedule)
     copy = copy_of(stage, stages[stage], fresh_name(schedule, f"{stages[stage].name}.cache"))
     readers = _readers(schedule, stage, consumers)
-    edits = {n: {n: redirected(stages[n], {stage: number})} for n in readers}
+    edits = {n: {n: stages[n].redirected({stage: number})} for n in readers}
     edits[stage] = {stage: stages[stage], number: copy}
     placement = (
         Placement.initial(copy) if stages[stage].is_input else _iteration_loops(schedule, stage)
@@ -113,11 +112,11 @@ def recompute(schedule: Schedule, stage: int, consumers: Sequence[int]) -> Sched
     needed = schedule.math.upstream([stage])
     originals = [n for n, original in stages.items() if n in needed and not original.is_input]
     moves = {n: next_number(schedule) - place for place, n in enumerate(originals)}
-    edits = {n: {n: redirected(stages[n], {stage: moves[stage]})} for n in readers}
+    edits = {n: {n: stages[n].redirected({stage: moves[stage]})} for n in readers}
     placements = {}
     for n in originals:
         name = fresh_name(schedule, f"{stages[n].name}.copy")
-        copy = replace(redirected(stages[n], moves), name=name, layout=None)
+        copy = replace(stages[n].redirected(moves), name=name, layout=None)
         edits[n] = {n: stages[n], moves[n]: copy}
         placements[moves[n]] = replace(
             Placement.initial(copy), inlined=schedule.placements[n].inlined

@@ -13,7 +13,6 @@ from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, scalar
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Stage
-from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Loop, Placement, Schedule
 
@@ -123,26 +122,13 @@ def copy_of(number: int, stage: Stage, name: str) -> Stage:
     )
 
 
-def redirected(stage: Stage, moves: Mapping[int, int]) -> Stage:
-    """`stage` reading the values of `moves` in place of its keys."""
-
-    def move(node: Expr) -> Expr:
-        if node.op != "read" or node.value.stage not in moves:
-            return node
-        return Expr(
-            "read", node.dtype, node.args, node.value._replace(stage=moves[node.value.stage])
-        )
-
-    return stage.evaluating(Rewriter(rule=move))
-
-
 def handing_over(schedule: Schedule, old: int, new: int) -> Schedule:
-    """`schedule` with `new`, which now has the loops of `old`, in its place among siblings."""
-    siblings = tuple(
+    """`new` has taken the loops of `old`, and now takes its place wherever they are shared."""
+    sharing = tuple(
         (tuple(new if stage == old else stage for stage in stages), depth)
-        for stages, depth in schedule.siblings
+        for stages, depth in schedule.sharing
     )
-    return replace(schedule, siblings=siblings)
+    return replace(schedule, sharing=sharing)
 
 
 def with_stages(

@@ -194,7 +194,7 @@ def share_loops(schedule: Schedule, stages: Sequence[int], position: int) -> Sch
     for stage in stages:
         require_computed(schedule, stage)
         require_position(schedule, stage, position)
-    return replace(schedule, siblings=(*schedule.siblings, (tuple(stages), position)))
+    return replace(schedule, sharing=(*schedule.sharing, (tuple(stages), position)))
 
 
 def compute_inline(schedule: Schedule, stages: Sequence[int]) -> Schedule:

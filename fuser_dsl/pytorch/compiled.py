@@ -71,7 +71,7 @@ class Compiled:
         """For any sizes; or for these alone, if Python or one of PyTorch's ops needs numbers."""
         token = inlining.set(options.inlines or options.is_by_hand)
         try:
-            return Compiled(call, options)
+            return Compiled(call, options, symbolic=not options.fixes_sizes)
         except (DefinitionError, ScheduleError):
             raise
         except Exception as error:

@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._pytree import tree_map_only
 
-from fuser_dsl.pytorch import checks
+from fuser_dsl.pytorch import checks, foreach
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ _OURS: dict[Any, Callable[..., Any]] = {}
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = get_decompositions([getattr(aten, name) for name in _PYTORCH.split()])
-    return {**theirs, **_OURS}
+    return {**theirs, **foreach.decompositions(), **_OURS}
 
 
 def _spells(*overloads: Any) -> Callable[[Function], Function]:

@@ -62,6 +62,7 @@ class Fused:
         self._seen: dict[object, Compiled] = {}  # by the kind of call and its sizes
         self._shortcut = Shortcut()
         self._unsettled = 0  # traces in a row that changed what they read
+        self._sizes_vary = False  # whether a trace has been passed over for its sizes alone
 
     @property
     def schedule(self) -> ByHand | None:
@@ -177,6 +178,7 @@ class Fused:
             captured = compiled.trace.guard(tensors + objects) if traced == kind else None
             if captured is not None and compiled.trace.serves(tensors):
                 return compiled, captured
+            self._sizes_vary |= captured is not None
         return None
 
     def _add(self, kind: object, compiled: Compiled) -> _Found:
@@ -210,7 +212,8 @@ class Fused:
                 if backward and not any(x.requires_grad for x in call.tensors):
                     given = tree_map_only(Tensor, _with_gradient, (args, kwargs))
                     call = Call(self.function, *given)
-                return Compiled.of(call, self._options)
+                are_many = len(call.tensors) > _MOST_SYMBOLIC and not self._sizes_vary
+                return Compiled.of(call, replace(self._options, fixes_sizes=are_many))
 
     def _examine(self, args: Any, kwargs: Any, backward: bool) -> Compiled:
         """A trace that is not to be run, and so leaves no effect."""
@@ -283,3 +286,6 @@ def fuse(
         schedule = schedule or function.schedule
         return Fused(function.function, schedule, backward_schedule or function.backward_schedule)
     return Fused(function, schedule, backward_schedule)
+
+
+_MOST_SYMBOLIC = 64  # more tensors are slow to trace with symbols, and seldom change their sizes

@@ -6,7 +6,7 @@ The built-in schedulers use nothing else, apart from the names in `fuser_dsl` it
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import CPU_CACHE_LINE, GPU_CACHE_LINE, WARP, Problem, Target
-from fuser_dsl.scheduling import recipes, sizing
+from fuser_dsl.scheduling import recipes, siblings, sizing
 from fuser_dsl.scheduling.base import MAY_BE_ZERO, Scheduler, Space
 from fuser_dsl.scheduling.reuse import Reused, reused_stages
 from fuser_dsl.scheduling.streams import Stream, Traffic, traffic
@@ -37,6 +37,7 @@ __all__ = [
     "definition_of",
     "recipes",
     "reused_stages",
+    "siblings",
     "sizing",
     "structure_of",
     "tensor",

@@ -239,16 +239,17 @@ class Structure:
         passes = {
             member: {place} for place, members in enumerate(self.passes) for member in members
         }
+        dear: set[int] = set()  # transcendentals, and the only reader of each that is dear
+        for number in filter(full.__contains__, inlined):
+            sole = (p for p in math.stages[number].producers if len(math.consumers[p]) == 1)
+            if _is_costly(math.stages[number].values) or dear.intersection(sole):
+                dear.add(number)
         for number in reversed(inlined):
             passes[number] = {
                 p for reader in math.consumers[number] for p in passes.get(reader, ())
             }
             reused = number in full and len(passes[number]) > 1
-            if (
-                costly
-                and reused
-                and (_is_costly(math.stages[number].values) or len(passes[number]) > MANY_PASSES)
-            ):
+            if costly and reused and (number in dear or len(passes[number]) > MANY_PASSES):
                 stored.add(number)
                 passes[number] = {min(passes[number])}
         richer = structure_of(self.math, frozenset(stored))

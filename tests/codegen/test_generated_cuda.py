@@ -8,7 +8,7 @@ from support import emulator
 from support.emulator import EmulationError
 from support.fuzzing import features
 
-from fuser_dsl import FusionDefinition, ops
+from fuser_dsl import FusionDefinition, fuse, ops
 from fuser_dsl.codegen.cuda import nvrtc
 from fuser_dsl.reference.comparison import fault_of
 
@@ -48,6 +48,25 @@ def long_sums():
 
 def test_rows_are_reduced_through_shuffles_and_shared_memory():
     assert centred_rows() >= {"barrier", "shuffle", "wide access"}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_shifted_and_strided_lanes_share_wide_loads(dtype):
+    def windows(x):
+        padded = ops.constant_edge(x)
+
+        def element(row, i):
+            return ops.maximum(padded[row, 2 * i - 3], padded[row, (i // 2) * 4 + 5])
+
+        return [ops.compute([x.size(0), x.size(1) // 2], element)]
+
+    x = (torch.rand(1024, 640) * 200).to(dtype)
+    check(windows, x)
+    check(windows, x[:, :-1])
+    with FusionDefinition() as fd:
+        fd.add_output(*windows(fd.from_pytorch(x)))
+    (kernel,) = fd.explain([x], "cuda").kernels
+    assert "fd_load16(" in kernel.code.partition('extern "C"')[2]
 
 
 def test_the_last_block_finishes_a_sum():
@@ -131,3 +150,24 @@ def test_every_function_of_floats_is_the_one_that_was_asked_for(dtype):
         x,
         y,
     )
+
+
+def variance(x, bias, scale):
+    return torch.sigmoid((x + bias) * scale).float().view(16, 8, -1).var(-1)
+
+
+VARIANCE_SHAPES = (16, 32, 254, 254), (32, 1, 1), (32, 1, 1)
+
+
+def test_no_negative_number_is_shifted():
+    """The last of four blocks has one turn fewer, which a floored quotient says."""
+    args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in VARIANCE_SHAPES]
+    code = fuse(variance).explain(*args, target="cuda").kernels[0].code
+    shifted = re.findall(r"blockIdx\.y\) \* -1\)((?: \+ \d+\))*) >> ", code)
+    assert shifted and all(sum(map(int, re.findall(r"\d+", added))) >= 3 for added in shifted)
+
+
+@pytest.mark.gpu
+def test_a_reduction_whose_blocks_take_unequal_turns_is_right():
+    args = [torch.randn(shape, device="cuda").bfloat16() for shape in VARIANCE_SHAPES]
+    torch.testing.assert_close(fuse(variance)(*args), variance(*args), rtol=1e-2, atol=0)

@@ -33,12 +33,14 @@ CONSTRUCTS = {
     [
         ("simulator", "hand", range(150), CONSTRUCTS | set(PRIMITIVES)),
         ("simulator", "stencils", range(500, 530), {"compute_at", "shared memory"}),
+        ("simulator", "writes", range(600, 640), {"shuffle", "shared memory"}),
+        ("emulator", "writes", range(700, 712), {"shuffle"}),
         ("cpu", "hand", range(1000, 1030), {"grid reduction", "wide access"}),
         ("emulator", "hand", range(3000, 3025), CONSTRUCTS - {"asynchronous copy"}),
         ("nvrtc", "hand", range(2000, 2015), {"shared memory", "wide access"}),
         pytest.param("cuda", "hand", range(200), CONSTRUCTS, marks=pytest.mark.gpu),
     ],
-    ids=["simulator", "stencils", "cpu", "emulator", "nvrtc", "cuda"],
+    ids=["simulator", "stencils", "writes", "emulated writes", "cpu", "emulator", "nvrtc", "cuda"],
 )
 def test_random_schedules_are_refused_or_right(back_end, mode, seeds, expected):
     counts = survey(seeds, back_end, mode)

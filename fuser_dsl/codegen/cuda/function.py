@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm.ir import Range
 
 from fuser_dsl.codegen import float8
-from fuser_dsl.codegen.cuda import helpers
+from fuser_dsl.codegen.cuda import helpers, neighbours
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index
@@ -191,12 +191,17 @@ def _in_lane(lane: Expr, place: int) -> Rewriter:
 
 def _read_back(launch: Launch) -> list[Buffer]:
     """The global buffers in which one thread may read what another writes."""
-    if not any(isinstance(s, nest.Barrier | nest.LastBlock) for s in nest.walk(launch.body)):
+    statements = list(nest.walk(launch.body))
+    if not any(isinstance(s, nest.Barrier | nest.LastBlock) for s in statements):
         return []
     read = {load.value.buffer for load in nest.loads(launch.body)}
-    written = {buffer for store in nest.stores(launch.body) for buffer in store.buffers}
-    both = (buffer for buffer in read & written if buffer.memory is MemoryType.global_)
-    return sorted(both, key=lambda buffer: buffer.number)
+    both = read & {buffer for store in nest.stores(launch.body) for buffer in store.buffers}
+    for table in (s for s in statements if isinstance(s, nest.Table)):
+        cells = (
+            pair for row in table.rows for pair in zip(table.buffers, row.buffers, strict=True)
+        )
+        both = (both | {own for shared, own in cells if shared in both}) - set(table.buffers)
+    return sorted((x for x in both if x.memory is MemoryType.global_), key=lambda x: x.number)
 
 
 class CudaFunction(Function):
@@ -241,13 +246,10 @@ class CudaFunction(Function):
         # barriers. So where threads exchange data, the kernel gets a plain integer instead.
         restricted, numbers = dict(self.buffers), {}
         for buffer in _read_back(launch):
-            address = tirx.reinterpret("uint64", tirx.buffer_data(self.buffers[buffer]))
-            numbers[buffer] = self.expressions().bound(tirx.Cast("int64", address))
+            numbers[buffer] = self.expressions().bound(self.address_of(buffer))
         with self.block() as lines:
             for buffer, address in numbers.items():
-                self.view(
-                    buffer, tirx.reinterpret("handle", tirx.Cast("uint64", address)), "global"
-                )
+                self.view_at(buffer, address)
             for x, variable in bound.items():
                 self.variables[x] = (
                     variable if self.index_dtype == "int32" else tirx.Cast("int64", variable)
@@ -325,10 +327,12 @@ class CudaFunction(Function):
         if store.atomic in COMBINERS:
             return self._combine_lanes(store, views, store.atomic)
         expressions, writes = self.expressions(), []
+        is_computed = store.lanes > 1 and not store.asynchronous
+        joined = neighbours.joiner(x for v in views if is_computed for x in v.each(store.values))
         for start in range(0, store.lanes, store.width):
             offset = expressions.scalar(views[start](store.offset))
             for buffer, value in zip(store.buffers, store.values, strict=True):
-                elements = [view(value) for view in views[start : start + store.width]]
+                elements = [joined(view(value)) for view in views[start : start + store.width]]
                 writes.append(
                     self._write(expressions, buffer, offset, elements, store.asynchronous)
                 )

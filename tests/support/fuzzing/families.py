@@ -384,6 +384,8 @@ FAMILIES = {
     "updates": Family(POINTWISE | {update: 20, gather: 2, reduce: 1}, sizes=LONG),
     "ragged": Family(POINTWISE | {ragged: 30}, ranks=(1, 2, 2), sizes=LONG),
     "selection": Family(POINTWISE | {top: 14, softmax: 2, quantize: 3}, sizes=LONG),
+    "optimizer": Family({unary: 4, binary: 4, total: 1}, sizes=LONG, copies=(3, 5), reshaped=True),
+    "heads": Family(NORMALIZING | SHAPING, sizes=LONG, dims=(-1,), copies=(3, 4)),
     "gradient": Family(
         POINTWISE | {with_column_sums: 14}, ranks=(2, 2, 3), sizes=LONG, dims=(-1,), permuted=0.05
     ),

@@ -85,6 +85,8 @@ class Family:
     branching: float = 0.3  # how often an op starts from an earlier value than the last
     permuted: float = 0.15  # the share of inputs whose axes lie in a random order
     dims: tuple[int, ...] | None = None  # that reductions are over
+    copies: tuple[int, ...] = ()  # how many siblings there may be, all drawn with the same choices
+    reshaped: bool = False  # whether each sibling has a shape of its own
 
 
 class Drawing:
@@ -105,11 +107,27 @@ class Drawing:
     def draw(self, family):
         """Returns the values in order, and the outputs."""
         random, self.family = self.random, family
-        self.most, shape = self.most + family.least, None
+        self.most += family.least
+        shapes = [self._shape()]
+        for _ in range(1, random.choice(family.copies)) if family.copies else ():
+            shapes.append(self._shape() if family.reshaped else shapes[0])
+        state, outputs = random.getstate(), []
+        for shape in shapes:
+            random.setstate(state)
+            self.pool, self.unused = [], []
+            outputs += self._outputs(shape)
+        return self.values, outputs
+
+    def _shape(self):
+        random, family, shape = self.random, self.family, None
         while not shape or not family.least <= prod(shape) <= self.most:
             shape = random.choices(family.sizes, k=random.choice(family.ranks))
         if family.empty:
             shape[random.randrange(len(shape))] = 0
+        return shape
+
+    def _outputs(self, shape):
+        random, family = self.random, self.family
         self.unused.append(self.input(shape))
         self.pool += self.unused
         moves, weights = zip(*family.moves.items(), strict=True)
@@ -126,7 +144,7 @@ class Drawing:
         outputs = [self.narrowed(v) for v in self.unused] + extra
         if self.chance(0.03):  # an output may be an input, or be given twice
             outputs.append(random.choice([self.pool[0], outputs[0]]))
-        return self.values, outputs
+        return outputs
 
     def chance(self, probability):
         return self.random.random() < probability

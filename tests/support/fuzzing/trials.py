@@ -173,6 +173,7 @@ def use_scheduler(fd, problem, name, params):
 MODES = {
     "hand": (_by_hand, {"any": 38, "stencil": 8, "rows": 2, "gradient": 1, "empty": 1}, 1500),
     "writes": (_by_hand, {"scans": 3, "updates": 3, "ragged": 2, "selection": 1}, 1500),
+    "siblings": (_by_a_scheduler, {"optimizer": 2, "heads": 1}, 5000),
     "stencils": (_by_hand, {"stencil": 2, "image": 1}, 1500),
     "schedulers": (_by_a_scheduler, dict.fromkeys(FAMILIES, 4) | {"empty": 1}, 5000),
 }

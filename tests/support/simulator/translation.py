@@ -70,6 +70,7 @@ class _Translator:
         self.memories = {}  # shared and global buffers -> their name, and that of their key
         # What is in scope: variables, buffers, and the values of expressions that load nothing.
         self._names = {scalar: self._global(value) for scalar, value in scalars.items()}
+        self._actual = {}  # the buffers that those of a table stand for
         self._loaded = {}  # the values of the others, until the statement ends
         self._wide = {}  # each wide load of the statement -> the list of its lanes' offsets
 
@@ -123,6 +124,8 @@ class _Translator:
                     self.body(s.body)
                 with self._under("else"):
                     self.body(s.otherwise)
+            case nest.Table():
+                self._table(s)
             case nest.Allocate() if s.buffer.memory is MemoryType.local:
                 self._names[s.buffer] = self._assign(f"[UNWRITTEN] * {self._sizes(s.buffer.size)}")
             case nest.Allocate():
@@ -139,6 +142,14 @@ class _Translator:
                     self.body(s.body)
             case _:
                 raise NotImplementedError(s)
+
+    def _table(self, s):
+        key, ends = self._value(s.key), [*(self._value(row.start) for row in s.rows[1:]), "2**63"]
+        for row, end in zip(s.rows, ends, strict=True):
+            with self._under(f"if {self._value(row.start)} <= {key} < {end}"):
+                self._names |= dict(zip(s.variables, map(self._value, row.values), strict=True))
+                self._actual = dict(zip(s.buffers, row.buffers, strict=True))
+                self.body(s.body)
 
     def _store(self, s):
         if s.asynchronous:
@@ -167,6 +178,7 @@ class _Translator:
 
     def _write(self, s, offset, computed):
         for buffer, value, expression in zip(s.buffers, computed, s.values, strict=True):
+            buffer = self._actual.get(buffer, buffer)
             if expression.dtype is not buffer.dtype:
                 raise SimulationError(f"{describe(buffer)} is given a {expression.dtype.value}")
             if buffer in self._inputs:
@@ -248,7 +260,7 @@ class _Translator:
         return text
 
     def _load(self, node, condition, offset):
-        buffer = node.value.buffer
+        buffer = self._actual.get(node.value.buffer, node.value.buffer)
         junky = [name for x, name in zip(node.args, (condition, offset), strict=True)
                  if x in self._loaded]  # fmt: skip
         if node in self._wide:
