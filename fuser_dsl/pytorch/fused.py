@@ -158,8 +158,8 @@ class Fused:
                     self._seen.clear()
                 if found or not self._unsettled:
                     self._seen[key] = compiled
-        elif compiled.is_one_fusion and not (kwargs or captured):
-            self._shortcut.note(compiled, key, args)
+        elif compiled.is_one_fusion and not kwargs:
+            self._shortcut.note(compiled, key, args, captured)
         return compiled, tensors + captured
 
     def _without_effects(self, args: Any, kwargs: Any) -> _Found | None:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuser_dsl.errors import DefinitionError
 from fuser_dsl.pytorch import ambient
+from fuser_dsl.pytorch.ambient.places import METHOD
 from fuser_dsl.pytorch.calls import is_real
 from fuser_dsl.pytorch.interpolation import SUBSTITUTES
 
@@ -66,9 +69,17 @@ class Lifting(TorchFunctionMode):
         with ambient.paused():
             swapped, options = pytree.tree_map(self.swap, (args, kwargs or {}))
             self._check(func, swapped)
-            result = SUBSTITUTES.get(func, func)(*swapped, **options)
+            with _InRange() if _is_plain_quantile(func, swapped, options) else nullcontext():
+                result = SUBSTITUTES.get(func, func)(*swapped, **options)
         # `self.total += x` assigns what the op returns, which must stay the real tensor.
         return args[0] if args and is_real(args[0]) and result is swapped[0] else result
+
+    def _expect_no_offsets(self) -> None:
+        """Each stand-in begins where its storage does."""
+        for real in self._inputs.values():
+            if self._record.read(METHOD, real, "storage_offset"):
+                name = self._record.name(real)
+                raise ambient.UnwatchableError(f"asks for a storage_offset, and {name} has one")
 
     def _check(self, func: Any, args: Sequence[Any]) -> None:
         name, owner = getattr(func, "__name__", ""), getattr(func, "__self__", None)
@@ -80,9 +91,23 @@ class Lifting(TorchFunctionMode):
             name = getattr(owner, "__name__", "")
             if owner is Tensor.data:
                 raise ambient.UnwatchableError("assigns .data")
+        if name == "storage_offset":
+            self._expect_no_offsets()
         self.has_hooks |= name == "register_hook"
         if name in _LASTING and args and id(args[0]) in self._inputs:
             wanted = name != "detach_" and all(args[1:2])
             if _LASTING[name] != "requires_grad" or wanted != args[0].requires_grad:
                 tensor = self._record.name(self._inputs[id(args[0])])
                 raise ambient.UnwatchableError(f"changes the {_LASTING[name]} of {tensor}")
+
+
+def _is_plain_quantile(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    is_quantile = getattr(func, "__name__", "") in ("quantile", "nanquantile")
+    return is_quantile and isinstance(args[1] if args[1:] else kwargs.get("q"), int | float)
+
+
+class _InRange(TorchDispatchMode):
+    """A quantile checks its number, puts that in a tensor, and may ask to check it again there."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func is torch.ops.aten.equal.default or func(*args, **(kwargs or {}))

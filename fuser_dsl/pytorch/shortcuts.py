@@ -30,11 +30,12 @@ _is_tracing = torch._C._is_tracing
 
 _SOURCE = """
 def take(args):
-    if len(args) == {count} and alike(*args) and circumstances() == before:
-        [{names}] = args
-        if guard(args) is not None and {aligned} and not (observers or recorders):
-            y = plan({operands})
-            return assemble([{results}])
+    if len(args) == {given} and (captured := guard(args)) is not None:
+        [{names}] = [*args, *captured]
+        if alike({names}) and circumstances() == before:
+            if {aligned} and not (observers or recorders):
+                y = plan({operands})
+                return assemble([{results}])
 """
 
 
@@ -45,17 +46,20 @@ class Shortcut:
         self._last: object = None
         self._repeats = 0
 
-    def note(self, compiled: Compiled, key: object, args: Sequence[Any]) -> None:
+    def note(
+        self, compiled: Compiled, key: object, args: Sequence[Any], captured: list[Tensor]
+    ) -> None:
         """Hears of a call that has gone the long way."""
         call = compiled, key, _circumstances()
         self._last, self._repeats = call, self._repeats + 1 if call == self._last else 0
         is_due = self._repeats == _REPEATS and args and not is_intercepted()
         is_due = is_due and forward_ad._current_level < 0  # the guards do not see tangents
-        if is_due and all(is_real(x) and x.data_ptr() % MAX_ALIGNMENT == 0 for x in args):
-            self.take = _taker(compiled, args)
+        tensors = [*args, *captured] if is_due else []
+        if tensors and all(is_real(x) and x.data_ptr() % MAX_ALIGNMENT == 0 for x in tensors):
+            self.take = _taker(compiled, tensors, len(args))
 
 
-def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
+def _taker(compiled: Compiled, args: Sequence[Tensor], given: int) -> Any:
     from fuser_dsl.pytorch import nodes, program
 
     whole = compiled.forward
@@ -78,7 +82,7 @@ def _taker(compiled: Compiled, args: Sequence[Tensor]) -> Any:
         "plan": runner.plan([args[n] for n in operands], region.device),
         "assemble": compiled.trace.assemble,
     }
-    exec(_code(len(args), operands, results), scope)
+    exec(_code(given, len(args), operands, results), scope)
     return scope.pop("take")
 
 
@@ -99,10 +103,10 @@ def _circumstances() -> tuple[object, ...]:
 
 
 @cache
-def _code(count: int, operands: tuple[int, ...], results: tuple[int, ...]) -> CodeType:
+def _code(given: int, count: int, operands: tuple[int, ...], results: tuple[int, ...]) -> CodeType:
     aligned = (f"(p := x{n}.data_ptr()) and not p % {MAX_ALIGNMENT}" for n in range(count))
     source = _SOURCE.format(
-        count=count,
+        given=given,
         names=", ".join(f"x{n}" for n in range(count)),
         aligned=" and ".join(aligned),
         operands=", ".join(f"x{n}" for n in operands),

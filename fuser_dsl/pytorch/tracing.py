@@ -93,9 +93,7 @@ class Trace:
         self.differentiable: list[bool] = []  # for each result
         self.has_python_backward = False
         with self.running():
-            self.graph = self._graph()
-            if self.captured:  # found on the way, and inputs from now on
-                self.graph = self._graph()
+            self.graph = self._final_graph()
             effects.check_updates(call.name, self.graph.graph)
 
     @property
@@ -156,8 +154,12 @@ class Trace:
         with _naming(), self._explaining(), effects.keeping_modes(call.name):
             for tensor, name in zip(inputs, self.names, strict=True):
                 named(tensor, name)
+            given = list(inputs[:count])
+            if record.has_twins:
+                first = dict(reversed(list(zip(map(id, call.tensors), given, strict=True))))
+                given = [first[id(x)] for x in call.tensors]
             with lifting, watching:
-                result = call.run(inputs[:count])
+                result = call.run(given)
             result = pytree.tree_map(lifting.swap, result)
         effects.check_leaks(call.name, record)
         flat = self._flatten(result)
@@ -186,6 +188,20 @@ class Trace:
     def _guard_code(self) -> str | None:
         arguments: Any = self._arguments
         return self._shapes.produce_guards_expression(arguments, ignore_static=False)
+
+    def _final_graph(self) -> GraphModule:
+        """A run that finds more inputs, or that two arguments must be one, is taken again."""
+        while True:
+            known = len(self.captured), self._record.has_twins
+            try:
+                graph = self._graph()
+            except Exception:
+                if known == (len(self.captured), self._record.has_twins):
+                    raise
+                continue
+            if known == (len(self.captured), self._record.has_twins):
+                return graph
+            self._has_run = known[1] == self._record.has_twins  # or else it may take another path
 
     def _graph(self) -> GraphModule:
         inputs = self.stand_ins()

@@ -4,6 +4,7 @@ Most functions here return what they read as a constant, so that no kernel is co
 """
 
 import contextvars
+import copy
 import dataclasses
 import enum
 import functools
@@ -103,6 +104,11 @@ def world():
 
         return a
 
+    def matched():
+        match options:
+            case Options(a=a):
+                return a
+
     def set_cell(value):
         nonlocal cell
         cell = value
@@ -126,8 +132,13 @@ def world():
     keyed, bound, flags = {thing: 1}, functools.partial(default, b=1), {}
     layer, optimizer = nn.Dropout(0.5), torch.optim.SGD([nn.Parameter(X.clone())], lr=1)
     weak, tagged = weakref.ref(layer), X.clone()
+    values = flags.values()
     local.a = tagged.a = layer.a = 1
     return {
+        "pattern": (matched, attr(options, "a")),
+        "format": (lambda: "{0.a}".format(slotted), attr(slotted, "a")),  # noqa: UP030, UP032
+        "deep copy": (lambda: copy.deepcopy(hidden).a, attr(hidden, "a")),
+        "view of a dict": (lambda: sum(values), put(flags, "b")),
         "cell": (lambda: cell, set_cell),
         "decorated": (decorated, set_cell),
         "global in a method": (lambda: thing.global_in_method(), put(globals(), "SCALE")),
@@ -260,6 +271,21 @@ def test_attributes_of_an_argument():
         assert fused(x)[1] == 1
     x.scale = 2
     assert (fused(x)[1], fused(X)[1]) == (2, 1)
+
+
+def test_what_only_a_real_argument_shows():
+    fused, other = fuse(lambda a, b: (a, a is b)), X.clone()
+    assert [fused(X, b)[1] for b in (other, X, other, X)] == [False, True] * 2
+    fused = fuse(lambda x: x.as_strided((2,), (1,), x.storage_offset()))
+    assert fused(X[:3]).tolist() == [0, 1]
+    with pytest.raises(DefinitionError, match="storage_offset, and x has one"):
+        fused(X[1:])
+
+
+def test_a_number_in_a_tensor_outside():
+    scale = torch.tensor(2.0)
+    fused = fuse(lambda x: x * scale.item())
+    assert [(scale.add_(1), fused(X)[1])[1] for _ in range(2)] == [3, 4]
 
 
 def test_hooks_come_and_go():

@@ -13,6 +13,8 @@ from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import Winner
 from fuser_dsl.tuning.tasks import tasks_of
 
+pytestmark = pytest.mark.filterwarnings("error:fuse")
+
 EPS = 1e-6
 
 
@@ -31,7 +33,8 @@ def backward(fd, knobs):
 class Model(nn.Module):
     def __init__(self, norm, device="cpu"):
         super().__init__()
-        self.norm, self.w = norm, nn.Parameter(torch.randn(16, device=device))
+        self.norm = lambda x, w: norm(x, w)  # Dynamo 2.11 takes any descriptor for the class's
+        self.w = nn.Parameter(torch.randn(16, device=device))
 
     def forward(self, x):
         return self.norm(x.sin(), self.w) * 2

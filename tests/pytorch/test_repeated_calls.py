@@ -84,3 +84,14 @@ def test_a_kernel_that_used_threads_runs_in_a_forked_data_loader():
         [x], None, num_workers=1, collate_fn=softmax, timeout=120, multiprocessing_context="fork"
     )
     torch.testing.assert_close(list(loader), [expected])
+
+
+def test_a_module_takes_the_shortcut_with_its_latest_parameters():
+    layer, x = torch.nn.PReLU().requires_grad_(False), -torch.ones(4)
+    fused = fuse(layer)
+    for _ in range(4):
+        fused(x)
+    layer.weight = torch.nn.Parameter(torch.tensor([2.0]), requires_grad=False)
+    assert fused._shortcut.take((x,)).tolist() == [-2] * 4
+    layer.requires_grad_()
+    assert fused(x).requires_grad

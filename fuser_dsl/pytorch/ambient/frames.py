@@ -8,6 +8,7 @@ that is on it, and empties it: an instruction that is new to Python costs precis
 from __future__ import annotations
 
 import dis
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from importlib.util import resolve_name
 from operator import attrgetter, methodcaller
 from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any
+
+from torch import SymInt
 
 from fuser_dsl.pytorch.ambient.libraries import Role, is_followed, role
 from fuser_dsl.pytorch.ambient.places import MISSING, RESULT, is_constant, is_native
@@ -75,7 +78,7 @@ class _Watcher:
         if kind is Role.QUIET or (kind is not Role.MACHINERY and _prints(frame)):
             self._is_quiet, frame.f_trace_lines = True, False
             return self._until_return
-        if kind is Role.USER or (kind is Role.STANDARD and is_wanted):
+        if kind is Role.USER or (kind is Role.STANDARD and (is_wanted or self._is_known(frame))):
             self._record.enter(frame.f_code)
             frame.f_trace = shadow = _Shadow(self._record, frame.f_code)
             frame.f_trace_lines, frame.f_trace_opcodes = False, True
@@ -84,9 +87,15 @@ class _Watcher:
             if frame.f_code.co_name == "__round__":  # a symbol ignores the digits
                 self._record.needs_numbers |= (frame.f_locals.get("ndigits") or 0) < 0
             for x in list(frame.f_locals.values()):
-                if role(type(x).__module__) is Role.USER and not callable(x):
+                if not callable(x) and role(type(x).__module__) is Role.USER:
                     self._record.everything(x)
         return None
+
+    def _is_known(self, frame: FrameType) -> bool:
+        """Whether it is a method of an object that the function came by, or such a function."""
+        if frame.f_code.co_varnames[:1] == ("self",):
+            return self._record.is_outside(frame.f_locals.get("self"))
+        return self._record.knows(frame.f_code)
 
     def _until_return(self, frame: FrameType, event: str, argument: object) -> Any:
         self._is_quiet = event != "return"
@@ -145,7 +154,8 @@ class _Shadow:
         self._pop()
 
     def compare_identities(self, frame: FrameType, argument: Any) -> None:
-        self._stack[-2:] = [UNKNOWN]
+        self._record.compare(self._pop(), self._pop())
+        self._push(UNKNOWN)
 
     def test(self, frame: FrameType, argument: Any) -> None:
         self._record.length(self._pop())
@@ -184,7 +194,13 @@ class _Shadow:
         self.anything(frame, name)
 
     def load_attribute(self, frame: FrameType, name: str) -> None:
-        self._push(self._record.attribute(self._pop(), name))
+        owner = self._pop()
+        self._reflects |= type(owner) is str and bool(re.search(r"{\w*\.", owner))  # "{0.a}".format
+        self._push(self._record.attribute(owner, name))
+
+    def match_class(self, frame: FrameType, argument: Any) -> None:
+        self._record.everything(self._stack[-3] if len(self._stack) > 2 else UNKNOWN)
+        self.anything(frame, argument)
 
     def load_inherited(self, frame: FrameType, name: str) -> None:
         self.anything(frame, name)
@@ -243,6 +259,8 @@ class _Shadow:
     def _understands(self, function: Any, *args: Any) -> bool:
         """Records a call whose arguments need not be exposed."""
         record = self._record
+        if function is isinstance and len(args) == 2 and type(args[0]) is SymInt:
+            record.needs_numbers |= args[1] is int
         if is_followed(function):
             record.use(function)
         elif function is len and args:
@@ -280,6 +298,7 @@ _NAMES: dict[_Step, str] = {
     _Shadow.store_global: "STORE_GLOBAL DELETE_GLOBAL",
     _Shadow.store_cell: "STORE_DEREF DELETE_DEREF",
     _Shadow.load_attribute: "LOAD_ATTR LOAD_METHOD",
+    _Shadow.match_class: "MATCH_CLASS",
     _Shadow.load_inherited: "LOAD_SUPER_ATTR",
     _Shadow.store_attribute: "STORE_ATTR DELETE_ATTR",
     _Shadow.load_item: "BINARY_SUBSCR",

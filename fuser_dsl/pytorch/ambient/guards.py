@@ -29,11 +29,15 @@ def guard(record: Record, captured: Sequence[Tensor], expire: Callable[[], None]
     writer = _Writer(expire)
     read = [place for place in record.places.values() if place.is_read]
     owners = {id(place.owner) for place in read}
+    owners |= {id(x) for pair in record.compared for x in pair}
     for position, x in enumerate(record.arguments):
         if id(x) in owners or not isinstance(x, Tensor):
             writer.expect(f"given[{position}]", x)
     for place in read:
         writer.expect(writer.source(place), place.value)
+    for a, b in record.compared:
+        if a is not b:
+            writer.require(f"{writer.variable(a)} is not {writer.variable(b)}")
     found = list(map(writer.variable, captured))
     for name, x in zip(found, captured, strict=True):
         writer.require(f"form({name}) == {writer.constant(_form(x))}")

@@ -21,7 +21,7 @@ from fuser_dsl.pytorch.ambient.places import CONTAINERS, is_constant, is_native
 
 class Role(Enum):
     USER = auto()  # followed wherever it is called from
-    STANDARD = auto()  # followed when code that is followed calls it
+    STANDARD = auto()  # followed when it works for the function: PyTorch uses it too
     MACHINERY = auto()  # not followed, though what it calls may be
     QUIET = auto()  # gives a trace nothing, and nor does what it calls
 
@@ -37,7 +37,7 @@ _QUIET |= {"threading", "traceback", "pdb", "bdb", "_pytest", "tqdm"}
 def role(module: str | None) -> Role:
     package = str(module).partition(".")[0]
     if str(module).startswith((*_LAYERS, "torch.distributions", "fuser_dsl.tuning.workloads")):
-        return Role.USER
+        return Role.STANDARD
     if package in _MACHINERY:
         return Role.MACHINERY
     if package in _QUIET:

@@ -11,16 +11,18 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from operator import getitem, is_, setitem
-from types import CellType, MappingProxyType, MethodType
+from types import BuiltinMethodType, CellType, MappingProxyType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy
 
 MISSING: Any = object()  # what a place that does not exist holds
 
-SIZED = (list, tuple, dict, set, frozenset, deque, bytearray, array, MappingProxyType)
+_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+SIZED = (list, tuple, dict, set, frozenset, deque, bytearray, array, memoryview, *_VIEWS)
 FIELDS = {MethodType: ("__func__", "__self__"), partial: ("func", "args", "keywords")}
 CONTAINERS = (*SIZED, *FIELDS, numpy.ndarray, CellType, ContextVar, weakref.ref)
+_BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)  # made anew at each read
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -49,7 +51,7 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
     if issubclass(kind, float | complex | numpy.inexact):
         return repr(a) == repr(b)
-    return (kind is MethodType or is_constant(a)) and bool(a == b)
+    return (kind in _BOUND or is_constant(a)) and bool(a == b)
 
 
 def contents(x: Any) -> tuple[Any, ...]:
@@ -60,7 +62,7 @@ def contents(x: Any) -> tuple[Any, ...]:
         return tuple(chain.from_iterable(items))
     if issubclass(kind, numpy.ndarray):
         return x.dtype, x.shape, tuple(x.flat) if x.dtype.hasobject else x.tobytes()
-    if issubclass(kind, bytearray | array):
+    if issubclass(kind, bytearray | array | memoryview):
         return (bytes(x),)
     if issubclass(kind, SIZED):
         return tuple(_native_base(kind).__iter__(x))
@@ -148,6 +150,7 @@ CONTENTS = Access(lambda owner, _: contents(owner), "contents({owner})", put=_re
 PART = Access(getitem, "{owner}[{key}]", "an item of {owner}")  # of what CONTENTS gave
 LENGTH = Access(lambda owner, _: len(owner), "len({owner})", "len({owner})")
 CLASS = Access(lambda owner, _: type(owner), "type({owner})", "type({owner})")
+METHOD = Access(lambda owner, name: getattr(owner, name)(), "getattr({owner}, {key})()")
 RESULT = Access(lambda owner, _: owner(), "{owner}()", "{owner}()")
 
 

@@ -9,6 +9,7 @@ attribute that is read later.
 from __future__ import annotations
 
 import gc
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,8 +18,10 @@ from types import (
     BuiltinMethodType,
     CodeType,
     FunctionType,
+    MethodType,
     MethodWrapperType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -60,6 +63,8 @@ class Record:
         self.arguments = [x for _, x in arguments]
         self.is_complete = True  # a debugger has not taken over
         self.needs_numbers = False  # it did to a symbolic size what only a number does right
+        self.compared: list[tuple[object, object]] = []  # tensors, by identity
+        self.has_twins = False  # it has compared two stand-ins of one tensor
         self.refusal: Exception | None = None  # kept, since the function may catch it
         self._outside: dict[int, tuple[object, str]] = {}
         self._exposed: dict[int, object] = {}
@@ -112,6 +117,8 @@ class Record:
         if not self.is_outside(owner):
             self.expose(owner)
             return self._any_attribute(name, writing) if kind is super else UNKNOWN
+        if name in ("__reduce_ex__", "__reduce__", "__getstate__"):
+            self.everything(owner)
         found = _in_class(kind, name)
         if is_native(kind) and callable(found) and issubclass(kind, CONTAINERS):
             return getattr(owner, name)
@@ -196,6 +203,10 @@ class Record:
             self._place(CONTENTS, owner, None).is_written = True
             if x.__name__ in _ADDERS:  # as with a log, nothing is read
                 return
+        if kind is SimpleNamespace:  # its text and its equality are made in C
+            self.everything(x)
+        if kind is MethodType and x.__func__ is threading.Event.is_set and self.is_outside(x):
+            self.read(places.RESULT, x)
         if id(x) in libraries.SETTINGS:
             self._adopt(x, x.__name__)
             self.read(places.RESULT, x)
@@ -215,13 +226,25 @@ class Record:
             for kind in self._owners:
                 if issubclass(type(kind), type) and home in kind.__mro__:  # type: ignore[attr-defined]
                     self.expose(self.read(ATTRIBUTE, kind, name))
-        for function in self._functions.pop(code, ()):
+        waiting = self._functions.get(code, [])
+        while waiting:
+            function = waiting.pop()
             self.read(ATTRIBUTE, function, "__code__")
             if function.__defaults__:
                 self._parts(self.read(ATTRIBUTE, function, "__defaults__"))
             if function.__kwdefaults__:
                 self._parts(self.read(ATTRIBUTE, function, "__kwdefaults__"))
             self._closure(function)
+
+    def compare(self, a: object, b: object) -> None:
+        """`a is b`. Of two arguments, the stand-ins differ even where the tensors do not."""
+        first, second = (self._stand_ins.get(id(x), x) for x in (a, b))
+        if not all(isinstance(x, Tensor) and self.is_outside(x) for x in (first, second)):
+            return
+        if first is second and a is not b and (a is first or b is second):
+            self._refuse(f"asks whether the argument {self.name(first)} is a tensor outside it")
+        self.has_twins |= first is second and a is not b
+        self.compared.append((first, second))
 
     def stand_in(self, stand_in: Tensor, real: Tensor) -> None:
         self._stand_ins[id(stand_in)] = real
@@ -231,6 +254,9 @@ class Record:
 
     def is_outside(self, x: object) -> bool:
         return id(x) in self._outside
+
+    def knows(self, code: CodeType) -> bool:
+        return code in self._functions
 
     def name(self, x: object) -> str:
         return self._outside[id(x)][1] if self.is_outside(x) else type(x).__name__
@@ -344,7 +370,8 @@ class Record:
             found += results
         if "__wrapped__" in _own(x):
             found.append(self.read(ATTRIBUTE, x, "__wrapped__"))
-        if not (is_native(x) if issubclass(kind, type) else kind in CONTAINERS):
+        is_ours = kind.__module__.startswith("fuser_dsl.")
+        if not (is_ours or (is_native(x) if issubclass(kind, type) else kind in CONTAINERS)):
             self._owners.append(x)
         return found
 
