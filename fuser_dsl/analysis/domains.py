@@ -76,3 +76,19 @@ def anonymous(term: Expr) -> Expr:
     """`term` without the numbers of its phantoms, which mean nothing outside one set of loops."""
     phantoms = [leaf for leaf in axes.leaves(term) if leaf.op == "phantom"]
     return Rewriter({p: axes.phantom(0, axes.extent(p)) for p in phantoms})(term)
+
+
+def untransformed(loops: list[Expr], kept: Sequence[Expr]) -> list[Expr]:
+    """Undoes every split and merge whose results are all among `loops`, and not in `kept`."""
+    tile = dict.fromkeys(loops)
+    for axis in reversed(axes.lineage(loops)):
+        if axis not in tile or axis in kept:
+            continue
+        if axis.op == "join" and axes.extent(axis) is index.mul(*axis.args[2:4]):
+            made, sources = (axis,), axes.children(axis)
+        elif axis.op in axes.PARTS and all(p in tile and p not in kept for p in axes.parts(axis)):
+            made, sources = axes.parts(axis), axes.children(axis)  # type: ignore[assignment]
+        else:
+            continue
+        return untransformed([*(x for x in tile if x not in made), *sources], kept)
+    return list(tile)

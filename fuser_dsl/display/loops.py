@@ -12,7 +12,7 @@ from fuser_dsl.analysis.siblings import Family, families
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.schedule import ParallelType, Schedule
+from fuser_dsl.ir.schedule import BLOCK, GRID, ParallelType, Schedule
 from fuser_dsl.lowering.windows import narrowed
 
 _SIGNS = {"sum": "+=", "prod": "*="}
@@ -25,7 +25,8 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
         return "\n".join(_family(own, family, problem) for own, family in pairs)
     math = computed(schedule)
     names = _size_names(schedule)
-    narrow, _ = narrowed(schedule, problem.compiled_sizes if problem else {})
+    hardware = problem.target.platform.hardware if problem else GRID + BLOCK
+    narrow, windows = narrowed(schedule, problem.compiled_sizes if problem else {}, hardware)
 
     def extent(x: Expr) -> str:
         return str(problem.value(x)) if problem else size_text(x, names)
@@ -35,6 +36,8 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
         notes = [placement.memory.value] if placement.memory else []
         if placement.pipeline:
             notes.append(f"{placement.pipeline.stages} slots, {placement.pipeline.prefetch} ahead")
+        if number in windows and windows[number].slide:
+            notes.append("sliding")
         if placement.padding:
             notes.append(f"padded by {placement.padding}")
         in_register = 0 < placement.position == len(placement.loops)
@@ -65,7 +68,7 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
         indent = "  " * depth
         for item in tree:
             for member in members_of(item):
-                if schedule.placements[member].position == depth:
+                if schedule.placements[member].storage_position == depth:
                     yield from (indent + line for line in storage(member))
             if isinstance(item, Nest):
                 loop = narrow.placements[item.members[-1]].loops[depth]

@@ -138,7 +138,7 @@ def _line(step: Step, before: Schedule, variables: _Variables) -> str:
             return f"{tensor('stage')}.axis({loop(given['axis'])}).named({given['name']!r})"
         case "name_tensor":
             return f"{tensor('stage')}.named({given['name']!r})"
-        case "compute_at":
+        case "compute_at" | "store_at":
             return method(tensor("consumer"), position(given["consumer"]))
         case "compute_with":
             readers = computed(before).consumers.get(given["stage"]) or [given["stage"]]

@@ -87,10 +87,15 @@ class Placement:
     pipeline: Pipeline | None = None
     streaming: bool = False  # an output is written past the caches
     mesh: Mesh | None = None  # the devices that hold it
+    stored_at: int | None = None  # its storage outlasts the loops from here to its position
 
     @staticmethod
     def initial(stage: Stage) -> Placement:
         return Placement(tuple(Loop(axis, name) for name, axis in stage.named_loops))
+
+    @property
+    def storage_position(self) -> int:
+        return self.position if self.stored_at is None else min(self.position, self.stored_at)
 
     @property
     def is_distributed(self) -> bool:

@@ -268,6 +268,30 @@ class Schedulable:
 
     computeAt = compute_at  # noqa: N815
 
+    def store_at(self, consumer: Schedulable, position: Axis) -> Self:
+        """Keeps this tensor inside the consumer's first `position` loops, outside its `compute_at`.
+
+        Where the innermost serial loop between the two moves a window forward, each turn computes
+        only what is new, and the storage is folded to the window's width.
+
+        >>> with FusionDefinition() as blur:
+        ...     a = ops.exp(blur.define_tensor([100, 8], name="image")).named("a")
+        ...     out = ops.compute([98, 8], lambda y, x: a[y, x] + a[y + 1, x] + a[y + 2, x])
+        ...     blur.add_output(out.named("out"))
+        >>> _ = a.compute_at(out, "y").store_at(out, 0)
+        >>> print(blur.loop_nest())
+        allocate a  # sliding
+        for y in 98:
+          for i0 in 3:
+            for i1 in 8:
+              a = exp(image)
+          for x in 8:
+            out = compute(a)
+        """
+        with self._call("store_at", consumer, position):
+            (reader,) = self._numbers([consumer])
+            return self._step("store_at", consumer=reader, position=consumer._position(position))
+
     def _legal_positions(self, asked: int) -> str:
         schedule, stage = self._history.schedule, self._number
         if schedule.math.stages[stage].is_input:

@@ -52,7 +52,7 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
         in_fixed_order(schedule) if problem.deterministic else schedule, problem
     )
     cut = cut_grid_scans(cut_grid_reductions(cut, problem.target), problem.target)
-    narrow, windows = narrowed(cut, problem.compiled_sizes)
+    narrow, windows = narrowed(cut, problem.compiled_sizes, problem.target.platform.hardware)
     context = Context(narrow, problem, windows)
     limits.check_loops(context)
     phases = Phases(context)
@@ -63,7 +63,7 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
         launch = emitter.launch()
         body = with_barriers(launch.body, storage.exchanged)
         body = unguard_full_tiles(body, launch.threads)
-        body = shortened(body, launch.threads, emitter.conditional)
+        body = shortened(body, launch.threads, emitter.conditional | storage.folded)
         launches.append(Launch(launch.blocks, launch.threads, widen(body, problem.target)))
         limits.check_launch(launches[-1], problem.target)
     tensors = report.tensors(cut, context, storage)

@@ -1,4 +1,4 @@
-"""Shortens the loops of conditional reductions to where their conditions can hold."""
+"""Shortens the loops of conditional reductions and sliding windows to the turns that count."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ from fuser_dsl.lowering.guards import guarded_stores
 from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, Statement
 
 
-def shortened(body: Body, threads: Sequence[Expr], accumulators: Set[Buffer]) -> Body:
-    """A turn is skipped if all that it would leave behind is nothing added to `accumulators`."""
+def shortened(body: Body, threads: Sequence[Expr], sparse: Set[Buffer]) -> Body:
+    """A turn is skipped if all that could outlast it is stores to `sparse`, each masked off."""
 
     def one(statement: Statement) -> Statement:
         if isinstance(statement, For) and statement.kind is ParallelType.serial:
-            statement = _shortened(statement, threads, accumulators)
+            statement = _shortened(statement, threads, sparse)
         return nest.with_bodies(statement, lambda inner: tuple(map(one, inner)))
 
-    return tuple(map(one, body)) if accumulators else body
+    return tuple(map(one, body)) if sparse else body
 
 
-def _shortened(loop: For, threads: Sequence[Expr], accumulators: Set[Buffer]) -> For:
+def _shortened(loop: For, threads: Sequence[Expr], sparse: Set[Buffer]) -> For:
     inside = list(nest.walk([loop]))
     own = {statement.buffer for statement in inside if isinstance(statement, Allocate)}
     lasting = [(s, found) for s, found in guarded_stores(loop.body) if not own >= set(s.buffers)]
-    if not lasting or not all(accumulators >= set(store.buffers) for store, _ in lasting):
+    if not lasting or not all(sparse >= set(store.buffers) for store, _ in lasting):
         return loop
     together = any(map(nest.is_collective, inside))  # then every thread needs the same bounds
     moving = {s.var for s in inside if isinstance(s, For)}.union(threads if together else ())

@@ -14,11 +14,13 @@ from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import Loop, ParallelType, Schedule
+from fuser_dsl.lowering.windows import Window
 
 
 class Context:
-    def __init__(self, schedule: Schedule, problem: Problem, windows: Mapping[int, Expr]) -> None:
-        self.windows = windows  # for a stage that covers a window, whether an element is real
+    def __init__(self, schedule: Schedule, problem: Problem, windows: Mapping[int, Window]) -> None:
+        self.wanted = {stage: window.wanted for stage, window in windows.items()}
+        self.slides = {stage: window.slide for stage, window in windows.items() if window.slide}
         self.schedule, self.problem, self.target = schedule, problem, problem.target
         self.math = computed(schedule)
         self.size = Rewriter(problem.compiled_sizes)

@@ -77,6 +77,8 @@ class Emitter:
         allocation = self._storage.allocations[stage]
         if allocation.memory is MemoryType.global_:
             return None
+        if allocation.slide:
+            return allocation.slide.depth
         return self._context.position(stage) - (allocation.slots > 1)
 
     def _loop(self, item: Nest, outer: Values) -> Body:

@@ -30,10 +30,10 @@ def footprint(context: Context, stage: int, memory: MemoryType) -> tuple[Expr, .
             covered += [loop.axis] if memory is MemoryType.shared and loop.kind in BLOCK else []
         elif depth >= position:
             covered.append(loop.axis)
-    if memory is MemoryType.local and not placement.allocation:
+    if memory is MemoryType.local and not (placement.allocation or stage in context.slides):
         return (*covered, *lanes)  # laid out as it is written, so that registers can hold it
     reduction = context.stages[stage].reduction
-    tile = untransformed(covered + lanes, placement.allocation)
+    tile = domains.untransformed(covered + lanes, placement.allocation)
     if reduction and reduction.partial and not placement.allocation:
         # What the innermost loop runs over goes last.
         return tuple(sorted(tile, key=lambda axis: -_rank(axis, placement.axes[::-1])[0]))
@@ -42,22 +42,6 @@ def footprint(context: Context, stage: int, memory: MemoryType) -> tuple[Expr, .
 
 def elements(context: Context, covered: Sequence[Expr]) -> Expr:
     return index.mul(*map(context.extent, covered))
-
-
-def untransformed(loops: list[Expr], kept: Sequence[Expr]) -> list[Expr]:
-    """Undoes every split and merge whose results are all among `loops`, and not in `kept`."""
-    tile = dict.fromkeys(loops)
-    for axis in reversed(axes.lineage(loops)):
-        if axis not in tile or axis in kept:
-            continue
-        if axis.op == "join" and axes.extent(axis) is index.mul(*axis.args[2:4]):
-            made, sources = (axis,), axes.children(axis)
-        elif axis.op in axes.PARTS and all(p in tile and p not in kept for p in axes.parts(axis)):
-            made, sources = axes.parts(axis), axes.children(axis)  # type: ignore[assignment]
-        else:
-            continue
-        return untransformed([*(x for x in tile if x not in made), *sources], kept)
-    return list(tile)
 
 
 def _rank(axis: Expr, order: Sequence[Expr]) -> tuple[int, ...]:

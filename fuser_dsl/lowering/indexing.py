@@ -36,7 +36,7 @@ class Point:
         loops = [x for x in self._loops if context.math.reduces(self._stage, x) == reduction]
         split = [axis.args[0] for axis in axes.lineage(loops) if axis.op == "outer"]
         bounded = (axis for axis in (*loops, *split) if axis.op != "outer")
-        inside = TRUE if reduction else self.at(context.windows.get(self._stage, TRUE))
+        inside = TRUE if reduction else self.at(context.wanted.get(self._stage, TRUE))
         return index.all_of(inside, *(index.less(self.at(x), context.extent(x)) for x in bounded))
 
     def is_first_copy(self) -> Expr:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fuser_dsl.ir import index
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.problem import MAX_ALIGNMENT, dense_strides, span
@@ -16,6 +17,7 @@ from fuser_dsl.lowering.footprint import footprint
 from fuser_dsl.lowering.nest import Buffer, Output
 from fuser_dsl.lowering.overwrites import overwritten
 from fuser_dsl.lowering.phases import Phases
+from fuser_dsl.lowering.sliding import Slide
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Allocation:
     axes: tuple[Expr, ...]  # terms of the stage
     strides: tuple[Expr, ...]
     slots: int = 1  # of a circular buffer, whose first axis counts iterations
+    slide: Slide | None = None  # along which it is folded
 
     @property
     def memory(self) -> MemoryType:
@@ -35,6 +38,10 @@ class Allocation:
         coordinates = list(map(coordinate, self.axes))
         if self.slots > 1:
             coordinates[0] = index.mod(coordinates[0], self.slots)
+        if self.slide:
+            window, place = self.slide.axis, self.axes.index(self.slide.axis)
+            absolute = index.add(coordinate(self.slide.start), coordinates[place])
+            coordinates[place] = index.mod(absolute, axes.extent(window))
         return index.add(*map(index.mul, coordinates, self.strides))
 
 
@@ -58,6 +65,10 @@ class Allocator:
         for stage in self.shared_across_threads:
             if not context.schedule.placements[stage].pipeline:
                 self.exchanged.update(self.allocations[stage].buffers)
+
+    @property
+    def folded(self) -> set[Buffer]:
+        return {x for each in self.allocations.values() if each.slide for x in each.buffers}
 
     def buffer(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
         return Buffer(next(self._numbers), dtype, memory, size, MAX_ALIGNMENT, name)
@@ -119,6 +130,12 @@ class Allocator:
             return replace(model, buffers=tuple(buffers))
 
         covered = stage.axes if stage.update else footprint(context, number, memory)
+        slide = context.slides.get(number)
+        if slide and (memory is MemoryType.global_ or slide.axis not in covered):
+            raise ScheduleError(
+                f"{stage.name} keeps a sliding window, so one thread, or one block in shared "
+                f"memory, must hold all of it. Do not divide the axis that slides among others."
+            )
         shape = [context.extent(axis) for axis in covered]
         if shape:
             shape[-1] = index.add(shape[-1], placement.padding)
@@ -128,7 +145,7 @@ class Allocator:
             shape.insert(0, index.lift(slots))
         size = index.mul(*shape)
         buffers = (self._new(stage.name, dtype, memory, size) for dtype in stage.dtypes)
-        return Allocation(tuple(buffers), covered, dense_strides(shape), slots)
+        return Allocation(tuple(buffers), covered, dense_strides(shape), slots, slide)
 
     def _new(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
         buffer = self.buffer(name, dtype, memory, size)

@@ -7,7 +7,8 @@ depends on those loops. Consumers go first, so halos add up through any number o
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ from fuser_dsl.analysis.ordering import loop_tree, nests
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import FALSE, TRUE, Expr, find
 from fuser_dsl.ir.rewrite import Rewriter, substitute
-from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.lowering.footprint import untransformed
+from fuser_dsl.ir.schedule import ParallelType, Schedule
+from fuser_dsl.lowering.sliding import Slide, loop_variable, slide_of
 
 Sizes = Mapping[Expr, Expr]  # what is known of the symbolic ones
 
@@ -31,8 +32,15 @@ class Span(NamedTuple):
     width: int
 
 
-def narrowed(schedule: Schedule, sizes: Sizes) -> tuple[Schedule, dict[int, Expr]]:
-    """The schedule with windows, and for each such stage whether an element is in its tensor."""
+class Window(NamedTuple):
+    wanted: Expr  # whether an element is in the tensor, and has yet to be computed
+    slide: Slide | None
+
+
+def narrowed(
+    schedule: Schedule, sizes: Sizes, hardware: Collection[ParallelType] = ()
+) -> tuple[Schedule, dict[int, Window]]:
+    """The schedule with windows, and the stages that have them."""
     math = computed(schedule)
     candidates = [
         (number, root)
@@ -50,7 +58,11 @@ def narrowed(schedule: Schedule, sizes: Sizes) -> tuple[Schedule, dict[int, Expr
         narrower.narrow(number, root)
     placements = {number: narrower.placements[number] for number in math.stages}
     narrow = replace(schedule, math=replace(math, stages=narrower.stages), placements=placements)
-    return narrow, narrower.inside
+    windows = {}
+    for number, inside in narrower.inside.items():
+        slide = slide_of(placements[number], narrower.starts[number], hardware)
+        windows[number] = Window(index.all_of(inside, slide.is_new if slide else TRUE), slide)
+    return narrow, windows
 
 
 class _Narrower:
@@ -58,12 +70,13 @@ class _Narrower:
         self.math, self.sizes = computed(schedule), sizes
         self.stages, self.placements = dict(self.math.stages), dict(schedule.placements)
         self.inside: dict[int, Expr] = {}
+        self.starts: defaultdict[int, dict[Expr, Expr]] = defaultdict(dict)
         self.nests = [nest for nest in nests(loop_tree(schedule)) if len(nest.members) > 1]
 
     def narrow(self, stage: int, root: Expr) -> None:
         placement, extent = self.placements[stage], substitute(axes.extent(root), self.sizes)
         outer = [
-            index.var(f"outer{depth}", substitute(loop.extent, self.sizes))
+            index.var(loop_variable(depth), substitute(loop.extent, self.sizes))
             for depth, loop in enumerate(placement.loops[: placement.position])
         ]
         if root not in self.stages[stage].axes:  # it has followed a consumer
@@ -86,7 +99,7 @@ class _Narrower:
         spans, clamped = [], False
         for consumer in self.math.consumers[stage]:
             loops = self.placements[consumer].axes
-            tile = untransformed(list(loops[len(outer) :]), ())
+            tile = domains.untransformed(list(loops[len(outer) :]), ())
             known = dict(zip(loops, outer, strict=False))
             known |= {x: index.var(f"{_INNER}{n}", axes.extent(x)) for n, x in enumerate(tile)}
             plain = Rewriter(self.sizes, axes.arithmetic)
@@ -149,6 +162,7 @@ class _Narrower:
         self.stages[stage] = replace(old.evaluating(moved), axes=own)
         real = index.within(absolute, axes.extent(root))
         self.inside[stage] = index.all_of(self.inside.get(stage, TRUE), real)
+        self.starts[stage][narrow] = start
         self._replace_terms(stage, root, narrow)
         for reader in self.math.consumers[stage]:
             self.stages[reader] = self.stages[reader].evaluating(relative(reader))

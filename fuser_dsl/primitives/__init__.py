@@ -49,6 +49,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         loops.parallelize,
         loops.name_axis,
         positions.compute_at,
+        positions.store_at,
         positions.compute_root,
         positions.compute_with,
         positions.compute_inline,

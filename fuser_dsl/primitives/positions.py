@@ -9,7 +9,7 @@ from fuser_dsl.analysis import domains
 from fuser_dsl.analysis.axis_maps import Terms, counterparts, refitted, to_producer
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.legality import checked
-from fuser_dsl.analysis.ordering import shares
+from fuser_dsl.analysis.ordering import loop_tree, nests, shares
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import Expr
@@ -34,6 +34,21 @@ def compute_at(schedule: Schedule, stage: int, consumer: int, position: int) -> 
     return _compute_at(schedule, stage, consumer, 0)
 
 
+def store_at(schedule: Schedule, stage: int, consumer: int, position: int) -> Schedule:
+    require_computed(schedule, stage)
+    require_position(schedule, consumer, position)
+    name, placement = schedule.name(stage), schedule.placements[stage]
+    around = [nest for nest in nests(loop_tree(schedule)) if {stage, consumer} <= set(nest.members)]
+    if stage == consumer or position >= min(placement.position, len(around)):
+        raise ScheduleError(
+            f"{name} must be computed inside more than {position} of the loops of "
+            f"{schedule.name(consumer)}, to be stored outside the rest. Use compute_at first."
+        )
+    if placement.pipeline:
+        raise ScheduleError(f"{name} is a circular buffer, which has slots of its own.")
+    return schedule.placed(stage, stored_at=position)
+
+
 def try_compute_at(schedule: Schedule, stage: int, consumer: int, position: int) -> Schedule | None:
     try:
         return checked(_compute_at(schedule, stage, consumer, position))
@@ -49,7 +64,7 @@ def _repeated_reductions(schedule: Schedule) -> set[Expr]:
 
 
 def _compute_at(before: Schedule, stage: int, consumer: int, position: int) -> Schedule:
-    schedule = before.placed(stage, inlined=False)
+    schedule = before.placed(stage, inlined=False, stored_at=None)
     math = computed(schedule)
     path = math.downstream([stage]) & math.upstream([consumer])
     moved = [number for number in reversed(list(math.stages)) if number in path - {consumer}]

@@ -6,6 +6,7 @@ from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.rewrite import evaluate
 from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
+from fuser_dsl.lowering.windows import narrowed
 
 
 def of(schedule, program):
@@ -29,6 +30,7 @@ def of(schedule, program):
         "dynamic size": any(x.op == "argument" for x in program.scalars),
         "phantom axis": find("phantom", *(loop.axis for _, loop in loops)),
         "shared loops": any(placement.position for placement in placements.values()),
+        "sliding window": any(x.slide for x in narrowed(schedule, {}, GRID + BLOCK)[1].values()),
         "vector reduction": ParallelType.vectorize in reducing,
         "block reduction": reducing & set(BLOCK),
         "grid reduction": reducing & set(GRID),

@@ -346,6 +346,8 @@ def tiled(s):
             consumer = random.choice(readers)
             position = s.position(consumer)
         yield f"{s.tv(producer)}.compute_at({s.tv(consumer)}, {position})"
+        if s.chance(0.6):
+            yield f"{s.tv(producer)}.store_at({s.tv(consumer)}, {random.randrange(2)})"
         if s.chance(0.7):
             yield from cooperative(s, producer)
 
