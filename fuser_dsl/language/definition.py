@@ -116,9 +116,12 @@ class FusionDefinition(DefinitionExtras):
         Older scripts give a rank or `symbolic_sizes` for the shape, and `contiguous`.
         """
         shape = symbolic_sizes if shape is None else shape
-        shape = [-1] * shape if isinstance(shape, int) and shape >= 0 else shape
         contiguity = contiguity if contiguous is None else contiguous
         with declaring(self, "define_tensor"):
+            if isinstance(shape, int):
+                if shape < 0:
+                    raise DefinitionError(f"the shape is a list of sizes or a rank, not {shape}.")
+                shape = [-1] * shape
             if isinstance(contiguity, DataType | torch.dtype):
                 contiguity, dtype = False, contiguity
             if shape is None and sizes is not None and strides is not None:

@@ -69,7 +69,8 @@ class Lifting(TorchFunctionMode):
         with ambient.paused():
             swapped, options = pytree.tree_map(self.swap, (args, kwargs or {}))
             self._check(func, swapped)
-            with _InRange() if _is_plain_quantile(func, swapped, options) else nullcontext():
+            mode: Any = _InRange if _is_plain_quantile(func, swapped, options) else nullcontext
+            with mode():
                 result = SUBSTITUTES.get(func, func)(*swapped, **options)
         # `self.total += x` assigns what the op returns, which must stay the real tensor.
         return args[0] if args and is_real(args[0]) and result is swapped[0] else result
@@ -106,7 +107,7 @@ def _is_plain_quantile(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return is_quantile and isinstance(args[1] if args[1:] else kwargs.get("q"), int | float)
 
 
-class _InRange(TorchDispatchMode):
+class _InRange(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """A quantile checks its number, puts that in a tensor, and may ask to check it again there."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -74,7 +74,7 @@ def in_dynamo(fused: Fused, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return _replaced(leaves, chosen, structure)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _chosen(
     inlined: list[Tensor],
     identity: int,
@@ -165,14 +165,14 @@ def _object(identity: int) -> Any:
     return found
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _may_keep(is_by_hand: bool) -> bool:
     """An exported program is to run without us."""
     may_be_tuned = choice.may_have_winners() and choice.mode() != "off"
     return (is_by_hand or may_be_tuned) and not torch.compiler.is_exporting()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _pending_writes() -> tuple[object, ...]:
     """The attributes and containers that Dynamo has changed in its mind, and not yet in fact."""
     effects = InstructionTranslator.current_tx().output.side_effects
@@ -182,7 +182,7 @@ def _pending_writes() -> tuple[object, ...]:
     return *names, *(n for n in changed if effects.id_to_variable[n] not in attributes)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(identity: int, reason: str) -> None:
     if (fused := _object(identity))._options.is_by_hand:
         warnings.warn(

@@ -87,7 +87,7 @@ class Pass:
         return [next(sources[isinstance(nodes.value(x), Tensor)]) for x in self.inputs]
 
     def _symbols(self, inputs: Sequence[Any]) -> dict[Any, Any]:
-        found = {}
+        found: dict[Any, Any] = {}
         for traced, x in zip(map(nodes.value, self.inputs), inputs, strict=True):
             is_tensor = isinstance(x, Tensor)
             pairs = zip(traced.shape, x.shape, strict=True) if is_tensor else [(traced, x)]

@@ -339,7 +339,7 @@ def aside() -> Iterator[None]:
         included = included.remove(key)
     for key in _BELOW_AUTOGRAD:
         excluded = excluded.remove(key)
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
     with ExitStack() as stack:
         for _ in modes:
             stack.enter_context(torch.overrides._pop_mode_temporarily())

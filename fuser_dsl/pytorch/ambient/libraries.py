@@ -65,8 +65,8 @@ _VOLATILE = {
     **_named(os, "urandom open read stat access listdir scandir"),
     **_named(builtins, "open input"),
 }
-_GENERATORS = ("manual_seed", "manual_seed_all", "seed", "seed_all", "fork_rng", "initial_seed")
-_GENERATORS += ("set_rng_state", "set_rng_state_all", "get_rng_state", "get_rng_state_all")
+_GENERATORS = {"manual_seed", "manual_seed_all", "seed", "seed_all", "fork_rng", "initial_seed"}
+_GENERATORS |= {"set_rng_state", "set_rng_state_all", "get_rng_state", "get_rng_state_all"}
 _STATELESS = {"builtins", "torch", "pybind11_builtins", "numpy", "functools", "_thread", "_struct"}
 
 # Asked again at each warm call. The modes that a call's key holds are not among them.

@@ -18,10 +18,24 @@ import numpy
 
 MISSING: Any = object()  # what a place that does not exist holds
 
-_VIEWS = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
-SIZED = (list, tuple, dict, set, frozenset, deque, bytearray, array, memoryview, *_VIEWS)
-FIELDS = {MethodType: ("__func__", "__self__"), partial: ("func", "args", "keywords")}
-CONTAINERS = (*SIZED, *FIELDS, numpy.ndarray, CellType, ContextVar, weakref.ref)
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+SIZED: tuple[type, ...] = (
+    list,
+    tuple,
+    dict,
+    set,
+    frozenset,
+    deque,
+    bytearray,
+    array,
+    memoryview,
+    *_VIEWS,
+)
+FIELDS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    partial: ("func", "args", "keywords"),
+}
+CONTAINERS: tuple[type, ...] = (*SIZED, *FIELDS, numpy.ndarray, CellType, ContextVar, weakref.ref)
 _BOUND = (MethodType, BuiltinMethodType, MethodWrapperType)  # made anew at each read
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -94,7 +108,7 @@ def _refill(x: Any, _: None, before: tuple[Any, ...]) -> None:
         base.clear(x)
         (base.update if isinstance(x, set) else base.extend)(x, before)
     elif isinstance(x, numpy.ndarray):
-        x.flat = before[2] if x.dtype.hasobject else numpy.frombuffer(before[2], x.dtype)
+        x.flat[:] = before[2] if x.dtype.hasobject else numpy.frombuffer(before[2], x.dtype)
     elif isinstance(x, bytearray | array):
         x[:] = array(x.typecode, before[0]) if isinstance(x, array) else before[0]
     elif isinstance(x, ContextVar) and before:

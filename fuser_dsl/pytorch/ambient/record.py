@@ -317,7 +317,7 @@ class Record:
         while (done := self._searched.get((name, writing), 0)) < len(self._owners):
             self._searched[name, writing] = done + 1
             owner = self._owners[done]
-            home = owner if issubclass(type(owner), type) else type(owner)
+            home: Any = owner if issubclass(type(owner), type) else type(owner)
             found = _in_class(home, name)
             exists = name in _own(owner) or found is not MISSING
             if writing or (exists and not (is_native(home) and callable(found))):
