@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from fuser_dsl import settings
 from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
-from fuser_dsl.planning.arguments import sharing_memory
+from fuser_dsl.planning import arguments
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.fusions import Fusion
 from fuser_dsl.runtime.splicing import Geometry, Splicer, Value, View, is_constant
@@ -195,7 +195,7 @@ class _Recorder(Interpreter):
         if fusion.device.type == "cuda" and self._splicer.gpu not in (None, fusion.device):
             return None
         if fusion.math.updates:
-            if sharing_memory(_tensors(operands)):
+            if arguments.copied(fusion.math, operands, fusion.device):
                 return None
             self._beside_updates |= self._splicer.places_of(args)
         _, program, target = fusion.plan(operands)
@@ -212,7 +212,7 @@ class _Recorder(Interpreter):
                 alike(*(inputs if len(inputs) == len(places) else [inputs[n] for n in places]))
                 and _alignments(inputs, addressed) == aligned
                 and _circumstances() == before
-                and not (watched and sharing_memory([inputs[n] for n in watched]))
+                and not (watched and arguments.sharing_memory([inputs[n] for n in watched]))
             )
 
         return fits

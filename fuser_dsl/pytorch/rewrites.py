@@ -101,6 +101,8 @@ def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
 def replace(node: Node, better: Node) -> None:
     if names := node.meta.get(nodes.NAMES):
         better.meta[nodes.NAMES] = [*better.meta.get(nodes.NAMES, ()), *names]
+    if nodes.STORED in node.meta:
+        better.meta[nodes.STORED] = True
     node.replace_all_uses_with(better)
     node.graph.erase_node(node)
 

@@ -79,13 +79,12 @@ def test_whatever_follows_sees_what_eager_gives(device, follower):
 
 @pytest.mark.parametrize(
     ("follower", "channels_last"),
-    [(lambda y: F.avg_pool2d(y, 2).relu(), True), (lambda y: F.layer_norm(y, [4]), False)],
+    [(lambda y: F.max_pool2d(y.relu(), 2), True), (lambda y: F.layer_norm(y, [4]), False)],
     ids=["window", "rows"],
 )
 def test_a_kernel_that_slides_or_reduces_rows_does_not_transpose(device, follower, channels_last):
-    args = [
-        torch.randn(s, device=device, dtype=torch.float64) for s in [(2, 3, 6, 6), (5, 3, 3, 3)]
-    ]
+    """Small whole numbers are exact in TF32. cuDNN has no channels-last order for float64."""
+    args = [torch.randint(4, s, device=device).float() for s in [(2, 3, 6, 6), (5, 3, 3, 3)]]
     with observing() as programs:
         assert_like_eager(lambda *x: follower(F.conv2d(*x)), *args, library_calls=["convolution"])
     (region,) = (region for region, _ in programs[0].fusions if len(region.nodes) > 1)

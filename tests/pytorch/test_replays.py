@@ -123,6 +123,18 @@ def test_statistics_are_updated_and_dropout_draws_anew(device):
     assert len(masks) == CALLS + 1
 
 
+def test_an_update_that_reads_one_tensor_twice_needs_no_lookup(lookups):
+    def step(cache, x):
+        y = x @ x
+        return cache.add_(y[:4] * y[2:6]) @ x
+
+    fast, x = compiled(step), torch.randn(8, 8)
+    for _ in range(CALLS):
+        lookups.clear()
+        torch.testing.assert_close(fast(torch.ones(4, 8), x), step(torch.ones(4, 8), x))
+    assert not lookups
+
+
 def test_an_input_that_comes_to_overlap_an_updated_one_is_read_first():
     fast = compiled(lambda x, y: x.add_(y.flip(0)))
     for _ in range(CALLS):
