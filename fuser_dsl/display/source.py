@@ -74,13 +74,19 @@ def _is_numbered(math: Math, number: int) -> bool:
 
 
 def _finder(math: Math, number: int) -> str:
-    stage, outputs = math.stages[number], [ref.stage for ref in math.outputs]
+    stage = math.stages[number]
     if not _is_numbered(math, number):
         return f"fd[{stage.name!r}]"
-    if number in outputs and not stage.reduction and not stage.is_input:
-        return f"fd.find('output', {outputs.index(number)})"
-    alike = [n for n, other in math.stages.items() if other.op == stage.op]
-    return f"fd.find({stage.op!r}, {alike.index(number)})"
+    op = "output" if number in math.output_stages and stage.is_elementwise else stage.op
+    return f"fd.find({op!r}, {made_by(math, op).index(number)})"
+
+
+def made_by(math: Math, op: str) -> list[int]:
+    """In the order of their definition, which unlike that of the outputs is a segment's too."""
+    stages = math.stages.items()
+    if op == "output":
+        return [n for n, stage in stages if n in math.output_stages and not stage.is_input]
+    return [n for n, stage in stages if stage.op == op]
 
 
 def _line(step: Step, before: Schedule, variables: _Variables) -> str:

@@ -13,7 +13,7 @@ from fuser_dsl import primitives
 from fuser_dsl.display import drawing, graph
 from fuser_dsl.display.listings import LoopNest
 from fuser_dsl.display.loops import loop_nest
-from fuser_dsl.display.source import intermediates
+from fuser_dsl.display.source import intermediates, made_by
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
@@ -212,14 +212,12 @@ class FusionDefinition(DefinitionExtras):
         return [self._first_handle(n, stage) for n, stage in stages if wanted in (None, stage.op)]
 
     def find(self, op: str, index: int = 0) -> TensorView:
-        """The math's tensor number `index` of those that `op` makes, or of its "output"s.
+        """Of the math's tensors that `op` makes, or of its "output"s, one by order of definition.
 
         Unlike a numbered name such as "sum_3", it finds the same one after other ops are added.
         """
-        stages = self._builder.stages
-        found = [number for number, stage in stages.items() if stage.op == op]
-        if op == "output":
-            found = [ref.stage for ref in self._builder.outputs]
+        math = self._builder.math()
+        stages, found = math.stages, made_by(math, op)
         if type(index) is not int or not -len(found) <= index < len(found):
             ops = ", ".join(dict.fromkeys(stage.op for stage in stages.values()))
             raise UnknownTensorError(
