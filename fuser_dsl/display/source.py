@@ -41,13 +41,13 @@ def _body(schedule: Schedule) -> list[str]:
     math = schedule.original
     body = [f"{variables[n]} = {_finder(math, n)}" for n in math.stages if n in variables]
     for line, before, after in zip(lines, states, states[1:], strict=False):
-        made, *others = sorted(after.placements.keys() - before.placements.keys()) or [None]
-        body.append(f"{variables[made]} = {line}" if made in variables else line)
-        body += [f"{variables[n]} = fd[{after.name(n)!r}]" for n in others if n in variables]
+        new = sorted(after.placements.keys() - before.placements.keys())  # it returns the first
+        body.append(f"{variables[new[0]]} = {line}" if new and new[0] in variables else line)
+        body += [f"{variables[n]} = fd[{after.name(n)!r}]" for n in new[1:] if n in variables]
     return body
 
 
-class _Variables(dict[Any, str]):
+class _Variables(dict[int, str]):
     """A variable for each stage that is mentioned."""
 
     def __init__(self, schedule: Schedule) -> None:

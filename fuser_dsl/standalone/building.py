@@ -5,10 +5,13 @@ from __future__ import annotations
 import os
 import re
 import uuid
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fuser_dsl.codegen import compiler, libraries
 from fuser_dsl.codegen.cpu import threads
@@ -94,6 +97,14 @@ def _traced(
     args = definition._arguments(call.tensors, fresh_seed=False)
     problem = problem_for(definition._math(), args, target)
     if fused.schedule is None:
+        with torch.no_grad():
+            held = fused._examine(inputs, kwargs, False).forward.held
+        if any(program.by_hand for program in held):
+            warnings.warn(
+                f"export: {call.name} becomes one fusion, without the hand schedules of the "
+                f"functions that it calls. Export those by themselves to keep them.",
+                stacklevel=3,
+            )
         return definition, problem, None
     schedule = scheduled(problem.math, fused.schedule, args, problem.target).schedule
     assert schedule is not None

@@ -60,3 +60,5 @@ def test_an_installed_copy_runs_the_first_example_and_the_command(requirement, t
 
     arguments = ("layer_norm", "--shape", "8x64", "--device", "cpu", "--json")
     assert "inner_persistent" in str(json.loads(run(command, "explain", *arguments, cwd=tmp_path)))
+    exported = ("row_sum", "--shape", "8x64", "--device", "cpu", "--output", "sum.so")
+    assert "row_sum(x: float32[8, 64])" in run(command, "export", *exported, cwd=tmp_path)

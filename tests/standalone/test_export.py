@@ -30,7 +30,10 @@ from fuser_dsl import (
 from fuser_dsl.planning import host
 from fuser_dsl.planning.planner import Planner
 from fuser_dsl.standalone import building
-from tuning import cli
+from fuser_dsl.store.database import Store
+from fuser_dsl.store.records import Winner
+from fuser_dsl.tuning import cli
+from fuser_dsl.tuning.tasks import tasks_of
 
 
 def norm(x, w):
@@ -140,6 +143,21 @@ def test_a_hand_schedule_is_what_is_exported(path):
     library = load(export(fused, [torch.empty(64)], path, dynamic={"x": 0}))
     assert [kernel["origin"] for kernel in library.manifest["kernels"]] == ["manual"]
     assert torch.equal(library(x), x + 1)
+    with pytest.warns(UserWarning, match="without the hand schedules of the functions that it"):
+        export(lambda x: fused(x) * 2, [x], path)
+
+
+@pytest.mark.parametrize("function", [norm, lambda x, w: functional.group_norm(x, 4, w)])
+def test_a_tuned_kernel_is_what_is_exported(path, function):
+    fused, args = fuser_dsl.fuse(function), [torch.randn(16, 64), torch.randn(64)]
+    with fuser_dsl.testing.isolated_cache():
+        for task in tasks_of(fused, args, None):
+            best = task.heuristic()
+            described = task.key, task.space.name, task.summary, best.params, best.steps
+            Store.current().save_winner(Winner(*described, 1.0, 2.0, 1.0, True, True))
+        library = load(export(fused, args, path, dynamic={"x": 0}))
+    assert {kernel["origin"] for kernel in library.manifest["kernels"]} == {"tuned"}
+    assert_close(library(args[0][:3], args[1]), function(args[0][:3], args[1]))
 
 
 def test_what_the_trace_assumed_is_checked(path):

@@ -86,9 +86,9 @@ def _lane(x: Tir, place: int, lanes: int) -> Tir:
     return x if lanes == 1 else tirx.Shuffle([x], [place])
 
 
-def _without_fma(a: Tir, b: Tir, c: Tir, dtype: str, lanes: int) -> Tir:
+def _without_fma(args: Sequence[Tir], dtype: str, lanes: int) -> Tir:
     """The C library's is a call for each lane. A product of floats is exact in a double."""
-    a, b, c = (tirx.Cast(vector("float64", lanes), x) for x in (a, b, c))
+    a, b, c = (tirx.Cast(vector("float64", lanes), x) for x in args)
     return tirx.Cast(vector(dtype, lanes), tirx.Add(tirx.Mul(a, b), c))
 
 
@@ -190,7 +190,7 @@ class CpuExpressions(Expressions):
         if op in ("maximum", "minimum"):
             return self.extremum(op, args)
         if op == "fma" and not self._has_fma:
-            return _without_fma(*args, dtype, lanes)
+            return _without_fma(args, dtype, lanes)
         if op in _INTRINSICS:
             return tirx.call_llvm_pure_intrin(
                 vector(dtype, lanes), f"llvm.{_INTRINSICS[op]}", *args
