@@ -61,7 +61,7 @@ class Library:
     def __call__(self, *inputs: Any) -> Any:
         args = flattened(inputs)
         as_arrays = any(isinstance(x, np.ndarray) for x in args)
-        args = [x.detach().resolve_neg() if isinstance(x, torch.Tensor) else x for x in args]
+        args = [_plain(x) if isinstance(x, torch.Tensor) else x for x in args]
         devices = (x.device for x in args if isinstance(x, torch.Tensor))
         device = next(devices, self.manifest["target"]["kind"])
         if self.manifest["seeded"]:
@@ -96,6 +96,11 @@ class Library:
             *(f"{size} is at most {limit}" for size, limit in manifest["limits"].items()),
         ]
         return "\n  ".join([f"{manifest['name']}({inputs}) -> {outputs}", *lines])
+
+
+def _plain(x: torch.Tensor) -> torch.Tensor:
+    """DLPack has no word for a gradient, or for a negation that is put off."""
+    return x.detach().resolve_neg() if x.requires_grad or x.is_neg() else x
 
 
 def _typed(x: dict[str, Any]) -> str:
