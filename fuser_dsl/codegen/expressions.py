@@ -156,7 +156,7 @@ class Expressions:
         if op == "bitcast":
             return self.reinterpreted(args[0], vector(self.type(dtype), lanes))
         if op == "cast":
-            return self._cast(args[0], operand, dtype, lanes)
+            return self.converted(args[0], operand, dtype, lanes)
         if dtype is DataType.Index or op == "negative":
             return self._index(node, args, lanes)
         if op in ("ne", *_COMPARISONS):
@@ -169,7 +169,7 @@ class Expressions:
             return self._float(op, dtype.value, args, lanes)
         return self._integer(op, dtype, args, lanes)
 
-    def _cast(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+    def converted(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
         if source.is_narrow or dtype.is_narrow:
             return self.convert_narrow(x, source, dtype, lanes)
         if source.is_float and dtype.is_integer:  # other widths then wrap around, as in PyTorch
@@ -220,7 +220,7 @@ class Expressions:
             shift = constant(divisor.bit_length() - 1)
             if low >= 0:
                 return tirx.RShift(args[0], shift)
-            # A negative number is never shifted: ptxas 13.0 can lose its sign.
+            # ptxas 13.0 has misplaced the shift of a negative number, so none is shifted.
             if high - low + divisor < 2**31:
                 below = -(int(low) // divisor)
                 raised = tirx.Add(args[0], constant(below * divisor))

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from fuser_dsl.analysis.siblings import kind_of
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
@@ -37,6 +38,7 @@ MAX_SIBLING_OPERANDS = 1500  # a table of them may fill the 32 KB that CUDA 13 a
 SIBLINGS = "siblings"  # the scheduler that is asked last, and only once nothing more will merge
 _MAX_RECOMPUTED = 24  # stages in one kernel, or arithmetic would cost more than memory did
 _MAX_BETWEEN = 8  # kernels that a merge may take in only because they lie on the way
+_HUB_READS = 32  # from which each question about a group costs too much to be asked many times
 _PIECES = 8  # that a refused atom is broken into
 
 
@@ -64,6 +66,7 @@ class Segmenter:
         self._math, self._sections = problem.math, Sections(self.flow)
         self._verdicts: dict[Group, Verdict] = {}
         self._retractions: dict[tuple[Group, str], str] = {}
+        self._refused: set[tuple[Group, str]] = set()
         self._stretched: set[Ref] = set()  # tensors whose every element is read many times
 
     def parts(self) -> list[Part]:
@@ -233,8 +236,21 @@ class Segmenter:
             return self._sections.reasons[min(sections)]
         if len(hull) - len(groups) > _MAX_BETWEEN:
             return f"{len(hull) - len(groups)} other kernels must run between them"
+        precedent = self._precedent(hull)
+        if precedent in self._refused:
+            return "no kernel can hold both sides, as was found for a tensor like this one"
         refusal = self.verdict(self._partition.union(hull)).refusal
+        if refusal and precedent:
+            self._refused.add(precedent)
         return refusal and f"no kernel can hold both sides ({refusal})"
+
+    def _precedent(self, hull: Set[Group]) -> tuple[Group, str] | None:
+        """A group that reads many tensors is offered with only one of their makers of each kind."""
+        *others, hub = sorted(hull, key=lambda group: len(group.reads))
+        if len(others) != 1 or len(hub.reads) < _HUB_READS:
+            return None
+        segment = self.verdict(others[0]).segment
+        return segment and (hub, kind_of(segment.math))
 
     def _section(self, group: Group) -> int:
         return self._sections.of[max(group.outputs).stage]

@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._pytree import tree_map_only
 
-from fuser_dsl.pytorch import checks, foreach
+from fuser_dsl.pytorch import checks, foreach, nodes
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
 
 aten = torch.ops.aten
@@ -132,6 +132,14 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (y if half_to_float else y.to(x.dtype)).clone(memory_format=torch.contiguous_format)
 
 
+def _has_narrow_groups(x: Tensor, groups: int) -> bool:
+    """Whether, with channels last, a group takes so little of each cache line that it should be
+    summed a channel at a time, in a pass of its own. Either way is right for any sizes."""
+    channels, step, size, groups = map(nodes.example, (x.size(1), x.stride(1), x.numel(), groups))
+    is_last = step == 1 and size > nodes.example(x.size(0)) * channels
+    return bool(is_last and channels // groups * x.itemsize < 64 and size * x.itemsize >= 1 << 21)
+
+
 @_spells(aten.native_group_norm.default)
 def group_norm(
     x: Tensor,
@@ -145,9 +153,16 @@ def group_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     grouped = torch.unflatten(_wide(x), 1, (groups, channels // groups))
     dims = list(range(2, grouped.ndim))
-    mean = grouped.mean(dims, keepdim=True)
-    centred = grouped - mean
-    rstd = torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+    if _has_narrow_groups(x, groups):
+        spreads, means = torch.var_mean(grouped, dims[1:], correction=0, keepdim=True)
+        mean = means.mean(2, keepdim=True)
+        variance = (spreads + (means - mean).square()).mean(2, keepdim=True)
+        centred = grouped - mean
+    else:
+        mean = grouped.mean(dims, keepdim=True)
+        centred = grouped - mean
+        variance = (centred * centred).mean(dims, keepdim=True)
+    rstd = torch.rsqrt(variance + eps)
     y, each_channel = (centred * rstd).flatten(1, 2), [channels] + [1] * (x.ndim - 2)
     y = y if weight is None else y * _wide(weight).view(each_channel)
     y = y if bias is None else y + _wide(bias).view(each_channel)

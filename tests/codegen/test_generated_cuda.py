@@ -171,3 +171,10 @@ def test_no_negative_number_is_shifted():
 def test_a_reduction_whose_blocks_take_unequal_turns_is_right():
     args = [torch.randn(shape, device="cuda").bfloat16() for shape in VARIANCE_SHAPES]
     torch.testing.assert_close(fuse(variance)(*args), variance(*args), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_every_short_integer_becomes_its_float(dtype):
+    values = torch.arange(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1).to(dtype)
+    _, program = planned(lambda x: [ops.cast(x, torch.float32)], values)
+    assert torch.equal(emulated(program, [values])[0][0], values.float())

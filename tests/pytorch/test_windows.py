@@ -161,3 +161,12 @@ def test_a_causal_convolution_is_one_kernel(device):
     args = [torch.randn(shape, device=device) for shape in ((2, 6, 40), (6, 1, 4), (6,))]
     assert_like_eager(causal_convolution, *args, atol=1e-5, rtol=1e-5)
     assert len(fuse(causal_convolution).explain(*args).kernels) == 1
+
+
+def test_narrow_groups_with_channels_last_are_summed_a_channel_at_a_time(device):
+    x = (torch.randn(2, 24, 112, 112, device=device) + 100).to(memory_format=torch.channels_last)
+    args = [x, *torch.randn(2, 24, device=device)]
+    fused = fuser_dsl.fuse(lambda x, w, b: F.group_norm(x, 4, w, b))
+    fuser_dsl.testing.assert_plan(fused, args, kernels=3, library_calls=[])
+    exact = fused.function(*(each.double() for each in args)).float()
+    torch.testing.assert_close(fused(*args), exact, rtol=1e-4, atol=1e-4)

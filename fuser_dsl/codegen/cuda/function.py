@@ -118,6 +118,11 @@ class CudaExpressions(Expressions):
     def wrapping(self, op: str, a: Tir, b: Tir, dtype: DataType, lanes: int) -> Tir:
         return arithmetic(op, a, b, "uint64" if dtype.itemsize == 8 else "uint32", dtype.value)
 
+    def converted(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        if source.is_integer and source.itemsize <= 2 and dtype is DataType.Float:
+            return helpers.call("from_short", tirx.Cast("int32", x))
+        return super().converted(x, source, dtype, lanes)
+
     def convert_narrow(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
         return helpers.call(f"from_{source.value}" if source.is_narrow else f"to_{dtype.value}", x)
 
