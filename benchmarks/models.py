@@ -54,7 +54,11 @@ def llama(layers):
 def resnet50(layers):
     depths = [layers] * 4 if layers else [3, 4, 6, 3]
     config = transformers.ResNetConfig(depths=depths, num_labels=1000)
-    return transformers.ResNetForImageClassification(config)
+    model = transformers.ResNetForImageClassification(config)
+    for stage in model.resnet.encoder.stages:
+        for block in stage.layers:  # with a scale of 1, rounding alone decides the gradients
+            torch.nn.init.constant_(block.layer[-1].normalization.weight, 0.02)
+    return model
 
 
 def vit(layers):

@@ -11,6 +11,7 @@ from dataclasses import replace
 from fuser_dsl import FusionDefinition
 from fuser_dsl.scheduling import (
     CPU_CACHE_LINE,
+    WARP,
     Problem,
     Space,
     Structure,
@@ -63,6 +64,9 @@ class OuterPersistent(Reduction):
                 1,
             )
             return replace(params, threads=tile)
+        if params.rows == 1 and reduced >= 16:  # or all strips at once would overflow the cache
+            rows = max(4, floor_power(reduced // 8))
+            return replace(params, threads=WARP, rows=rows, unroll=floor_power(reduced // rows))
         if params.rows == 1:
             return params
         shared_out = floor_power(kept // (params.vector * target.processors))

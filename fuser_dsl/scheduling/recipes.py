@@ -12,7 +12,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir import axes, index
+from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.language import schedule
@@ -112,6 +114,21 @@ def propagate(reference: TensorView, loops: int, tensors: Iterable[TensorView]) 
     if others := [tv for tv in tensors if tv is not reference]:
         schedule.transform_like(reference, others, pos=loops)
         schedule.parallelize_like(reference, loops, others)
+        for tv in others:
+            if _points(tv) is _points(reference) and _repeats(tv):
+                raise ScheduleError(
+                    f"{tv.name} cannot take the loops of {reference.name}, and would be computed "
+                    f"many times over."
+                )
+
+
+def _points(tv: TensorView) -> Expr:
+    return index.mul(*map(axes.extent, tv._stage.roots))
+
+
+def _repeats(tv: TensorView) -> bool:
+    """Whether it has a loop over an axis that it lacks."""
+    return bool(find("phantom", *(axis.term for axis in tv.get_loop_domain())))
 
 
 def sweep_together(tensors: Sequence[TensorView], loops: int) -> None:
