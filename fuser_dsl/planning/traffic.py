@@ -72,30 +72,37 @@ def _kernel_accesses(launch: host.Launch) -> Iterator[_Access]:
         zip(program.buffers, [*given, *launch.outputs, *launch.temporaries], strict=True)
     )
     for phase in program.launches:
-        reached = Counter[tuple[nest.Buffer, bool]]()
         threads = evaluate(phase.block_count, sizes) * phase.thread_count
-        for statement, times in _repeated(phase.body, threads, sizes):
-            count = times * getattr(statement, "lanes", 1)
-            for load in find("load", *nest.expressions(statement)):
-                reached[load.value.buffer, False] += count
-            for buffer in statement.buffers if isinstance(statement, nest.Store) else ():
-                reached[buffer, True] += count
-        for (buffer, is_write), count in reached.items():
+        for (buffer, is_write), count in _reached(phase.body, threads, sizes).items():
             if tensor := tensors.get(buffer):
                 whole = prod(tensor.shape)
                 count = min(count, whole if is_write else read.get(tensor, whole))
                 yield _Access(tensor, is_write, count * tensor.dtype.itemsize)
 
 
-def _repeated(
+def _reached(
     body: nest.Body, times: int, sizes: Mapping[Expr, int]
-) -> Iterator[tuple[nest.Statement, int]]:
-    """Each statement, and at most how often it runs."""
+) -> Counter[tuple[nest.Buffer, bool]]:
+    """At most how many elements of each buffer are read, and written, in `times` runs of `body`."""
+    reached = Counter[tuple[nest.Buffer, bool]]()
     for statement in body:
-        yield statement, times
+        if isinstance(statement, nest.Table):
+            for row in statement.rows:
+                given = zip(statement.variables, row.values, strict=True)
+                own = {**sizes, **{x: evaluate(y, sizes) for x, y in given if x.op == "argument"}}
+                actual = dict(zip(statement.buffers, row.buffers, strict=True))
+                for (buffer, is_write), count in _reached(statement.body, times, own).items():
+                    reached[actual.get(buffer, buffer), is_write] += count
+            continue
+        count = times * getattr(statement, "lanes", 1)
+        for load in find("load", *nest.expressions(statement)):
+            reached[load.value.buffer, False] += count
+        for buffer in statement.buffers if isinstance(statement, nest.Store) else ():
+            reached[buffer, True] += count
         turns = evaluate(statement.var.args[0], sizes) if isinstance(statement, nest.For) else 1
         for inner in nest.bodies(statement):
-            yield from _repeated(inner, times * turns, sizes)
+            reached += _reached(inner, times * turns, sizes)
+    return reached
 
 
 def elements_used(problem: Problem) -> dict[int, int]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.eager import assert_gradients_like_eager, assert_like_eager, gradients
 
-from fuser_dsl import fuse
+from fuser_dsl import fuse, testing
 from fuser_dsl.pytorch.table import convolutions
 
 
@@ -166,7 +166,7 @@ def test_a_causal_convolution_is_one_kernel(device):
 def test_narrow_groups_with_channels_last_are_summed_a_channel_at_a_time(device):
     x = (torch.randn(2, 24, 112, 112, device=device) + 100).to(memory_format=torch.channels_last)
     args = [x, *torch.randn(2, 24, device=device)]
-    fused = fuser_dsl.fuse(lambda x, w, b: F.group_norm(x, 4, w, b))
-    fuser_dsl.testing.assert_plan(fused, args, kernels=3, library_calls=[])
+    fused = fuse(lambda x, w, b: F.group_norm(x, 4, w, b))
+    testing.assert_plan(fused, args, kernels=3, library_calls=[])
     exact = fused.function(*(each.double() for each in args)).float()
     torch.testing.assert_close(fused(*args), exact, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """Independent work that shares a launch: `_foreach` ops, optimizers, and a query with its key."""
 
 import copy
+import math
 import re
 
 import pytest
@@ -45,7 +46,8 @@ def test_an_optimizer_step_is_one_kernel(device):
 
 
 def test_clipping_is_three_kernels(device):
-    assert_like_eager(clip, [tensors(device)], kernels=3)
+    plan = assert_like_eager(clip, [tensors(device)], kernels=3).explain(tensors(device))
+    assert plan.bytes_moved == pytest.approx(3 * 4 * sum(map(math.prod, SHAPES)), rel=0.01)
 
 
 def test_the_code_stands_once_however_many_tensors_there_are():
