@@ -44,6 +44,10 @@ def inputs(device="cpu", rows=6):
     return [torch.randn(shape, device=device, requires_grad=True) for shape in [(rows, 16), 16]]
 
 
+def slow(way):
+    return pytest.param(way, marks=pytest.mark.slow)
+
+
 def origins(function, *args):
     return sorted(kernel.origin for kernel in report(function, *args).kernels)
 
@@ -75,6 +79,7 @@ def test_a_backward_schedule(device):
         fuse(lambda x: x @ x.t(), backward_schedule=backward).explain(args[0], backward=True)
 
 
+@pytest.mark.slow
 def test_tuned_knobs_are_used_by_both_schedules():
     fused, args = fuse(rms_norm, forward, backward), inputs()
 
@@ -89,9 +94,7 @@ def test_tuned_knobs_are_used_by_both_schedules():
             assert loops() == first
 
 
-@pytest.mark.parametrize(
-    "way", ["fuse", "fuser_dsl", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("way", ["fuse", "fuser_dsl", slow("aot_eager"), slow("inductor")])
 def test_hand_schedules_hold_in_a_model(way, device, monkeypatch):
     model = Model(fuse(rms_norm, forward, backward), device)
     plain, fast = Model(rms_norm, device), compiled(way, model)
@@ -105,7 +108,7 @@ def test_hand_schedules_hold_in_a_model(way, device, monkeypatch):
     assert [k.origin for k in found.kernels].count("manual") == 2 and not found.library_calls
 
 
-@pytest.mark.parametrize("way", ["fuse", "aot_eager"])
+@pytest.mark.parametrize("way", [slow("fuse"), "aot_eager"])
 def test_a_scheduled_method_holds(way):
     class Norm(nn.Linear):
         @fuse(schedule=forward)
@@ -138,7 +141,7 @@ def test_a_schedule_that_cannot_hold_says_why():
         assert compiled("aot_eager", caller)(x).unique().tolist() == [6]
 
 
-@pytest.mark.parametrize("way", ["fuse", "aot_eager"])
+@pytest.mark.parametrize("way", ["fuse", slow("aot_eager")])
 def test_a_tuned_function_holds_in_a_model(way):
     norm, (x, w) = fuse(rms_norm), inputs()
     with testing.isolated_cache(), torch.no_grad():
@@ -150,6 +153,7 @@ def test_a_tuned_function_holds_in_a_model(way):
         assert "tuned" in origins(fast, x)
 
 
+@pytest.mark.slow
 def test_a_tuned_whole_comes_before_its_tuned_part():
     norm, (x, w) = fuse(rms_norm), inputs()
     outer = fuse(Model(norm))
@@ -190,6 +194,7 @@ def test_a_custom_op(device):
     torch.testing.assert_close(exported.module()(args[0]), model(args[0]))
 
 
+@pytest.mark.slow
 def test_a_custom_op_with_options_and_several_results():
     def function(x, bias=None, power=2, *, scale=1.0):
         y = x**power * scale
