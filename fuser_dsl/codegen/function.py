@@ -262,19 +262,21 @@ class Function:
         self.lines.append(tirx.While(is_pending, sequence(lines)))
 
     def loop(self, loop: For) -> None:
-        """The variable is compared with `stop` itself.
-
-        A count of turns would be a negated shift where a loop is peeled, and ptxas 13.0 may compute
-        that only after its first use.
-        """
-        start, stop = self.scalar(loop.start), self.scalar(loop.stop)
+        first, count = self.turns(loop)
         variable = tirx.Var(loop.var.value, self.index_dtype)
         with self.block() as lines:
             self.variables[loop.var] = variable
+            if loop.start is not first:
+                expressions = self.expressions()
+                shifted = tirx.Add(variable, expressions.scalar(loop.start))
+                self.variables[loop.var] = expressions.named(shifted)
             self.body(loop.body)
         kind = tirx.ForKind.UNROLLED if loop.kind is ParallelType.unroll else tirx.ForKind.SERIAL
-        count = stop if loop.start is index.ZERO else tirx.Sub(stop, start)
-        self.lines.append(tirx.For(variable, start, count, kind, sequence(lines)))
+        self.lines.append(tirx.For(variable, self.scalar(first), count, kind, sequence(lines)))
+
+    def turns(self, loop: For) -> tuple[Expr, Tir]:
+        """The first value of TVM's variable, and how many it takes. LLVM's must start at zero."""
+        return index.ZERO, self.scalar(index.sub(loop.stop, loop.start))
 
 
 def _uniform_guard(statement: Statement) -> Expr:

@@ -159,10 +159,11 @@ def variance(x, bias, scale):
 VARIANCE_SHAPES = (16, 32, 254, 254), (32, 1, 1), (32, 1, 1)
 
 
-def test_no_negative_number_is_shifted():
+def test_no_negative_number_is_shifted_and_no_loop_ends_at_a_negated_shift():
     """The last of four blocks has one turn fewer, which a floored quotient says."""
     args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in VARIANCE_SHAPES]
     code = fuse(variance).explain(*args, target="cuda").kernels[0].code
+    assert not re.search(r"for \(.*>> .*\* -1\); \+\+", code)
     shifted = re.findall(r"blockIdx\.y\) \* -1\)((?: \+ \d+\))*) >> ", code)
     assert shifted and all(sum(map(int, re.findall(r"\d+", added))) >= 3 for added in shifted)
 

@@ -295,6 +295,16 @@ class CudaFunction(Function):
                 start += limits.padded_bytes(buffer)
         return total
 
+    def turns(self, loop: nest.For) -> tuple[Expr, Tir]:
+        """The variable is compared with `stop` itself, and not with a count of turns.
+
+        That count is a negated shift where a loop was peeled. ptxas 13.0 has put such a shift at
+        the end of the loop's body, after the comparison that reads it.
+        """
+        if loop.start is index.ZERO:
+            return super().turns(loop)
+        return loop.start, tirx.Sub(self.scalar(loop.stop), self.scalar(loop.start))
+
     def allocate(self, buffer: Buffer) -> None:
         if buffer.memory is MemoryType.local:  # the launch has declared the shared ones
             self.lines.append(tirx.AllocBuffer(self.declare(buffer, "local")))
