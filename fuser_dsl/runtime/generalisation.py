@@ -30,6 +30,7 @@ from fuser_dsl.runtime import binaries
 SPECIALISED = 3  # shapes of one family that get kernels of their own
 SPECIALISED_ROWS = 6  # and lengths of rows
 _SHORT_ROWS = (128, 512)  # the first bounds on a length; the others are powers of two
+_CPU_LANES = 32  # a shorter row would be all tail, so it stays constant
 _ROOM = 2**30  # what offsets may grow to: half of 32 bits, since ragged tiles overhang
 
 
@@ -104,7 +105,8 @@ class _History:
         kind = problem.math.digest, problem.target
         (everything := self.families[kind]).note(outer)
         lengths = {size: n for size, n in inner.items() if is_extent(size)}
-        if rows := everything.changing(lengths, SPECIALISED_ROWS):
+        rows = everything.changing(lengths, SPECIALISED_ROWS)
+        if rows := [size for size in rows if problem.target.is_cuda or inner[size] >= _CPU_LANES]:
             bounded = _with_bounded_rows(problem, rows)
             model, changing = _longest(bounded), everything.among(outer)
         else:

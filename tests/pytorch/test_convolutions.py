@@ -42,7 +42,7 @@ class Network(nn.Module):
         return self.head(y.view(len(y), -1)), y, y[:, 1:]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_training_runs_channels_last_and_no_visible_stride_changes(device, dynamic):
     ours = Network().to(device, torch.float64)
     theirs = copy.deepcopy(ours)

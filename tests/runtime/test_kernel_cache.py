@@ -171,7 +171,7 @@ def test_rows_and_their_lengths_change_together(define, cache, monkeypatch):
     monkeypatch.setattr(generalisation, "SPECIALISED_ROWS", 1)
     fd = define(lambda x, w: ops.sum(x * w, [1]), torch.ones(1, 1), torch.ones(1))
     before = stats().compiles
-    for rows, length in zip(range(2, 12), range(20, 120, 10), strict=True):
+    for rows, length in zip(range(2, 12), range(35, 125, 9), strict=True):
         x, w = torch.randn(rows, length), torch.randn(length)
         torch.testing.assert_close(fd.execute([x, w])[0], x @ w)
     assert stats().compiles - before <= 3
