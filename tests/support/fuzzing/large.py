@@ -156,11 +156,11 @@ class _Drawing(Drawing):
 
     def __init__(self, random, most, shape):
         super().__init__(random, most)
-        self._shape, self._data["sample"] = shape, _without_data
+        self._first_shape, self._data["sample"] = shape, _without_data
 
     def input(self, shape, dtype=None, **options):
         if not self.values:
-            shape, dtype = self._shape, self.random.choice([*HALVES, None, None, None])
+            shape, dtype = self._first_shape, self.random.choice([*HALVES, None, None, None])
         return super().input(shape, dtype, **options)
 
     def op(self, ours, eager, *operands, dtype=None, exact=True):
