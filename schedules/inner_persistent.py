@@ -125,7 +125,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             is_guarded = flow.most(structure.patterns[0]) is not None
             each = min(elements / vector, 16 if length <= 4096 or is_guarded else 32)
             threads = best_threads(vectors, max(1, each))
-            if all(stream.strides[flow.order[-1]] <= 1 for stream in flow.major):
+            if all(stream.strides[d] <= 1 for stream in flow.major for d in flow.order[-1:]):
                 # Neighbouring threads read a cache line together, however short the row.
                 threads = max(threads, min(ceil_power(vectors), GPU_CACHE_LINE // 16))
             together = max(1, min(64 // threads, ceil_power(rows)))
@@ -200,7 +200,9 @@ class InnerPersistent(Scheduler[PersistentParams]):
         loops = recipes.arrange(
             reference, "rows", "row", "slab", "columns", "turn", "thread", "lane"
         )
-        recipes.propagate(reference, loops, stages)
+        minor = recipes.tensors_of(fd, structure.minor)
+        recipes.propagate(reference, loops, [tv for tv in stages if tv not in set(minor)])
+        recipes.propagate(reference, recipes.count(reference, "rows", "row"), minor)
         for number, own in structure.minor.items() if cuda else ():
             _share_out(tensor(fd, number), own, params.threads)
         if cuda:

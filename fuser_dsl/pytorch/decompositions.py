@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
     guard_int,
@@ -132,9 +133,18 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return (y if half_to_float else y.to(x.dtype)).clone(memory_format=torch.contiguous_format)
 
 
+def _before_copying(x: Tensor) -> Tensor:
+    """What a clone was made of, which is what a fusion that takes in the clone will read."""
+    mode = proxy_tensor.get_proxy_mode()
+    slot = mode and proxy_tensor.get_proxy_slot(x, mode.tracer, None)
+    is_clone = slot and slot.proxy.node.target is aten.clone.default
+    return nodes.value(slot.proxy.node.args[0]) if slot and is_clone else x
+
+
 def _has_narrow_groups(x: Tensor, groups: int) -> bool:
     """Whether, with channels last, a group takes so little of each cache line that it should be
     summed a channel at a time, in a pass of its own. Either way is right for any sizes."""
+    x = _before_copying(x)  # on CUDA, PyTorch begins by making it contiguous
     channels, step, size, groups = map(nodes.example, (x.size(1), x.stride(1), x.numel(), groups))
     is_last = step == 1 and size > nodes.example(x.size(0)) * channels
     return bool(is_last and channels // groups * x.itemsize < 64 and size * x.itemsize >= 1 << 21)

@@ -200,7 +200,7 @@ class Fused:
     def _forget(self, compiled: weakref.ref[Compiled]) -> None:
         """The collector may call this at any moment, so it replaces and never edits."""
         self._traces = [entry for entry in self._traces if entry[1] is not compiled()]
-        self._seen, self._shortcut = {}, Shortcut()
+        self._seen, self._shortcut = {}, type(self._shortcut)()  # even as the module is torn down
 
     def _compile(self, args: Any, kwargs: Any, backward: bool = False) -> Compiled:
         call, enabled = Call(self.function, args, kwargs), torch.is_grad_enabled()

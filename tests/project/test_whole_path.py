@@ -41,7 +41,8 @@ def backward(fd, knobs):
 class Model(nn.Module):
     def __init__(self, fused):
         super().__init__()
-        self.norm, self.w = fused, nn.Parameter(torch.randn(WIDTH))
+        self.norm = lambda *args: fused(*args)  # Dynamo 2.11 fails on `fused` as an attribute
+        self.w = nn.Parameter(torch.randn(WIDTH))
         self.project = nn.Linear(WIDTH, WIDTH, bias=False)
 
     def forward(self, x):

@@ -163,10 +163,11 @@ def test_a_causal_convolution_is_one_kernel(device):
     assert len(fuse(causal_convolution).explain(*args).kernels) == 1
 
 
-def test_narrow_groups_with_channels_last_are_summed_a_channel_at_a_time(device):
+@pytest.mark.parametrize("copied", [False, True])
+def test_narrow_groups_with_channels_last_are_summed_a_channel_at_a_time(device, copied):
     x = (torch.randn(2, 24, 112, 112, device=device) + 100).to(memory_format=torch.channels_last)
     args = [x, *torch.randn(2, 24, device=device)]
-    fused = fuse(lambda x, w, b: F.group_norm(x, 4, w, b))
+    fused = fuse(lambda x, w, b: F.group_norm(x.contiguous() if copied else x, 4, w, b))
     testing.assert_plan(fused, args, kernels=3, library_calls=[])
     exact = fused.function(*(each.double() for each in args)).float()
     torch.testing.assert_close(fused(*args), exact, rtol=1e-4, atol=1e-4)

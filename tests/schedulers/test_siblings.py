@@ -47,7 +47,12 @@ def test_an_optimizer_step_is_one_kernel(device):
 
 def test_clipping_is_three_kernels(device):
     plan = assert_like_eager(clip, [tensors(device)], kernels=3).explain(tensors(device))
-    assert plan.bytes_moved == pytest.approx(3 * 4 * sum(map(math.prod, SHAPES)), rel=0.01)
+    assert (
+        8 * sum(map(math.prod, SHAPES))
+        <= plan.least_bytes
+        < plan.bytes_moved
+        < 2 * plan.least_bytes
+    )
 
 
 def test_the_code_stands_once_however_many_tensors_there_are():

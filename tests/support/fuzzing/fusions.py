@@ -108,9 +108,9 @@ class Drawing:
         """Returns the values in order, and the outputs."""
         random, self.family = self.random, family
         self.most += family.least
-        shapes = [self._shape()]
+        shapes = [self._drawn_shape()]
         for _ in range(1, random.choice(family.copies)) if family.copies else ():
-            shapes.append(self._shape() if family.reshaped else shapes[0])
+            shapes.append(self._drawn_shape() if family.reshaped else shapes[0])
         state, outputs = random.getstate(), []
         for shape in shapes:
             random.setstate(state)
@@ -118,7 +118,7 @@ class Drawing:
             outputs += self._outputs(shape)
         return self.values, outputs
 
-    def _shape(self):
+    def _drawn_shape(self):
         random, family, shape = self.random, self.family, None
         while not shape or not family.least <= prod(shape) <= self.most:
             shape = random.choices(family.sizes, k=random.choice(family.ranks))

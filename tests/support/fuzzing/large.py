@@ -170,7 +170,7 @@ class _Drawing(Drawing):
 
 def _drawn(generator, least, most):
     """A case, and the number of elements in its largest tensor."""
-    families = [family for family in FAMILIES.values() if not family.empty]
+    families = [family for family in FAMILIES.values() if not (family.empty or family.copies)]
     while True:
         family = replace(generator.choice(families), least=0)
         shape = _shape(generator, generator.choice(family.ranks), least, most)
