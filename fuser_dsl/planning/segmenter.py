@@ -250,7 +250,7 @@ class Segmenter:
         if len(others) != 1 or len(hub.reads) < _HUB_READS:
             return None
         segment = self.verdict(others[0]).segment
-        return segment and (hub, kind_of(segment.math))
+        return (hub, kind_of(segment.math)) if segment else None
 
     def _section(self, group: Group) -> int:
         return self._sections.of[max(group.outputs).stage]

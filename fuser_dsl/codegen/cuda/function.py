@@ -119,8 +119,8 @@ class CudaExpressions(Expressions):
         return arithmetic(op, a, b, "uint64" if dtype.itemsize == 8 else "uint32", dtype.value)
 
     def converted(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
-        if source.is_integer and source.itemsize <= 2 and dtype is DataType.Float:
-            return helpers.call("from_short", tirx.Cast("int32", x))
+        if source is DataType.UInt8 and dtype is DataType.Float:
+            return helpers.call("from_byte", tirx.Cast("int32", x))
         return super().converted(x, source, dtype, lanes)
 
     def convert_narrow(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:

@@ -36,8 +36,8 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
     "reciprocal": ("float32", "float", "float a", _asm("float", "rcp.approx.ftz.f32", "f", _A)),
     "from_float16": ("float32", "float", "ushort a", _asm("float", "cvt.f32.f16", "f", '"h"(a)')),
     "from_bfloat16": ("float32", "float", "ushort a", "return __uint_as_float((uint)a << 16);"),
-    # Exact for 22 bits, and four times as quick as the instruction that converts.
-    "from_short": ("float32", "float", "int a", "return __int_as_float(0x4b400000 + a) - 0x3p22f;"),
+    # The instruction that converts runs at a quarter of the rate of these two.
+    "from_byte": ("float32", "float", "int a", "return __int_as_float(0x4b000000 | a) - 0x1p23f;"),
     "to_float16": ("uint16", "ushort", "float a", _asm("ushort", "cvt.rn.f16.f32", "h", _A)),
     "to_bfloat16": ("uint16", "ushort", "float a", _asm("uint", _PACK_BFLOAT16, "r", _ZERO, _A)),
     "round_bfloat16": (

@@ -50,8 +50,8 @@ def update(
             y if y.op == "clamped" else x for x, y in zip(target.args[1:], data, strict=True)
         ]
         lift = notation.Lifter()
-        terms = lift.each([element, guard, *coordinates])
-        loops, (element, guard, *indices) = notation.rooted(variables, terms, first=base.ndim)
+        lifted = lift.each([element, guard, *coordinates])
+        loops, (element, guard, *indices) = notation.rooted(variables, lifted, first=base.ndim)
         tensor = written(base, loops, indices, element, combine, guard)
         lift.as_parts_of(tensor, name)
         _name_base(tensor)
