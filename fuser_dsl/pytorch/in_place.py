@@ -10,12 +10,9 @@ from torch.fx import Graph, Node
 
 from fuser_dsl.pytorch import nodes, rewrites
 from fuser_dsl.pytorch.nodes import operand, value
-from fuser_dsl.pytorch.table.updates import is_assigned_in_place
+from fuser_dsl.pytorch.table.updates import SINGLE_UPDATES, is_assigned_in_place
 
-UPDATES = (
-    *("index_add", "index_copy", "index_fill", "index_put", "index_reduce"),
-    *("scatter", "scatter_add", "scatter_reduce", "select_scatter", "slice_scatter"),
-)
+UPDATES = (*SINGLE_UPDATES, "index_reduce", "scatter_reduce")
 
 
 def write_back_early(graph: Graph) -> None:

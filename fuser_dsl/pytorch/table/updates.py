@@ -20,6 +20,11 @@ from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.entries import Site, entry
 
+# Each is at most one update of its first operand.
+SINGLE_UPDATES = (
+    *("index_add", "index_copy", "index_fill", "index_put"),
+    *("scatter", "scatter_add", "select_scatter", "slice_scatter"),
+)
 _COMBINERS = {"sum": "sum", "prod": "prod", "amax": "max", "amin": "min", "mean": "sum"}
 
 
@@ -112,8 +117,13 @@ def _can_put(node: Node) -> bool:
     given: Any = node.args[1]
     indices = [value(x) for x in given if x is not None]
     accumulates = bool(node.args[3:] and node.args[3])
+    result, written = value(node), value(operand(node, 2))
+    if written.ndim and written.dtype is not result.dtype:  # which PyTorch refuses when it runs
+        return False
     if any(x.dtype in (torch.bool, torch.uint8) for x in indices):
-        return len(given) == 1 and not value(operand(node, 2)).ndim
+        sizes = zip(indices[0].shape, result.shape, strict=False)
+        fits = all(nodes.example(a) == nodes.example(b) for a, b in sizes)
+        return len(given) == 1 and not written.ndim and fits
     return (
         _has_axes(node) and bool(indices) and (not accumulates or _is_as_repeatable_as_eager(node))
     )
@@ -201,8 +211,10 @@ def assigned(site: Site, x: Any, piece: Any, dim: int, start: Any, step: int | N
 
 def _updates_that_part(node: Node) -> bool:
     piece = operand(node, 1)
-    if piece.op != "call_function" or not isinstance(view := piece.args[0], Node):
+    while piece.target is torch.ops.aten.copy.default:
+        piece = operand(piece, 1)
+    if piece.op != "call_function" or nodes.op_name(piece) not in SINGLE_UPDATES:
         return False
+    view = operand(piece)
     is_a_part = nodes.is_view(view) and f"{nodes.op_name(view)}_scatter" == nodes.op_name(node)
-    is_once = nodes.op_name(piece) not in ("scatter_reduce", "index_reduce")
-    return is_a_part and is_once and view.args == (node.args[0], *node.args[2:])
+    return is_a_part and view.args == (node.args[0], *node.args[2:])
