@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from fuser_dsl.errors import InputError
-from fuser_dsl.pytorch import autograd, interpolation
+from fuser_dsl.pytorch import autograd, substitutes
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.pytorch.runners import Tuned
 from fuser_dsl.runtime import builders
@@ -54,7 +54,7 @@ def backend(
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Program:
         return Program(graph, partial(Tuned, seconds) if seconds else Executor, ahead=True)
 
-    interpolation.substitute(module)
+    substitutes.substitute(module)
     compilers = autograd.options(compile_graph, compile_graph)
     if chosen["cuda_graphs"]:
         from fuser_dsl.pytorch.cuda_graphs import CudaGraphs  # which imports Inductor

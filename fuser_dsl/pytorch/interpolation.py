@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.fx import GraphModule
 from torch.nn import functional
 
 _NAMES = {  # of the ATen op for each mode, number of axes and choice of antialiasing
@@ -130,15 +129,3 @@ def _define(name: str, transpose: str) -> None:
 
 _define("interpolate", "interpolate_backward")
 _define("interpolate_backward", "interpolate")
-
-SUBSTITUTES: dict[Any, Any] = {functional.interpolate: interpolate}
-
-
-def substitute(module: GraphModule) -> None:
-    """Makes the substitutions in a graph that Dynamo captured, and in the graphs within it."""
-    for part in (x for x in module.modules() if isinstance(x, GraphModule)):
-        calls = [node for node in part.graph.nodes if node.target in SUBSTITUTES]
-        for node in calls:
-            node.target = SUBSTITUTES[node.target]
-        if calls:
-            part.recompile()

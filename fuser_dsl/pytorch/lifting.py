@@ -16,7 +16,7 @@ from fuser_dsl.errors import DefinitionError
 from fuser_dsl.pytorch import ambient
 from fuser_dsl.pytorch.ambient.places import METHOD
 from fuser_dsl.pytorch.calls import is_real
-from fuser_dsl.pytorch.interpolation import SUBSTITUTES
+from fuser_dsl.pytorch.substitutes import SUBSTITUTES
 
 # What these do to a tensor that outlives the call is no part of a graph.
 _LASTING = {
