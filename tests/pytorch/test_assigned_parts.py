@@ -41,3 +41,27 @@ def test_what_eager_refuses_is_refused(index, values, message):
     put = fuser_dsl.fuse(lambda x, i, v: x.index_put_((i,), v))
     with pytest.raises((IndexError, RuntimeError), match=message):
         put(torch.zeros(4, 3), index, values)
+
+
+def paged(cache, slots, new):
+    cache.view(-1, 4)[slots] = new
+
+
+def paged_pair(cache, slots, new):
+    keys, values = cache[0].view(-1, 4), cache[1].view(-1, 4)
+    keys[slots], values[slots] = new, -new
+    return keys[slots] * 2
+
+
+@pytest.mark.parametrize(("function", "outer"), [(paged, ()), (paged_pair, (2,))])
+def test_a_paged_cache_is_written_where_it_lies(function, outer):
+    fused = fuser_dsl.fuse(function)
+    for page in (8, 5):
+        ours = torch.randn(*outer, 500, page, 4)
+        others = torch.tensor([77, -1, 3]), torch.randn(3, 4)
+        expected = function(theirs := ours.clone(), *others)
+        torch.testing.assert_close(fused(ours, *others), expected)
+        torch.testing.assert_close(ours, theirs)
+    assert fused.explain(ours, *others, target="cuda").bytes_moved < ours.nbytes / 10
+    with pytest.raises(IndexError):
+        fused(ours, torch.tensor([0, 1, 500 * page]), others[1])

@@ -176,9 +176,9 @@ def _embedding_gradient(
 # Assignment to a slice
 
 
-def is_assigned_in_place(node: Node) -> bool:
+def is_assigned_in_place(node: Node, base: Node | None = None) -> bool:
     """Whether the result goes back into an input. If not, a choice of two tensors fuses better."""
-    is_written = any(map(nodes.is_mutation, _origin(node).users))
+    is_written = any(map(nodes.is_mutation, _origin(base or node).users))
     scatters = (torch.ops.aten.slice_scatter.default, torch.ops.aten.select_scatter.default)
     return is_written and any(nodes.is_mutation(x) or x.target in scatters for x in node.users)
 
