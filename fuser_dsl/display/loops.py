@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from fuser_dsl.analysis.inlining import computed
-from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, members_of
+from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, members_of, restricted
 from fuser_dsl.analysis.sibling_problems import problem_of
 from fuser_dsl.analysis.siblings import Family, families
 from fuser_dsl.ir import index
@@ -78,7 +78,8 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
             else:
                 yield indent + statement(item)
 
-    return "\n".join(lines(loop_tree(schedule), 0))
+    live = math.upstream(math.output_stages) if problem and problem.overwrites else math.stages
+    return "\n".join(lines(restricted(loop_tree(schedule), live), 0))
 
 
 def _family(schedule: Schedule, family: Family, whole: Problem | None) -> str:

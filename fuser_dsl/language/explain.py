@@ -18,6 +18,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import evaluate
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering.names import kernel_name
+from fuser_dsl.lowering.overwrites import without_copied_bases
 from fuser_dsl.planning import host, traffic
 from fuser_dsl.planning.arguments import Arguments, TargetLike
 from fuser_dsl.planning.registry import Params
@@ -152,7 +153,8 @@ class Kernel:
 
     @cached_property
     def loop_nest(self) -> LoopNest:
-        return LoopNest(loop_nest(self._launch.choice.schedule, self._problem))
+        schedule = without_copied_bases(self._launch.choice.schedule, self._problem)
+        return LoopNest(loop_nest(schedule, self._problem))
 
     @cached_property
     def tir(self) -> Any:

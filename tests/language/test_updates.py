@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fuser_dsl import DefinitionError, FusionDefinition, ScheduleError, ops, testing
+from fuser_dsl import DefinitionError, FusionDefinition, ScheduleError, fuse, ops, testing
 from fuser_dsl.planning import host
 
 
@@ -155,3 +155,9 @@ def test_what_cannot_be_an_update_is_refused():
         written.compute_at(after, 1)
     with pytest.raises(ScheduleError, match="both are stored whole"):
         fd["written.base"].compute_inline()
+
+
+def test_the_loops_of_a_kernel_in_place_show_no_copy():
+    fused = fuse(lambda cache, place, new: cache.index_copy_(0, place, new * 2).sum(()) * 0)
+    plan = fused.explain(torch.ones(100, 8), torch.tensor([3]), torch.ones(1, 8))
+    assert "100" not in str(plan.kernels[0].loop_nest)
