@@ -65,3 +65,21 @@ def test_a_paged_cache_is_written_where_it_lies(function, outer):
     assert fused.explain(ours, *others, target="cuda").bytes_moved < ours.nbytes / 10
     with pytest.raises(IndexError):
         fused(ours, torch.tensor([0, 1, 500 * page]), others[1])
+
+
+def one_layer(cache, place, new):
+    cache[2, 1].index_copy_(1, place[None], new[:, None])
+
+
+def at_a_position(cache, place, new):
+    cache[1, 0, :, place] = new.double()
+
+
+@pytest.mark.parametrize("function", [one_layer, at_a_position])
+def test_a_part_of_a_cache_is_written_where_it_lies(function, device):
+    ours, new = torch.randn(3, 2, 5, 400, 4, device=device), torch.randn(5, 4, device=device)
+    fused, place = fuser_dsl.fuse(function), torch.tensor(7, device=device)
+    function(theirs := ours.clone(), place, new)
+    fused(ours, place, new)
+    torch.testing.assert_close(ours, theirs)
+    assert fused.explain(ours, place, new).bytes_moved < 1000

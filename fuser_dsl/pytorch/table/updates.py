@@ -217,4 +217,10 @@ def _updates_that_part(node: Node) -> bool:
         return False
     view = operand(piece)
     is_a_part = nodes.is_view(view) and f"{nodes.op_name(view)}_scatter" == nodes.op_name(node)
-    return is_a_part and view.args == (node.args[0], *node.args[2:])
+    return is_a_part and view.args[1:] == node.args[2:] and _is_same(operand(view), operand(node))
+
+
+def _is_same(a: Node, b: Node) -> bool:
+    """A functional graph takes a view anew each time that it needs one."""
+    are_alike = nodes.is_view(a) and (a.target, a.args[1:]) == (b.target, b.args[1:])
+    return a is b or (are_alike and _is_same(operand(a), operand(b)))
