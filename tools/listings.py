@@ -13,8 +13,9 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -77,6 +78,8 @@ def _tir(fd: FusionDefinition) -> str:
 
 
 if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:]):
-        if re.search(f"```\n{_LISTING}", path.read_text()):
-            path.write_text(refreshed(path, {"__name__": __name__}))
+    pages = [Path(name).resolve() for name in sys.argv[1:]]
+    with TemporaryDirectory() as scratch, chdir(scratch):  # some examples write files
+        for path in pages:
+            if re.search(f"```\n{_LISTING}", path.read_text()):
+                path.write_text(refreshed(path, {"__name__": __name__}))
