@@ -171,5 +171,5 @@ def kernels_interpreted():
         run = self._constant(partial(interpret, launch))
         return [f"{run}([{self._names(launch.arguments)}], [{self._names(launch.outputs)}])"]
 
-    with patch.object(evaluator._Translator, "_launch", translate):
+    with patch.object(evaluator.Translator, "_launch", translate):
         yield

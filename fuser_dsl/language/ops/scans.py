@@ -27,6 +27,8 @@ def scan(
     The function must be associative, and need not commute. With several tensors, which broadcast,
     it takes and returns a tuple with an element of each. Half types are carried in float32.
 
+    >>> import torch
+    >>> from fuser_dsl import FusionDefinition, ops
     >>> with FusionDefinition() as fd:
     ...     decay, gain = fd.define_tensor([-1]), fd.define_tensor([-1])
     ...     _, state = ops.scan((decay, gain), 0, lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]))

@@ -30,6 +30,8 @@ def update(
     there. Otherwise it overwrites that, and of several values for one place any one stays.
     A coordinate that comes from data counts from the end if it is negative, and is then clamped.
 
+    >>> import torch
+    >>> from fuser_dsl import FusionDefinition, ops
     >>> with FusionDefinition() as fd:
     ...     bins = fd.define_tensor([-1], dtype=torch.int64)
     ...     zeros = ops.full([3], 0, torch.int64)
