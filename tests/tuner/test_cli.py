@@ -7,9 +7,13 @@ import sys
 import pytest
 import torch
 
+import fuser_dsl
 from fuser_dsl import testing
 from fuser_dsl.runtime import binaries
+from fuser_dsl.store.records import Winner
 from fuser_dsl.tuning.cli import main, reading
+from fuser_dsl.tuning.tasks import tasks_of
+from fuser_dsl.tuning.workloads import WORKLOADS
 
 USER_FILE = """
 import torch, fuser_dsl
@@ -144,6 +148,20 @@ print(json.dumps([kernel.origin, vars(kernel.params), fuser_dsl.stats().compiles
         header, _, row = cli(words).splitlines()
     assert header.split()[:5] == ["case", "eager", "heuristic", "tuned", "limit"]
     assert row.split()[-3:] == ["0", "0", "cached"]
+
+
+@pytest.mark.parametrize("params", [{}, {"vector": 1}], ids=["the heuristic won", "another won"])
+def test_the_speedup_is_that_of_the_times_beside_it(cli, store, params):
+    workload = WORKLOADS["row_sum"]
+    args = workload.make_inputs((8, 512), torch.float32, "cpu")
+    (task,) = tasks_of(fuser_dsl.fuse(workload.function), args, None)
+    won = task.space.candidate(task.space.first | params)
+    store.save_winner(
+        Winner(task.key, task.space.name, "", won.params, won.steps, 1, 9, 1, True, True)
+    )
+    (case,) = cli("tune row_sum --shape 8x512 --device cpu --json")
+    assert case["speedup"] == case["heuristic_seconds"] / case["tuned_seconds"]
+    assert (case["speedup"] == 1) == (not params)
 
 
 def test_results_survive_export_clear_and_import(cli, store):

@@ -18,6 +18,7 @@ from fuser_dsl import FuserError, testing
 from fuser_dsl.planning import choice
 from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.runtime import timing
+from fuser_dsl.runtime.executor import recording
 from fuser_dsl.store.records import Trial
 from fuser_dsl.testing import checking
 
@@ -41,16 +42,20 @@ def tune(request: Request, as_json: bool) -> int:
             for case in found:
                 args, automatic = case.arguments(), case.step(case.unscheduled)
                 result = _tuned(case, args, request.budget, bar)
-                rivals = {"heuristic": _under("off", automatic), "tuned": _under("on", automatic)}
-                done.append((case, result, _race(case, args, rivals)))
+                done.append((case, result, _before_and_after(case, args, automatic)))
                 if result.interrupted:
                     break
     if as_json:
-        print_json([case.describe() | _seconds(times) | _summary(r) for case, r, times in done])
+        print_json([c.describe() | _seconds(times) | _summary(r, times) for c, r, times in done])
     else:
         names = ["eager", "heuristic", "tuned", timing.LIMIT]
         rows = (
-            [str(case), *(duration(times[name].seconds) for name in names), *_verdict(result)]
+            [
+                str(case),
+                *(duration(times[name].seconds) for name in names),
+                f"{_speedup(times):.2f}x",
+                *_verdict(result),
+            ]
             for case, result, times in done
         )
         print_table(["case", *names, "speedup", "measured", "failed", "search"], rows)
@@ -134,6 +139,28 @@ def _race(
     return timing.race({"eager": eager, **rivals}, args, traffic=traffic)
 
 
+def _before_and_after(
+    case: Case, args: list[Tensor], step: Callable[..., Any]
+) -> dict[str, timing.Timing]:
+    """Where the heuristic won, both are the same kernels. Two times would differ by noise alone."""
+    heuristic, tuned = _under("off", step), _under("on", step)
+    if _schedules("off", step, args) != _schedules("on", step, args):
+        return _race(case, args, {"heuristic": heuristic, "tuned": tuned})
+    times = _race(case, args, {"heuristic": heuristic})
+    return times | {"tuned": times["heuristic"]}
+
+
+def _schedules(mode: str, step: Callable[..., Any], args: list[Tensor]) -> list[object]:
+    """The steps of each kernel that it launches, or None for a hand schedule's."""
+    with choice.tuning_mode(mode), recording() as runs:
+        step(*map(timing.replica, args))
+        return [r.scheduler and choice.choose(r.problem, r.scheduler).schedule.steps for r in runs]
+
+
+def _speedup(times: dict[str, timing.Timing]) -> float:
+    return times["heuristic"].seconds / times["tuned"].seconds
+
+
 def _under(mode: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return choice.tuning_mode(mode)(function)
 
@@ -154,7 +181,7 @@ def _seconds(times: dict[str, timing.Timing]) -> Row:
     return {f"{name}_seconds": taken.seconds for name, taken in times.items()}
 
 
-def _summary(result: Result) -> Row:
+def _summary(result: Result, times: dict[str, timing.Timing]) -> Row:
     def kernel(k: KernelResult) -> Row:
         names = "scheduler shapes params status seconds heuristic_seconds limit_seconds measured"
         described = {name: getattr(k, name) for name in names.split()}
@@ -162,13 +189,13 @@ def _summary(result: Result) -> Row:
         return described | counts | {"failures": k.failures}
 
     kernels = list(map(kernel, result.kernels))
-    return {"speedup": result.speedup, "measured": result.measured, "kernels": kernels}
+    return {"speedup": _speedup(times), "measured": result.measured, "kernels": kernels}
 
 
 def _verdict(result: Result) -> list[str]:
     failed = sum(trial.failure is not None for trial in result.trials)
     statuses = ", ".join(dict.fromkeys(kernel.status for kernel in result.kernels))
-    return [f"{result.speedup:.2f}x", str(result.measured), str(failed), statuses]
+    return [str(result.measured), str(failed), statuses]
 
 
 def _bench_cells(case: Case, row: Row) -> list[str]:
