@@ -36,9 +36,10 @@ from fuser_dsl.tuning.cli import reading
 from fuser_dsl.tuning.features import param_features
 from fuser_dsl.tuning.pool import UNSCALED_SECONDS, pooled
 from fuser_dsl.tuning.runner import Job, Runner
+from fuser_dsl.tuning.session import BATCH, NEAR_STARTS
 from fuser_dsl.tuning.spaces import Candidate, SchedulerSpace
 from fuser_dsl.tuning.tasks import tasks_of
-from fuser_dsl.tuning.workers import MOST_WORKERS, Failure, LocalWorker, Workers
+from fuser_dsl.tuning.workers import Crew, Failure, Workers
 from fuser_dsl.tuning.workloads import WORKLOADS
 
 VERSION = 1
@@ -86,19 +87,14 @@ class SpaceRunner(Runner):
             return None
 
 
-def new_worker():
-    worker = LocalWorker(f"{__spec__.name if __spec__ else Path(__file__).stem}:SpaceRunner")
-    worker.start()
-    return worker
-
-
 class Builders:
     """Workers that take calls as they fall idle. A call that fails gives its `Failure`."""
 
     def __init__(self, count):
-        self._workers = [new_worker() for _ in range(count)]
+        runner = f"{__spec__.name if __spec__ else Path(__file__).stem}:SpaceRunner"
+        self.crew = Crew(runner, count)
         self._threads, self._idle = ThreadPoolExecutor(count), SimpleQueue()
-        for worker in self._workers:
+        for worker in self.crew.builders:
             self._idle.put(worker)
 
     def map(self, method, calls):
@@ -106,8 +102,7 @@ class Builders:
 
     def close(self):
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.abandon()
+        self.crew.stop()
 
     def _call(self, method, arguments):
         worker = self._idle.get()
@@ -232,7 +227,7 @@ def time_spaces(options):
     started, ahead = time.monotonic(), ThreadPoolExecutor(1)
     with (
         closing(Builders(options.jobs)) as builders,
-        pooled(Workers([], [timer := new_worker()])) as pool,
+        pooled(Workers([], [builders.crew.timer])) as pool,
     ):
         survey = partial(
             Survey, device=options.device, fewest_points=options.points, builders=builders
@@ -247,7 +242,6 @@ def time_spaces(options):
                     break
         finally:
             ahead.shutdown(wait=False, cancel_futures=True)
-    timer.stop()
     if not options.problem and spaces.keys() >= set(PROBLEMS[options.device]):
         ranked = sorted(spaces, key=lambda label: -SavedSpace(label, spaces[label]).heuristic)
         kept = ranked[: KEPT[options.device]]
@@ -319,8 +313,6 @@ def at_random(space, budget, seed):
 
 def replay_seed(budget, batch, spaces, seed):
     """For each strategy and space, the best time after each measurement, over the best of all."""
-    from fuser_dsl.tuning.session import NEAR_STARTS
-
     cold = {space: searched(space, budget, seed, [], batch=batch) for space in spaces}
 
     def warm(space):
@@ -422,7 +414,7 @@ def main(argv=None):
     replayer.add_argument("files", type=Path, nargs="+")
     replayer.add_argument("--measurements", type=int, default=24)
     replayer.add_argument("--seeds", type=int, default=20)
-    replayer.add_argument("--batch", type=int, default=MOST_WORKERS, help="compiled at once")
+    replayer.add_argument("--batch", type=int, default=BATCH, help="compiled at once")
     replayer.add_argument("--plot", type=Path)
     options = parser.parse_args(argv)
     options.run(options)

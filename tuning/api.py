@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from typing import Any
 
@@ -22,7 +22,7 @@ from .pool import pooled
 from .results import KernelResult, Result, Results
 from .spaces import HandSchedule
 from .tasks import Task, Tunable, tasks_of
-from .workers import Workers, local_workers
+from .workers import Workers, head_start, local_workers
 
 DEFAULT_SECONDS = 30.0
 
@@ -59,25 +59,27 @@ def tune(
     budget = seconds or (inf if trials else DEFAULT_SECONDS)
     store = Store.current()
     store.check()
-    tasks = tasks_of(fusion, args, schedule, backward_schedule)
-    results = {}
-    for task in [] if force else tasks:
-        if winner := task.answer():
-            earlier = store.trials(task.key, task.space.name)
-            results[task.key] = KernelResult(winner, earlier, task.calls, "cached")
-    if pending := [task for task in tasks if task.key not in results]:
-        try:
-            with (
-                progress.shown(budget, trials) as report,
-                _workers(pending, ray) as workers,
-                pooled(workers) as pool,
-            ):
-                from . import session  # Optuna loads while the workers start
+    with nullcontext() if ray is not None else head_start():
+        tasks = tasks_of(fusion, args, schedule, backward_schedule)
+        results = {}
+        for task in [] if force else tasks:
+            if winner := task.answer():
+                earlier = store.trials(task.key, task.space.name)
+                results[task.key] = KernelResult(winner, earlier, task.calls, "cached")
+        if pending := [task for task in tasks if task.key not in results]:
+            try:
+                with (
+                    progress.shown(budget, trials) as report,
+                    _workers(pending, ray) as workers,
+                    pooled(workers) as pool,
+                ):
+                    from . import session  # Optuna loads while the workers start
 
-                wishes = session.Settings(started + budget, trials, seed, force, on_trial, report)
-                results |= {r._winner.key: r for r in session.run(pending, pool, store, wishes)}
-        finally:
-            settings.invalidate()
+                    deadline = started + budget
+                    wishes = session.Settings(deadline, trials, seed, force, on_trial, report)
+                    results |= {r._winner.key: r for r in session.run(pending, pool, store, wishes)}
+            finally:
+                settings.invalidate()
     answered = [(task, results[task.key]) for task in tasks if task.key in results]
     for task, result in answered:
         kernels.precompile(choice.replayed(result._winner, task.problem), task.problem)

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pkgutil import resolve_name
 from typing import Any
 
 from fuser_dsl import FuserError
@@ -13,6 +14,7 @@ from fuser_dsl.ir.problem import Target
 from fuser_dsl.store.records import hardware
 
 from . import workers
+from .processes import START_SECONDS
 from .workers import Failure, Gone, Workers
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -23,10 +25,12 @@ try:
 except ModuleNotFoundError as error:
     raise FuserError("Tuning on a cluster needs Ray: pip install 'fuser-dsl[ray]'.") from error
 
+BUILDERS = 4  # on each node; each imports PyTorch and TVM for itself
+
 
 class _Actor:
     def __init__(self, runner: str) -> None:
-        self._runner = workers.new_runner(runner)
+        self._runner = resolve_name(runner)()
 
     def call(self, method: str, arguments: Sequence[Any]) -> Any:
         return workers.answer(self._runner, method, arguments)
@@ -64,7 +68,7 @@ class RayWorker:
         self.start()
         try:
             asked = self._target if self._is_timer else None
-            self.hardware = self.call("hardware", [asked], workers.START_SECONDS)
+            self.hardware = self.call("hardware", [asked], START_SECONDS)
         except Failure as failure:
             if not failure.blameless or not attempts:
                 raise FuserError(f"A Ray worker did not start ({failure}).") from None
@@ -107,7 +111,7 @@ def ray_workers(address: str, target: Target) -> Iterator[Workers]:
         for node in (node for node in ray.nodes() if node["Alive"]):
             cores, gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
             devices = gpus if target.is_cuda else min(cores, 1)
-            count = min(cores, max(devices, workers.MOST_WORKERS))
+            count = min(cores, max(devices, BUILDERS))
             timers += [RayWorker(node["NodeID"], target, True) for _ in range(devices)]
             builders += [RayWorker(node["NodeID"], target, False) for _ in range(count)]
         for worker in timers + builders:
@@ -129,4 +133,4 @@ def ray_workers(address: str, target: Target) -> Iterator[Workers]:
         for timer in timers:
             if timer not in alike:
                 timer.abandon()  # which frees its device
-        yield Workers(builders, alike)
+        yield Workers(builders, alike, are_local=False)

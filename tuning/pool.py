@@ -1,4 +1,4 @@
-"""Puts workers to use: all of them build at once, and each device times one thing at a time."""
+"""Puts workers to use: all builders work at once, and each device times one thing at a time."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
-from math import inf
 from typing import Any, TypeVar
 
 from fuser_dsl import FuserError
@@ -16,25 +14,24 @@ from fuser_dsl.ir.schedule import Step
 
 from .binaries import Binary
 from .runner import Job
-from .workers import Failure, Gone, Worker, Workers
+from .workers import DOUBT, Failure, Gone, Worker, Workers
 
 T = TypeVar("T")
 
 UNSCALED_SECONDS = 600.0  # the timeout until the heuristic has shown what to expect
-RESTART_SECONDS = 6.0  # about what a killed worker takes to import PyTorch and TVM again
 
 
 class Pool:
     def __init__(self, workers: Workers) -> None:
+        self.is_local = workers.are_local
         self._builders, self._timers = list(workers.builders), list(workers.timers)
-        self._turns = count()
         self._threads = {w: ThreadPoolExecutor(1) for w in (*workers.builders, *workers.timers)}
-        self._calls: list[Future[Any]] = []
-        self._hung: set[Worker] = set()  # stopped in their last call, and slow to start again
+        self._calls: dict[Future[Any], Worker] = {}
 
-    def width(self, seconds_left: float = inf) -> int:
-        """How many candidates it can build at once. With little time left, perhaps none."""
-        return len(self._fit_to_build(seconds_left)) if self._builders else 1
+    @property
+    def width(self) -> int:
+        """How many candidates it can build at once."""
+        return max(1, len(self._builders))
 
     def start(self) -> None:
         """Waits for every worker, so that none is still importing while another times."""
@@ -42,13 +39,9 @@ class Pool:
             with suppress(Gone):
                 future.result()
 
-    def build(
-        self, problem: Problem, steps: Sequence[Step], timeout: float, seconds_left: float = inf
-    ) -> Future[Binary]:
+    def build(self, problem: Problem, steps: Sequence[Step], timeout: float) -> Future[Binary]:
         arguments = (replace(problem), steps)  # a copy leaves its cached properties behind
-        team, fit = list(self._builders), self._fit_to_build(seconds_left)
-        turn = next(n for n in self._turns if not fit or team[n % len(team)] in fit)
-        return self._submit(self._builders, turn, None, "build", arguments, timeout)
+        return self._submit(self._builders, None, "build", arguments, timeout)
 
     def time(
         self, job: Job, binaries: Sequence[Binary], timeout: float
@@ -56,22 +49,22 @@ class Pool:
         """The number and the outcome of each, as it ends. Devices wait while the caller works."""
         devices = max(1, len(self._timers))
         for first in range(0, len(binaries), devices):
-            self._settle()
+            self._settle(job)
             futures = {
-                self._submit(self._timers, number, job, "time", [binary], timeout): number
+                self._submit(self._timers, job, "time", [binary], timeout, turn=number): number
                 for number, binary in enumerate(binaries[first : first + devices], first)
             }
             for future in as_completed(futures):
                 yield futures[future], outcome(future)
 
     def ask(self, job: Job, method: str, *arguments: Any, timeout: float) -> Any:
-        """One call to the first timer, with all else at rest."""
-        self._settle()
-        return self._submit(self._timers, 0, job, method, arguments, timeout).result()
+        """One call to the first timer, with all that could disturb it at rest."""
+        self._settle(job)
+        return self._submit(self._timers, job, method, arguments, timeout, turn=0).result()
 
     def dismiss(self) -> None:
-        """Frees the memory that the timers hold, and stops any worker that is in mid-call."""
-        busy = not all(call.done() for call in self._calls)
+        """Frees the memory that the timers hold, and stops the workers if one is in mid-call."""
+        busy = bool(self._busy())
         for worker, thread in self._threads.items():
             thread.shutdown(wait=False, cancel_futures=True)
             if busy:
@@ -81,43 +74,37 @@ class Pool:
                 with suppress(Failure):
                     worker.call("unload", (), UNSCALED_SECONDS)
 
-    def _fit_to_build(self, seconds_left: float) -> list[Worker]:
-        """Near the end there is no time to restart a worker, nor to risk a timer's life."""
-        unfit = set(self._hung) if seconds_left < 3 * RESTART_SECONDS else set()
-        if seconds_left < RESTART_SECONDS and len(self._builders) > 1:
-            unfit.update(self._timers)
-        return [worker for worker in self._builders if worker not in unfit]
+    def _submit(self, team: list[Worker], *call: Any, turn: int | None = None) -> Future[Any]:
+        """Queues `_call` with one of `team`. If that one is gone for good, another takes over.
 
-    def _submit(self, team: list[Worker], turn: int, *call: Any) -> Future[Any]:
-        """Queues `_call` with one of `team`. If that one is gone for good, another takes over."""
+        With no `turn`, it goes to the one that has the least to do.
+        """
         if not (members := list(team)):
             raise FuserError("Every worker is lost. The trials so far are saved: tune again.")
-        worker = members[turn % len(members)]
+        if turn is None:
+            worker = min(members, key=list(self._busy().values()).count)
+        else:
+            worker = members[turn % len(members)]
 
         def work() -> Any:
-            self._hung.discard(worker)
             try:
                 return _call(worker, *call)
-            except Failure as failure:
-                if failure.cause == "hang":
-                    self._hung.add(worker)
-                raise
             except Gone:
                 if worker in team:
                     team.remove(worker)
-                return self._submit(team, turn, *call).result()
+                return self._submit(team, *call, turn=turn).result()
 
-        self._calls.append(future := self._threads[worker].submit(work))
+        self._calls[future := self._threads[worker].submit(work)] = worker
         return future
 
-    def _settle(self) -> None:
-        """Waits for every call. A timer that hung gives way to a builder, if it is one itself."""
-        wait(self._calls)
-        self._calls.clear()
-        spares = (w for w in self._builders if w not in self._hung and w not in self._timers)
-        for number, timer in enumerate(self._timers):
-            if timer in self._hung and timer in self._builders:
-                self._timers[number] = next(spares, timer)
+    def _busy(self) -> dict[Future[Any], Worker]:
+        for call in [call for call in list(self._calls) if call.done()]:
+            self._calls.pop(call, None)
+        return dict(self._calls)
+
+    def _settle(self, job: Job) -> None:
+        busy = self._busy()
+        wait([call for call in busy if job.minds_builders or busy[call] in self._timers])
 
 
 @contextmanager
@@ -147,7 +134,13 @@ def _call(
             worker.holding = None
             worker.call("load", [job], UNSCALED_SECONDS)
             worker.holding = job
-        return worker.call(method, arguments, timeout)
+        while True:
+            try:
+                return worker.call(method, arguments, timeout)
+            except Failure as failure:
+                if failure.cause != DOUBT:
+                    raise
+            worker.call("evaluate_reference", (), UNSCALED_SECONDS)  # not the candidate's time
 
     try:
         return attempt()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from html import escape
 from typing import TYPE_CHECKING
 
 from fuser_dsl import FuserError
@@ -13,6 +14,8 @@ from fuser_dsl.store.records import MANUAL, Point, Trial, Winner, show_shapes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_SHAPES_SHOWN = 2  # of a kernel's inputs, in a table of many kernels
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class KernelResult:
     def limit_seconds(self) -> float:
         """The time of a plain copy of as many bytes."""
         return self._winner.limit_seconds
+
+    @property
+    def _saved_seconds(self) -> float:
+        """In one call of the function."""
+        return self.calls * (self.heuristic_seconds - self.seconds)
 
     @property
     def _ending(self) -> str:
@@ -105,10 +113,11 @@ class Result:
         return progress(self.kernels)
 
     def _repr_html_(self) -> str:
-        return "".join(map(_html, self.kernels))
+        gains = f"<pre>{escape(repr(self))}</pre>" if len(self.kernels) > 1 else ""
+        return gains + "".join(map(_html, self.kernels))
 
     def __repr__(self) -> str:
-        return _table(self.kernels)
+        return _gains(self) if len(self.kernels) > 1 else _table(self.kernels)
 
 
 class Results(list[Result]):
@@ -119,7 +128,7 @@ class Results(list[Result]):
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    return f"{seconds * 1e6:.1f} us" if abs(seconds) < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def show_params(params: Point) -> str:
@@ -143,5 +152,30 @@ def _table(kernels: Iterable[KernelResult]) -> str:
         failed = ", ".join(f"{count} {cause}" for cause, count in k.failures.items()) or "0"
         outcome = f"{k.heuristic_seconds / k.seconds:.2f}x", str(k.measured), failed, k._ending
         rows.append([show_shapes(k.shapes), k.scheduler, *times, *outcome, show_params(k.params)])
+    return _aligned(rows)
+
+
+def _gains(result: Result) -> str:
+    """Where the time of one call goes, and what was won. Each time covers all of a row's calls."""
+
+    def times(heuristic: float, tuned: float) -> list[str]:
+        return [*map(duration, (heuristic, tuned, heuristic - tuned)), f"{heuristic / tuned:.2f}x"]
+
+    rows: list[Sequence[str]] = [
+        "shapes scheduler calls heuristic tuned saved speedup measured status kernel".split()  # noqa: SIM905
+    ]
+    for k in sorted(result.kernels, key=lambda k: (-k._saved_seconds, -k.calls * k.seconds)):
+        spent = times(k.calls * k.heuristic_seconds, k.calls * k.seconds)
+        named = show_shapes(k.shapes[:_SHAPES_SHOWN]) + ", ..." * (len(k.shapes) > _SHAPES_SHOWN)
+        ended = str(k.measured), k._ending, k._winner.summary
+        rows.append([named, k.scheduler, str(k.calls), *spent, *ended])
+    calls, spent = (
+        sum(k.calls for k in result.kernels),
+        times(result.heuristic_seconds, result.seconds),
+    )
+    return _aligned([*rows, ["total", "", str(calls), *spent, str(result.measured), "", ""]])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

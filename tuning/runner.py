@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from importlib import import_module
 from math import inf, sqrt
 from pathlib import Path
 from statistics import median, quantiles
@@ -53,12 +54,16 @@ class Job:
         packed = [Packed.of(x) if isinstance(x, Tensor) else x for x in args]
         return Job(replace(problem), packed, device, heuristic, settings.cache_dir())
 
+    @property
+    def minds_builders(self) -> bool:
+        """Whether compilers that run meanwhile would disturb its times."""
+        return self.device.type == "cpu"
+
 
 class Baseline(NamedTuple):
     seconds: float
     limit_seconds: float
     wall_seconds: float  # that checking and timing a candidate will take
-    reference_seconds: float
     build_seconds: float
 
 
@@ -71,7 +76,9 @@ class Final(NamedTuple):
 
 class Runner:
     def __init__(self) -> None:
-        compiler.import_tvm()  # before any timeout is running
+        compiler.import_tvm()  # before any timeout is running, and once for all forks
+        for platform in ("cpu", "cuda"):
+            import_module(f"fuser_dsl.codegen.{platform}.function")
         self._loaded: Loaded | None = None
 
     def hardware(self, wanted: Target | None) -> str:
@@ -102,6 +109,10 @@ class Runner:
         self._loaded = None
         torch.cuda.empty_cache()
 
+    def evaluate_reference(self) -> None:
+        assert self._loaded
+        self._loaded.judge.evaluate_reference()
+
     def baseline(self) -> Baseline:
         assert self._loaded
         return self._loaded.baseline()
@@ -129,27 +140,21 @@ class Loaded:
         args = [x.unpacked(self._device) if isinstance(x, Packed) else x for x in job.arguments]
         # The empty tensor tells a stopwatch the device, even of math that reads no tensor.
         self._sets = timing.rotation([torch.empty(0, device=self._device), *args])
-        started = time.monotonic()
-        self._judge = Judge(job.problem.math, args, self._device)
-        self._reference_seconds = time.monotonic() - started
+        self._kernel = Kernel(job.heuristic, job.problem, self._device) if job.heuristic else None
+        self.judge = Judge(job.problem.math, args, self._device, self._kernel)
 
     def baseline(self) -> Baseline:
         started = time.monotonic()
-        if binary := self._job.heuristic:
-            self._judge.check(Kernel(binary, self._job.problem, self._device))
-        checked = time.monotonic()
         watches = [self._heuristic(), self._limit()]
-        build_seconds = binary.build_seconds if binary else time.monotonic() - checked
+        binary = self._job.heuristic
+        build_seconds = binary.build_seconds if binary else time.monotonic() - started
         heuristic, limit = timing.interleaved([watch.sample for watch in watches], ROUNDS)
-        wall_seconds = (time.monotonic() - started) / 2
-        return Baseline(
-            heuristic.seconds, limit.seconds, wall_seconds, self._reference_seconds, build_seconds
-        )
+        return Baseline(heuristic.seconds, limit.seconds, time.monotonic() - started, build_seconds)
 
     def time(self, binary: Binary) -> float:
         """Its time over the heuristic's. They take turns, so that the machine's drift cancels."""
         kernel = Kernel(binary, self._job.problem, self._device)
-        self._judge.check(kernel)
+        self.judge.check(kernel)
         samplers = [self._stopwatch(kernel, TRIAL_ROUND_SECONDS).sample, self._yardstick.sample]
         ratios: list[float] = []
         for rounds, hopeless in STAGES:
@@ -171,8 +176,8 @@ class Loaded:
 
     def _heuristic(self, round_seconds: float = ROUND_SECONDS) -> timing.Stopwatch:
         job = self._job
-        if job.heuristic:
-            return self._stopwatch(Kernel(job.heuristic, job.problem, self._device), round_seconds)
+        if self._kernel:
+            return self._stopwatch(self._kernel, round_seconds)
         os.environ.update(FUSER_DSL_CACHE=str(job.cache), FUSER_DSL_TUNING="off")
         executor = partial(Executor(job.problem.math), device=self._device)
         return self._stopwatch(executor, round_seconds)

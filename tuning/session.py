@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from itertools import islice
 from math import inf
 
-from fuser_dsl import FuserError, ScheduleError
+from fuser_dsl import FuserError, ScheduleError, lowering
 from fuser_dsl.planning import choice
+from fuser_dsl.runtime import binaries as kernel_cache
 from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import MANUAL, Point, Trial, Winner, show_shapes
 
+from . import budget
 from .binaries import Binary
 from .model import cost_model
 from .pool import UNSCALED_SECONDS, Pool, outcome
@@ -28,7 +31,7 @@ AT_THE_LIMIT = 1.02  # a heuristic this close to a plain copy is left alone
 FEWEST_TRIALS = 4  # for the kernel with most to gain, however short the budget
 NEAR_STARTS = 2
 FINALISTS = 3
-LEAST_GAIN = 0.01  # a smaller one counts as noise, however steady the clock
+BATCH = 4  # candidates chosen before any is timed; later, half as many as there are trials
 SHORTEST_CUT = 1.0  # seconds that a compile gets, however near the deadline
 SLACK, SHORTEST_TIMEOUT = 10, 10.0  # a call may take 10 times as long as the heuristic's, or 10 s
 
@@ -46,52 +49,61 @@ class Settings:
 def run(tasks: Sequence[Task], pool: Pool, store: Store, settings: Settings) -> list[KernelResult]:
     """After Ctrl-C, the results end with the best so far of the search that it interrupted."""
     pool.start()
-    searches = [_KernelSearch(task, pool, store, settings) for task in tasks]
-    searches.sort(key=lambda search: -search.gain)
+    heuristics = [task.heuristic() for task in tasks]
+    builds = [
+        pool.build(task.problem, heuristic.steps, UNSCALED_SECONDS) if heuristic else None
+        for task, heuristic in zip(tasks, heuristics, strict=True)
+    ]
+    searches = [
+        _KernelSearch(task, heuristic, build, pool, store, settings)
+        for task, heuristic, build in zip(tasks, heuristics, builds, strict=True)
+    ]
+    searches.sort(key=lambda search: -search.prospect.rate)
     results = []
     for number, search in enumerate(searches):
-        rest, now = searches[number:], time.monotonic()
-        spare = settings.deadline - now - sum(other.closing_seconds for other in rest)
-        share = search.gain / sum(other.gain for other in rest) if search.gain else 1
-        results.append(search.run(now + spare * share, FEWEST_TRIALS if number == 0 else 0))
+        now = time.monotonic()
+        share = budget.shares([s.prospect for s in searches[number:]], settings.deadline - now)[0]
+        results.append(search.run(now + share, FEWEST_TRIALS if number == 0 else 0))
         if results[-1].status == "interrupted":
             break
     return results
 
 
 class _KernelSearch:
-    def __init__(self, task: Task, pool: Pool, store: Store, settings: Settings) -> None:
-        """Checks and times the heuristic, which says what there is to gain and how long to wait."""
+    def __init__(
+        self,
+        task: Task,
+        heuristic: Candidate | None,
+        build: Future[Binary] | None,
+        pool: Pool,
+        store: Store,
+        settings: Settings,
+    ) -> None:
+        """Times the heuristic, which says what there is to gain and how long to wait."""
         self._task, self._pool, self._store, self._settings = task, pool, store, settings
         self._trials = [] if settings.force else store.trials(task.key, task.space.name)
         self._built: dict[frozenset[object], tuple[Candidate, Binary]] = {}
         self._measured = 0
         self._is_manual = task.space.name.startswith(MANUAL)
-        self._heuristic = task.heuristic()
         try:
-            self._binary = None
-            if self._heuristic:
-                building = pool.build(task.problem, self._heuristic.steps, UNSCALED_SECONDS)
-                self._binary = building.result()
-            self._job = Job.of(task.problem, task.args, self._binary)
+            self._job = Job.of(task.problem, task.args, build.result() if build else None)
             self._baseline: Baseline = pool.ask(self._job, "baseline", timeout=UNSCALED_SECONDS)
         except Failure as failure:
             raise FuserError(f"Cannot tune {self}: the heuristic failed ({failure}).") from None
         baseline, building_seconds = self._baseline, self._baseline.build_seconds
         self._build_timeout = max(SHORTEST_TIMEOUT, 3 * SLACK * building_seconds)
         self._time_timeout = max(SHORTEST_TIMEOUT, SLACK * baseline.wall_seconds)
-        self._time_timeout += 2 * baseline.reference_seconds  # a near miss is judged twice
         self._is_settled = (
             baseline.seconds <= AT_THE_LIMIT * baseline.limit_seconds
             and settings.trials is None
             and not self._is_manual
         )
-        slack = max(baseline.seconds - baseline.limit_seconds, LEAST_GAIN * baseline.seconds)
-        self.gain = 0 if self._is_settled else task.calls * slack
-        rounds = (FINALISTS + 2) * (FINAL_ROUNDS + 2) * max(ROUND_SECONDS, baseline.seconds)
-        self.closing_seconds = 0 if self._is_settled else rounds + 2 * building_seconds
+        gain = task.calls * budget.gain(baseline.seconds, baseline.limit_seconds)
+        pace = baseline.wall_seconds + building_seconds / min(pool.width, BATCH)
+        closing = (FINALISTS + 2) * (FINAL_ROUNDS + 2) * max(ROUND_SECONDS, baseline.seconds)
+        self.prospect = budget.Prospect(0 if self._is_settled else gain, pace, closing)
         # The heuristic is a point of a scheduler's space, but not of a hand schedule's.
-        self._incumbent = None if self._is_manual else self._heuristic
+        self._incumbent = None if self._is_manual else heuristic
         if self._incumbent and all(t.params != self._incumbent.params for t in self._trials):
             self._record(self._incumbent, baseline.seconds)
 
@@ -116,6 +128,7 @@ class _KernelSearch:
             self._store.save_winner(winner)
         else:
             self._store.merge([winner])  # which keeps the winner of an earlier, finished search
+        self._keep_binary(winner)
         skipped = (search.illegal, search.duplicates) if search else ()
         return KernelResult(winner, self._trials, task.calls, status, self._measured, *skipped)
 
@@ -131,46 +144,50 @@ class _KernelSearch:
             search.remember(trial)
         return search
 
-    def _explore(self, search: Search, closing: float, fewest: int) -> str:
-        """Times batches until one would end past `closing`. Says why it stopped."""
-        most = self._settings.trials or inf
-        each = self._baseline.wall_seconds + self._baseline.build_seconds
-        pace = 2 * each  # the seconds that one more candidate takes, proposing included
+    def _explore(self, search: Search, deadline: float, fewest: int) -> str:
+        """Times candidates until one more would end past `deadline`. Says why it stopped.
+
+        A GPU times those that are built while others compile. The CPU waits for them all.
+        """
+        pace = 2 * self.prospect.pace  # the seconds that one more takes, proposing included
+        building: dict[Future[Binary], Candidate] = {}
         while True:
             started, done = time.monotonic(), sum(bool(t.features) for t in self._trials)
-            deadline = closing - self._leader_build_seconds()  # the winner is compiled once more
             # A hand schedule has no heuristic to fall back on: go on until some setting works.
             owed = max(fewest - done, 0 if any(t.seconds for t in self._trials) else 1)
             affordable = max(owed, (deadline - started) / pace)
-            left = inf if owed else self._settings.deadline - started
-            if (size := int(min(self._pool.width(left), most - done, affordable))) < 1:
-                return "budget spent"
+            allowed = (self._settings.trials or inf) - done
+            size = int(min(self._pool.width, max(BATCH, done // 2), allowed, affordable))
             # Choosing may take as long as measuring. With no deadline, it is never hurried.
-            patience = each if deadline < inf else inf
-            timeout, batch = self._compile_limit(deadline - started, bool(owed)), []
-            for _ in range(size):
+            patience = self.prospect.pace if deadline < inf else inf
+            timeout = self._compile_limit(deadline - started, bool(owed))
+            for _ in range(size - len(building)):
                 if candidate := search.ask(patience, inf if owed else deadline):
-                    building = self._pool.build(self._task.problem, candidate.steps, timeout, left)
-                    batch.append((candidate, building))
-            if not batch:
-                return "space exhausted" if owed or time.monotonic() < deadline else "budget spent"
-            builds = [(candidate, outcome(building)) for candidate, building in batch]
+                    build = self._pool.build(self._task.problem, candidate.steps, timeout)
+                    building[build] = candidate
+            if not building:
+                has_time = size > 0 and (owed or time.monotonic() < deadline)
+                return "space exhausted" if has_time else "budget spent"
+            wait(
+                building, return_when=ALL_COMPLETED if self._job.minds_builders else FIRST_COMPLETED
+            )
+            built = [(building.pop(b), outcome(b)) for b in list(building) if b.done()]
+            count = len(built)
             if timeout < SHORTEST_TIMEOUT:  # the budget's fault, so a later search may try again
-                builds = [(candidate, build) for candidate, build in builds if not _hung(build)]
-            self._measure(search, builds)
-            pace = min(2 * pace, (time.monotonic() - started) / len(batch))
+                built = [(candidate, binary) for candidate, binary in built if not _hung(binary)]
+            self._measure(search, built)
+            pace = min(2 * pace, (time.monotonic() - started) / count)
 
     def _compile_limit(self, seconds_left: float, is_owed: bool) -> float:
-        """Half of what is left, since a candidate that wins is compiled twice."""
-        affordable = seconds_left / 2 + 2 * self._baseline.build_seconds
-        return min(
-            self._build_timeout, max(affordable, SHORTEST_TIMEOUT if is_owed else SHORTEST_CUT)
-        )
+        least = SHORTEST_TIMEOUT if is_owed else SHORTEST_CUT + self._baseline.build_seconds
+        return min(self._build_timeout, max(seconds_left, least))
 
-    def _leader_build_seconds(self) -> float:
-        leader = min(self._trials, key=lambda trial: trial.seconds or inf, default=None)
-        built = self._built.get(_label(leader.params)) if leader else None
-        return built[1].build_seconds if built else 0
+    def _keep_binary(self, winner: Winner) -> None:
+        """Spares the runtime from compiling it again, unless another machine built it."""
+        if self._pool.is_local and (built := self._built.get(_label(winner.params))):
+            problem = self._task.problem
+            program = lowering.lower(choice.replayed(winner, problem), problem)
+            kernel_cache.write_whole(kernel_cache.path_of(program), built[1].library)
 
     def _measure(self, search: Search, batch: list[tuple[Candidate, Binary | Failure]]) -> None:
         built = []
@@ -231,7 +248,7 @@ class _KernelSearch:
             return self._judge()
         best = min(range(len(finalists)), key=final.seconds.__getitem__)
         candidate, seconds = finalists[best][0], final.seconds[best]
-        beaten = 1 - seconds / final.heuristic_seconds > max(LEAST_GAIN, final.noises[best])
+        beaten = 1 - seconds / final.heuristic_seconds > max(budget.LEAST_GAIN, final.noises[best])
         if heuristic and not beaten:
             candidate, seconds = heuristic, final.heuristic_seconds
         return self._winner(

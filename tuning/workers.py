@@ -1,17 +1,13 @@
 """Processes that run candidates for us, so that a crash or a hang costs only a restart.
 
-They are plain subprocesses: they never import the user's `__main__`, and they end with their
-parent however it ends. Starting one takes seconds, so they stay for a while between searches.
+Their imports take seconds, so those begin as early as they can, and serve later searches too.
 """
 
 from __future__ import annotations
 
-import importlib
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -19,12 +15,16 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any, NamedTuple, Protocol
 
+import torch
+
 from fuser_dsl import FuserError
 
+from .processes import START_SECONDS, Afresh, ForkServer, Process, Starter, last_words
+
 RUNNER = "fuser_dsl.tuning.runner:Runner"  # whose methods a worker's calls go to
-MOST_WORKERS = 4
-START_SECONDS = 300
+MOST_BUILDERS = 32  # on one machine
 IDLE_SECONDS = 60
+DOUBT = "doubt"  # the cause of a failure that only asks for the reference to be evaluated
 
 
 class Failure(Exception):  # noqa: N818
@@ -58,12 +58,8 @@ class Worker(Protocol):
 
 class Workers(NamedTuple):
     builders: Sequence[Worker]
-    timers: Sequence[Worker]  # one for each device; they may be builders too
-
-
-def new_runner(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    return getattr(importlib.import_module(module), attribute)()
+    timers: Sequence[Worker]  # one for each device
+    are_local: bool = True
 
 
 def answer(runner: Any, method: str, arguments: Sequence[Any]) -> Any:
@@ -80,16 +76,23 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def serve(runner: Any, channel: Connection) -> None:
+    result = None  # the greeting
+    while True:
+        channel.send_bytes(pickle.dumps(result))
+        result = answer(runner, *pickle.loads(channel.recv_bytes()))
+
+
 class _Running(NamedTuple):
-    process: subprocess.Popen[bytes]
+    process: Process
     channel: Connection
     output: IO[bytes]
 
 
 class LocalWorker:
-    def __init__(self, runner: str) -> None:
-        self.runner = runner
+    def __init__(self, starter: Starter) -> None:
         self.holding: object = None
+        self._starter = starter
         self._running: _Running | None = None
         self._greeted = self.abandoned = False
         # A thread of an interrupted search may still be waiting for an answer.
@@ -98,23 +101,13 @@ class LocalWorker:
     def start(self) -> None:
         if self.abandoned:
             raise FuserError("The search has ended.")
-        if self._running and self._running.process.poll() is None:
-            return
+        if self._running and not (self._greeted and self._running.channel.poll()):
+            return  # an idle worker's channel has nothing to read, unless it has closed
         self.stop()
         ours, theirs = Pipe()
         output = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
         with theirs:
-            process = subprocess.Popen(
-                [*command, str(theirs.fileno()), self.runner],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # Ctrl-C is for the parent to handle
-            )
-        self._running = _Running(process, ours, output)
+            self._running = _Running(self._starter.start(theirs, output), ours, output)
 
     def ready(self) -> None:
         with self._talking:
@@ -144,7 +137,7 @@ class LocalWorker:
         running, self._running, self._greeted, self.holding = self._running, None, False, None
         if running:
             running.process.kill()
-            running.process.communicate()
+            running.process.wait()
             running.output.close()
 
     def _exchange(self, request: bytes | None, timeout: float) -> Any:
@@ -157,7 +150,9 @@ class LocalWorker:
                 return pickle.loads(running.channel.recv_bytes())
             failure = Failure("hang", f"no answer in {timeout:.0f} s")
         except (EOFError, OSError):
-            failure = _post_mortem(running)
+            code = running.process.wait()
+            blameless = code in (-signal.SIGKILL, -signal.SIGTERM)
+            failure = Failure("crash", last_words(code, running.output), blameless)
         except KeyboardInterrupt:  # or the next call would get this one's answer
             self.stop()
             raise
@@ -165,61 +160,78 @@ class LocalWorker:
         raise failure
 
 
-def _post_mortem(running: _Running) -> Failure:
-    code = running.process.wait()
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    running.output.seek(0)
-    last_words = running.output.read().decode(errors="replace").strip().splitlines()[-1:]
-    detail = ": ".join([f"the worker {how}", *last_words])
-    return Failure("crash", detail, blameless=code in (-signal.SIGKILL, -signal.SIGTERM))
+class Crew:
+    """This machine's workers. Making it starts their imports, and does not wait for them."""
+
+    def __init__(self, runner: str, builders: int | None = None) -> None:
+        self.runner, self._server = runner, ForkServer(runner, serve)
+        count = builders or min(len(os.sched_getaffinity(0)), MOST_BUILDERS)
+        self.builders = [LocalWorker(self._server) for _ in range(count)]
+        if torch.cuda.is_available():
+            self.timer = LocalWorker(Afresh(runner, serve))
+            self.timer.start()
+        else:
+            self.timer = LocalWorker(self._server)
+
+    @property
+    def is_fit(self) -> bool:
+        return self._server.is_running and not self.timer.abandoned
+
+    def stop(self) -> None:
+        self._server.stop()
+        for worker in (self.timer, *self.builders):
+            worker.stop()
 
 
-def _serve() -> None:
-    def end_with_parent() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    channel = Connection(int(sys.argv[1]))
-    runner = new_runner(sys.argv[2])
-    result = None
-    while True:
-        channel.send_bytes(pickle.dumps(result))
-        result = answer(runner, *pickle.loads(channel.recv_bytes()))
-
-
-_kept: list[LocalWorker] = []
-_in_use = threading.Lock()  # two searches at once would spoil each other's timings
+_kept: Crew | None = None
+_in_use = threading.RLock()  # two searches at once would spoil each other's timings
 _retirement: threading.Timer | None = None
 
 
 @contextmanager
+def head_start() -> Iterator[None]:
+    """Lets the workers import while the caller finds out whether it needs them."""
+    with _in_use:
+        crew = _crew()
+    try:
+        yield
+    finally:
+        with _in_use:
+            if crew is _kept and _retirement is None:  # no search has used them
+                _retire()
+
+
+@contextmanager
 def local_workers() -> Iterator[Workers]:
-    """Starts them at once, without waiting for them."""
+    """Starts them at once, without waiting for them. They stay for a while afterwards."""
     global _retirement
-    count = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     with _in_use:
         if _retirement:
             _retirement.cancel()
-        _kept[:] = [worker for worker in _kept if not worker.abandoned]
-        if _kept and _kept[0].runner != RUNNER:
-            _stop_kept()
-        _kept.extend(LocalWorker(RUNNER) for _ in range(count - len(_kept)))
-        for worker in _kept[:count]:
-            worker.start()
+        crew = _crew()
         try:
-            yield Workers(_kept[:count], _kept[:1])
+            yield Workers(crew.builders, [crew.timer])
         finally:
             _retirement = threading.Timer(IDLE_SECONDS, _retire)
             _retirement.daemon = True
             _retirement.start()
+            if not crew.is_fit:
+                _retire()
+
+
+def _crew() -> Crew:
+    global _kept
+    if _kept and not (_kept.is_fit and _kept.runner == RUNNER):
+        _retire()
+    _kept = _kept or Crew(RUNNER)
+    return _kept
 
 
 def _retire() -> None:
+    global _kept, _retirement
     with _in_use:
-        _stop_kept()
-
-
-def _stop_kept() -> None:
-    while _kept:
-        _kept.pop().stop()
+        if _retirement:
+            _retirement.cancel()
+        crew, _kept, _retirement = _kept, None, None
+        if crew:
+            crew.stop()

@@ -11,12 +11,11 @@ from torch.fx import GraphModule
 
 from fuser_dsl.errors import InputError
 from fuser_dsl.pytorch import autograd, substitutes
+from fuser_dsl.pytorch.autotuning import TunedProgram
 from fuser_dsl.pytorch.program import Program
-from fuser_dsl.pytorch.runners import Tuned
 from fuser_dsl.runtime import builders
-from fuser_dsl.runtime.executor import Executor
 
-_TUNING_SECONDS = 5.0  # for each fusion, unless `options` says otherwise
+_TUNING_SECONDS = 5.0  # that each fusion adds to its graph's budget, unless `options` differs
 _LARGE = 100  # nodes
 _SPARE_CORES = 4
 _MODES: dict[str, dict[str, Any]] = {
@@ -36,9 +35,10 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles a graph that Dynamo captured.
 
-    `mode="max-autotune"` tunes each fusion when it first runs, and so does
-    `options={"tuning_seconds": s}`, for that long. `mode="reduce-overhead"` replays CUDA graphs,
-    and so does `options={"cuda_graphs": True}`.
+    `mode="max-autotune"` tunes each graph once it has run, and so does
+    `options={"tuning_seconds": s}`. Each fusion adds `s` to one budget, which is spent where the
+    most can be won. `mode="reduce-overhead"` replays CUDA graphs, and so does
+    `options={"cuda_graphs": True}`.
     """
     if (preset := _MODES.get(mode or "default")) is None:
         raise InputError(f"fuser_dsl has no mode {mode!r}. Choose from {', '.join(_MODES)}.")
@@ -48,11 +48,11 @@ def backend(
             f"fuser_dsl has no option {min(unknown)!r}. Choose from {', '.join(_DEFAULTS)}."
         )
     seconds = chosen["tuning_seconds"]
-    if len(module.graph.nodes) >= _LARGE and builders.count() >= _SPARE_CORES and not seconds:
+    if len(module.graph.nodes) >= _LARGE and builders.count() >= _SPARE_CORES:
         builders.start()  # they import PyTorch while this process traces
 
     def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Program:
-        return Program(graph, partial(Tuned, seconds) if seconds else Executor, ahead=True)
+        return TunedProgram(graph, seconds) if seconds else Program(graph, ahead=True)
 
     substitutes.substitute(module)
     compilers = autograd.options(compile_graph, compile_graph)

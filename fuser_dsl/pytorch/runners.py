@@ -1,10 +1,9 @@
-"""Ways to run a fusion that need to see its arguments first: by a hand schedule, or tuned."""
+"""Runs a fusion by a hand schedule, which needs to see its arguments first."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib.metadata import entry_points
 from typing import Any
 
 import torch
@@ -25,9 +24,9 @@ from fuser_dsl.runtime.executor import Executor, Planned
 from fuser_dsl.store.records import MANUAL, Key
 
 
-class _ForEachShape:
-    def __init__(self, math: Math) -> None:
-        self._math = math
+class Scheduled:
+    def __init__(self, by_hand: ByHand, math: Math) -> None:
+        self._by_hand, self._math, self._state = by_hand, math, settings.state()
         self._executors: dict[object, Executor] = {}
 
     def __call__(self, args: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
@@ -37,27 +36,12 @@ class _ForEachShape:
         return self._executor_for(args).planned(args, device)
 
     def _executor_for(self, args: Sequence[Any]) -> Executor:
-        key = tuple((x.shape, x.stride()) for x in args if isinstance(x, torch.Tensor))
-        if key not in self._executors:
-            self._executors[key] = self._executor(args)
-        return self._executors[key]
-
-    def _executor(self, args: Sequence[Any]) -> Executor:
-        raise NotImplementedError
-
-
-class Scheduled(_ForEachShape):
-    def __init__(self, by_hand: ByHand, math: Math) -> None:
-        super().__init__(math)
-        self._by_hand, self._state = by_hand, settings.state()
-
-    def _executor_for(self, args: Sequence[Any]) -> Executor:
         if self._state != (now := settings.state()):  # its knobs may have been tuned
             self._executors, self._state = {}, now
-        return super()._executor_for(args)
-
-    def _executor(self, args: Sequence[Any]) -> Executor:
-        return scheduled(self._math, self._by_hand, args)
+        key = tuple((x.shape, x.stride()) for x in args if isinstance(x, torch.Tensor))
+        if key not in self._executors:
+            self._executors[key] = scheduled(self._math, self._by_hand, args)
+        return self._executors[key]
 
 
 def scheduled(
@@ -94,16 +78,3 @@ def _best(problem: Problem, by_hand: ByHand, args: Sequence[Any]) -> Mapping[str
                 if made.steps == choice.replayed(winner, problem).steps:
                     return winner.params
     return {}
-
-
-class Tuned(_ForEachShape):
-    def __init__(self, seconds: float, math: Math) -> None:
-        super().__init__(math)
-        self._seconds = seconds
-
-    def _executor(self, args: Sequence[Any]) -> Executor:
-        if any(isinstance(x, torch.Tensor) for x in args):
-            tune = entry_points(group="fuser_dsl.tuners")["default"].load()
-            detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in args]
-            tune(FusionDefinition._of(self._math), detached, seconds=self._seconds)
-        return Executor(self._math)

@@ -110,15 +110,23 @@ def test_graph_breaks_changing_numbers_and_fused_functions():
         torch.testing.assert_close(fast(x, scale), function(x, scale))
 
 
-def test_max_autotune_tunes_on_first_use():
-    def function(x):
-        return (x * 3).sum(1)
+def test_max_autotune_tunes_a_graph_on_one_budget_and_runs_it_once(capsys, monkeypatch):
+    def function(x, w, steps):
+        steps.add_(1)
+        return ((x * 3).softmax(1) @ w).sum(1)
 
-    x = torch.randn(16, 256)
+    x, w, steps = torch.randn(16, 256), torch.randn(256, 8), torch.zeros(4)
     with testing.isolated_cache():
-        fast = compiled(function, options={"tuning_seconds": 0.5})
-        torch.testing.assert_close(fast(x), function(x))
-        assert [kernel.origin for kernel in report(fast, x).kernels] == ["tuned"]
+        monkeypatch.setenv("FUSER_DSL_TUNING", "require")
+        fast = compiled(function, options={"tuning_seconds": 0.2})
+        for _ in range(3):
+            torch.testing.assert_close(fast(x, w, steps), function(x, w, steps.clone()))
+        assert steps.tolist() == [3] * 4
+        origins = [kernel.origin for kernel in report(fast, x, w, steps).kernels]
+    assert len(origins) > 1 and set(origins) == {"tuned"}
+    table = capsys.readouterr().err.partition("fuser-dsl tuned a graph:")[2].strip().splitlines()
+    assert len(table) == 2 + len(origins)
+    assert table[-1].split()[:2] == ["total", str(len(origins))]
 
 
 def test_unknown_modes_and_options():

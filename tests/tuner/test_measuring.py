@@ -1,15 +1,15 @@
-"""What keeps a slow start or a stuck compiler from spoiling times, or the budget."""
+"""What keeps times true, shares the budget, and starts the workers."""
 
 import mmap
 from itertools import count
 
+import numpy as np
 import pytest
-import torch
-from tuner_support import launch_of, plus_one
 
+from fuser_dsl import FuserError
 from fuser_dsl.runtime.timing import Stopwatch
-from fuser_dsl.tuning.pool import outcome, pooled
-from fuser_dsl.tuning.workers import Failure, Workers
+from fuser_dsl.tuning.budget import Prospect, shares
+from fuser_dsl.tuning.workers import Crew
 
 
 def calls_to_warm_up(faulting_calls):
@@ -29,35 +29,34 @@ def test_rounds_that_touch_fresh_memory_are_taken_again_but_not_forever():
     assert calls_to_warm_up(1000) < 100
 
 
-class Stuck:
-    """A worker whose compiler never ends, and which answers any other call with itself."""
+@pytest.mark.parametrize("seconds", [3, 30, 300])
+def test_no_other_sharing_of_a_budget_wins_more(seconds):
+    prospects = [
+        Prospect(100, 0.5, 1),
+        Prospect(20, 0.1, 1),
+        Prospect(1, 0.5, 1),
+        Prospect(0, 1, 1),
+    ]
 
-    holding = None
+    def won(times):
+        return sum(p.won(max(0, t - p.closing)) for p, t in zip(prospects, times, strict=True))
 
-    def ready(self):
-        pass
-
-    def call(self, method, arguments, timeout):
-        if method == "build":
-            raise Failure("hang", "no answer")
-        return self
-
-
-@pytest.mark.parametrize("timer_builds", [True, False])
-def test_timing_does_not_wait_for_a_worker_that_hung_to_start_again(timer_builds):
-    problem, _, _ = launch_of(plus_one(), [torch.randn(64)])
-    hung, other = Stuck(), Stuck()
-    timer = hung if timer_builds else Stuck()
-    with pooled(Workers([hung, other], [timer])) as pool:
-        assert outcome(pool.build(problem, (), timeout=1)).cause == "hang"
-        assert pool.ask(None, "baseline", timeout=1) is (other if timer_builds else timer)
+    planned = [t and t + 1 for t in shares(prospects, seconds)]
+    assert sum(planned) == pytest.approx(seconds)
+    draws = np.random.default_rng(0).dirichlet([0.3] * 4, 2000) * seconds
+    assert won(planned) >= max(map(won, draws)) * (1 - 1e-9)
 
 
-def test_near_the_deadline_neither_the_timer_nor_a_worker_that_hung_compiles():
-    problem, _, _ = launch_of(plus_one(), [torch.randn(64)])
-    timer, other = Stuck(), Stuck()
-    with pooled(Workers([timer, other], [timer])) as pool:
-        assert (pool.width(seconds_left=100), pool.width(seconds_left=1)) == (2, 1)
-        outcome(pool.build(problem, (), timeout=1, seconds_left=1))
-        assert (pool.width(seconds_left=100), pool.width(seconds_left=1)) == (2, 0)
-        assert pool.ask(None, "baseline", timeout=1) is timer
+def test_many_small_kernels_take_no_time_from_a_large_one():
+    assert shares([Prospect(100, 0.5, 1), *[Prospect(0.1, 0.5, 1)] * 50], 10) == [
+        pytest.approx(9),
+        *[0] * 50,
+    ]
+    assert shares([Prospect(100, 0.5, 1)], 0.5) == [0]
+
+
+def test_a_worker_that_cannot_start_says_why():
+    crew = Crew("no_such_module:Runner", builders=1)
+    with pytest.raises(FuserError, match=r"did not start.*No module named 'no_such_module'"):
+        crew.builders[0].ready()
+    crew.stop()

@@ -15,7 +15,7 @@ from tuner_support import plus_one, row_sums, tiled
 import fuser_dsl
 from fuser_dsl import FusionDefinition, InputError, ScheduleError, ops, testing, tuning
 from fuser_dsl.store.records import StoreError
-from fuser_dsl.tuning import runner, session
+from fuser_dsl.tuning import runner, session, workers
 from fuser_dsl.tuning.pool import Pool
 
 
@@ -104,6 +104,40 @@ def test_no_right_answer_looks_like_poison(x):
     assert causes(result) == {2: None, support.WRITES_HALF: "wrong"}
 
 
+def test_the_reference_is_evaluated_only_for_a_result_unlike_the_heuristics(monkeypatch):
+    call, methods = workers.LocalWorker.call, []
+    monkeypatch.setattr(
+        workers.LocalWorker, "call", lambda *given: methods.append(given[1]) or call(*given)
+    )
+    tuning.tune(plus_one(), [torch.randn(64)], schedule=tiled(2, 4), trials=2)
+    assert methods.count("time") == 2 and "evaluate_reference" not in methods
+    result = tuning.tune(plus_one(), [torch.randn(64)], schedule=tiled(2, support.WRITES_HALF))
+    assert methods.count("evaluate_reference") == 2
+    assert result.kernels[0].failures == {"wrong": 1}
+
+
+def test_a_gpu_times_candidates_while_others_compile(monkeypatch):
+    monkeypatch.setattr(runner.Job, "minds_builders", False)
+    result = tuning.tune(row_sums(), [torch.randn(8, 512)], trials=6)
+    assert result.measured == len({str(trial.params) for trial in result.trials}) == 6
+    assert workers._kept.is_fit
+
+
+def test_the_winner_is_not_compiled_twice(monkeypatch):
+    clock(monkeypatch, final=lambda _: runner.Final([0.5], [0], 1.0, 0.5))
+    fd, args = row_sums(), [torch.randn(8, 512)]
+    fd.execute(args)
+    with testing.no_compiles():
+        assert tuning.tune(fd, args, trials=2).speedup == 2
+        testing.assert_matches(fd, args)
+
+
+def test_workers_that_died_while_idle_are_replaced():
+    tuning.tune(row_sums(), [torch.randn(8, 512)], trials=1)
+    os.kill(workers._kept.timer._running.process.pid, signal.SIGKILL)
+    assert tuning.tune(row_sums(), [torch.randn(9, 512)], trials=2).kernels[0].failures == {}
+
+
 def test_a_schedule_that_never_works_is_an_error(store):
     with pytest.raises(ScheduleError, match=r"No setting that was tried works.* illegal: y.split"):
         tuning.tune(plus_one(), [torch.randn(8)], schedule=tiled(0, -1))
@@ -145,6 +179,9 @@ def test_any_callable_is_tuned_on_copies_of_its_arguments(monkeypatch):
     result = tuning.tune(model, [x := torch.ones(8, 64)], trials=2)
     assert {k.scheduler: k.calls for k in result.kernels} == {"pointwise": 2, "reduction": 1}
     assert result.measured == 4
+    header, *_, total = map(str.split, str(result).splitlines())
+    assert header[2:7] == ["calls", "heuristic", "tuned", "saved", "speedup"]
+    assert total[:2] + total[-2:] == ["total", "3", f"{result.speedup:.2f}x", "4"]
     assert torch.equal(x, torch.ones(8, 64))
     assert model(x)[0].tolist() == [16 * 64] * 8
 
@@ -188,13 +225,13 @@ import os, signal, sys, torch, tuning
 from tuner_support import row_sums
 from tuning import workers
 
-workers.MOST_WORKERS = 1
+workers.MOST_BUILDERS = 1
 rows, last = map(int, sys.argv[1:])
 seen = []
 
 def note(trial):
     seen.append(trial)
-    print(workers._kept[0]._running.process.pid, trial.seconds, flush=True)
+    print(workers._kept.timer._running.process.pid, trial.seconds, flush=True)
     if len(seen) == last:
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -207,7 +244,7 @@ def start_script(folder, rows, killed_after=0):
     if not (script := folder / "script.py").exists():
         script.write_text(SCRIPT)
     command = [sys.executable, script, str(rows), str(killed_after)]
-    env = {**os.environ, "PYTHONPATH": str(Path(support.__file__).parent)}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
 
 
