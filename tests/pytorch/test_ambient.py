@@ -370,3 +370,29 @@ def test_no_trace_keeps_its_module_alive():
     del layer
     gc.collect()
     assert [x() for x in watched] == [None] * 3 and not Layer.forward._traces
+
+
+def test_what_the_collector_runs_is_no_part_of_the_function(traces):
+    times = []
+
+    class Garbage:
+        def __del__(self):
+            times.append(time.time())
+
+    def note(phase, info):
+        times.append(time.perf_counter())
+
+    def function(x):
+        cycle = Garbage()
+        cycle.itself = cycle
+        del cycle
+        gc.collect(1)
+        return SCALE
+
+    fused, before = fuse(function), list(gc.callbacks)
+    gc.callbacks.append(note)
+    try:
+        assert [fused(X), fused(X)] == [1, 1]
+    finally:
+        gc.callbacks.remove(note)
+    assert len(times) >= 3 and len(traces) == 1 and gc.callbacks == before

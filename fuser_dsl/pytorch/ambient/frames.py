@@ -8,6 +8,7 @@ that is on it, and empties it: an instruction that is new to Python costs precis
 from __future__ import annotations
 
 import dis
+import gc
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -36,12 +37,14 @@ def watching(record: Record) -> Iterator[None]:
     watcher = _Watcher(record)
     sys._getframe().f_trace_opcodes = True  # or Python 3.12 reports no instruction of any frame
     before = sys.gettrace()
+    gc.callbacks[:] = [watcher.look_away, *gc.callbacks, watcher.look_back]
     sys.settrace(watcher)
     try:
         yield
     finally:
         record.is_complete &= sys.gettrace() is watcher
         sys.settrace(before)
+        gc.callbacks[:] = [x for x in gc.callbacks if getattr(x, "__self__", None) is not watcher]
         if record.refusal:
             raise record.refusal
 
@@ -68,10 +71,19 @@ def depends_on(setting: Callable[[], object]) -> None:
 class _Watcher:
     def __init__(self, record: Record) -> None:
         self._record = record
-        self._is_quiet = False
+        self._is_quiet = self._is_collecting = False
+
+    def look_away(self, phase: str, _: object) -> None:
+        """The collector runs callbacks and finalizers at any moment, but not for the function."""
+        if phase == "start" and sys.gettrace() is self:
+            self._is_collecting = True
+
+    def look_back(self, phase: str, _: object) -> None:
+        if phase == "stop":
+            self._is_collecting = False
 
     def __call__(self, frame: FrameType, event: str, argument: object) -> Any:
-        if self._is_quiet:
+        if self._is_quiet or self._is_collecting:
             return None
         kind = role(frame.f_globals.get("__name__"))
         is_wanted = frame.f_back is not None and isinstance(frame.f_back.f_trace, _Shadow)
