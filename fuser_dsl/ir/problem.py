@@ -41,6 +41,11 @@ class Target:
     def is_cuda(self) -> bool:
         return self.kind == "cuda"
 
+    @property
+    def entry_name(self) -> str:
+        """Of the function of a kernel that has no name of its own."""
+        return f"fuser_dsl_{self.arch}" if self.is_cuda else "fuser_dsl"
+
 
 H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 16, 227 * 1024, 50 * 2**20)
 

@@ -41,6 +41,8 @@ RETURNED = {
     "fuser_dsl.testing.benchmark": "Timings",
     "fuser_dsl.tuning.results": "KernelResult Results",
 }
+# These took any arguments only to raise an error, so no call of them worked.
+REFUSED = ("fuser_dsl.ops:complex", "fuser_dsl.ops:imag", "fuser_dsl.ops:real")
 # These compile through PyTorch's tracer, or start the tuner's workers.
 SLOW = ("README", "pytorch", "tuning")
 
@@ -63,7 +65,8 @@ def test_released_names_take_the_calls_that_they_took(module):
     old = {name: x for name, x in FROZEN["names"].items() if name.startswith(f"{module}:")}
     new = present(module)
     assert [name for name in old if name not in new] == []
-    calls = {name: list(surface.broken_calls(x, new[name] or [])) for name, x in old.items() if x}
+    worked = {name: x for name, x in old.items() if x and name not in REFUSED}
+    calls = {name: list(surface.broken_calls(x, new[name] or [])) for name, x in worked.items()}
     assert {name: faults for name, faults in calls.items() if faults} == {}
 
 
