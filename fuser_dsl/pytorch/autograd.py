@@ -44,6 +44,14 @@ def options(
     }
 
 
+def adds_nothing() -> bool:
+    """Whether the graph that is being compiled makes all its own writes, and returns no views."""
+    found = TracingContext.get().fw_metadata
+    return found is not None and not (
+        found.num_mutated_inp_runtime_indices or found.num_outputs_aliased or found.tokens
+    )
+
+
 def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     rewrites.simplify(joint)

@@ -6,7 +6,7 @@ division by zero gives an unspecified integer, as it does in PyTorch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from fuser_dsl.errors import InputError
 from fuser_dsl.pytorch.nodes import operand, recorded, value
+from fuser_dsl.pytorch.sizes import expression
 
 aten = torch.ops.aten
 
@@ -24,6 +25,7 @@ _ALONG_AN_AXIS = (
     *(aten.gather, aten.index_select, aten.index_add, aten.index_copy, aten.index_reduce),
     *(aten.scatter, aten.scatter_add, aten.scatter_reduce),
 )
+_FEW_POSITIONS = 32  # which Python looks through sooner than an op starts
 _SAME_VALUES = (aten.view, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.clone)
 
 
@@ -35,6 +37,18 @@ class Check(NamedTuple):
     function: Callable[..., None]
     subject: Any  # a node, or a number
     arguments: tuple[Any, ...] = ()
+
+    def limits(self, inputs: Sequence[Node], tensors: Sequence[Tensor]) -> list[Any]:
+        """The arguments as plain values, in a call whose first inputs are `tensors`."""
+        known = {
+            expression(symbol): size
+            for node, x in zip(inputs, tensors, strict=False)
+            for symbol, size in zip(value(node).shape, x.shape, strict=True)
+        }
+        return [
+            int(expression(x).xreplace(known)) if isinstance(x, torch.SymInt) else x
+            for x in self.arguments
+        ]
 
 
 def expect_classes(chosen: Tensor, ignored: int) -> None:
@@ -93,7 +107,10 @@ def nonzero(divisor: Tensor | int) -> None:
 def in_range(positions: Tensor, size: int, from_end: bool, ignored: int | None) -> None:
     if ignored is not None:
         positions = positions[positions != ignored]
-    if positions.numel():
-        for position in map(int, torch.aminmax(positions)):
-            if not -size * from_end <= position < size:
-                raise OutOfRangeError(f"index {position} is out of bounds for a size of {size}.")
+    if positions.ndim == 1 and positions.numel() <= _FEW_POSITIONS:
+        suspects = positions.tolist()
+    else:
+        suspects = [int(x) for x in torch.aminmax(positions)] if positions.numel() else []
+    for position in suspects:
+        if not -size * from_end <= position < size:
+            raise OutOfRangeError(f"index {position} is out of bounds for a size of {size}.")

@@ -43,17 +43,19 @@ class Compiled:
         self._written = trace.written
         inputs = trace.stand_ins()
         self._run: Callable[[list[Any]], Sequence[Any]]
-        is_direct = not (
+        is_plain = not (
             trace.has_gradient
             or (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
             or torch._C._is_any_autocast_enabled()
-            or any(map(nodes.is_mutation, trace.graph.graph.nodes))
         )
+        is_direct = is_plain and not any(map(nodes.is_mutation, trace.graph.graph.nodes))
+        self._stands_alone = is_direct  # whether `forward` needs nothing of AOTAutograd's runtime
         with trace.running():
             self._run = (
                 self._forward(trace.graph, inputs) if is_direct else self._through_autograd(inputs)
             )
-        self.is_one_fusion = is_direct and not options.schedule and self.forward.is_one_fusion
+        is_bare = is_plain and self._stands_alone and not options.schedule
+        self.is_one_fusion = is_bare and self.forward.is_one_fusion
 
     @staticmethod
     def of(call: Call, options: Options) -> Compiled:
@@ -129,9 +131,13 @@ class Compiled:
             with torch.no_grad() if enables_grad else nullcontext():
                 return self.trace.flat(*given[: len(inputs)])
 
+        def forward(graph: GraphModule, given: Sequence[Any]) -> Program:
+            self._stands_alone = autograd.adds_nothing()
+            return self._forward(graph, given)
+
         module: Any = torch.nn.Module()
         module.forward = flat
-        options = autograd.options(self._forward, self._backward_program, self._part)
+        options = autograd.options(forward, self._backward_program, self._part)
         with (
             tracing(TracingContext(detect_fake_mode(inputs))),
             torch.set_grad_enabled(grad_mode or enables_grad),

@@ -81,8 +81,8 @@ class Fused:
             from fuser_dsl.pytorch.nesting import in_fuse
 
             return in_fuse(self, args, kwargs)
-        if not kwargs and (result := self._shortcut.take(args)) is not None:
-            return result
+        if not kwargs and (taken := self._shortcut.take(args)):
+            return taken[0]
         if is_intercepted() and _is_recorded():
             return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
         compiled, tensors = self._lookup(args, kwargs)

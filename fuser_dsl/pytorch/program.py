@@ -84,6 +84,7 @@ class Program:
         self.graph = module.graph
         self.fusions: list[tuple[Region, Math]] = []
         self.library_calls: list[str] = []
+        self.checks: list[Check] = []
         self.held: list[Program] = []  # of fused functions that keep their own kernels
         self.by_hand: ByHand | None = None  # what schedules its one fusion
         self._make_runner, self._is_to_prepare, self._name = runner, ahead, name
@@ -124,13 +125,13 @@ class Program:
 
     @property
     def is_one_fusion(self) -> bool:
-        """Whether all that it does is to hand some of its inputs to a fusion."""
+        """Whether all that it does is to check some of its inputs, and hand some to a fusion."""
         if self.library_calls or self.held or len(self.fusions) != 1:
             return False
         ((region, math),) = self.fusions
         return (
             not region.needs_seed(math)
-            and not any(check for node in region.nodes for check in checks_of(node))
+            and all(isinstance(x, Node) and x.op == "placeholder" for _, x, _ in self.checks)
             and all(x.op == "placeholder" for x in region.inputs)
             and all(y in region.outputs for y in nodes.results(self.graph))
         )
@@ -163,6 +164,7 @@ class Program:
         return self._partition.source(subject) if isinstance(subject, Node) else subject
 
     def _check(self, checks: Sequence[Check]) -> None:
+        self.checks += checks
         for function, subject, arguments in checks:
             self._host.call_function(function, self._arguments((subject, *arguments)))
 

@@ -28,20 +28,22 @@ _REPEATS = 2  # of one call, after which its shortcut is made
 _modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 _is_tracing = torch._C._is_tracing
 
+_Places = tuple[int, ...]
+
 _SOURCE = """
 def take(args):
     if len(args) == {given} and (captured := guard(args)) is not None:
         [{names}] = [*args, *captured]
         if alike({names}) and circumstances() == before:
-            if {aligned} and not (observers or recorders):
-                y = plan({operands})
-                return assemble([{results}])
+            if {well_placed} and not (observers or recorders):
+                {checks}y = plan({operands})
+                return (assemble([{results}]),)
 """
 
 
 class Shortcut:
     def __init__(self) -> None:
-        # The result for these arguments; or None, unless they are like those of the repeated call.
+        # A tuple of the result; or None, unless the arguments are like those of the repeated call.
         self.take: Callable[[tuple[Any, ...]], Any] = lambda args: None
         self._last: object = None
         self._repeats = 0
@@ -59,18 +61,22 @@ class Shortcut:
             self.take = _taker(compiled, tensors, len(args))
 
 
-def _taker(compiled: Compiled, args: Sequence[Tensor], given: int) -> Any:
+def _taker(compiled: Compiled, tensors: Sequence[Tensor], given: int) -> Any:
     from fuser_dsl.pytorch import nodes, program
 
-    whole = compiled.forward
-    ((region, _),), (runner,) = whole.fusions, whole.runners.values()
+    whole, args = compiled.forward, compiled.operands(tensors)
+    ((region, math),), (runner,) = whole.fusions, whole.runners.values()
     assert isinstance(runner, executor.Executor)
-    operands = tuple(map(nodes.placeholders(whole.graph).index, region.inputs))
+    if math.updates and len({x.untyped_storage().data_ptr() for x in tensors}) < len(tensors):
+        return Shortcut().take
+    inputs = nodes.placeholders(whole.graph)
+    operands = tuple(map(inputs.index, region.inputs))
     results = tuple(map(region.outputs.index, nodes.results(whole.graph)))
-    sizes: Any = [list(x.shape) for x in args]
-    strides: Any = [list(x.stride()) for x in args]
+    checked = tuple(inputs.index(check.subject) for check in whole.checks)
+    sizes: Any = [list(x.shape) for x in tensors]
+    strides: Any = [list(x.stride()) for x in tensors]
     guards = torch._C._dynamo.guards.TensorGuards(
-        *args, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
     scope: dict[str, Any] = {
         "alike": guards.check,
@@ -82,7 +88,10 @@ def _taker(compiled: Compiled, args: Sequence[Tensor], given: int) -> Any:
         "plan": runner.plan([args[n] for n in operands], region.device),
         "assemble": compiled.trace.assemble,
     }
-    exec(_code(given, len(args), operands, results), scope)
+    scope |= {f"x{n}": args[n] for n in range(len(tensors), len(args))}  # sizes
+    for n, check in enumerate(whole.checks):
+        scope[f"check{n}"], scope[f"limits{n}"] = check.function, check.limits(inputs, tensors)
+    exec(_code(given, len(tensors), operands, results, checked, bool(math.updates)), scope)
     return scope.pop("take")
 
 
@@ -103,12 +112,18 @@ def _circumstances() -> tuple[object, ...]:
 
 
 @cache
-def _code(given: int, count: int, operands: tuple[int, ...], results: tuple[int, ...]) -> CodeType:
-    aligned = (f"(p := x{n}.data_ptr()) and not p % {MAX_ALIGNMENT}" for n in range(count))
+def _code(
+    given: int, count: int, operands: _Places, results: _Places, checked: _Places, writes: bool
+) -> CodeType:
+    tests = [f"(p := x{n}.data_ptr()) and not p % {MAX_ALIGNMENT}" for n in range(count)]
+    if writes:
+        memories = ", ".join(f"x{n}.untyped_storage().data_ptr()" for n in range(count))
+        tests.append(f"len({{{memories}}}) == {count}")
     source = _SOURCE.format(
         given=given,
         names=", ".join(f"x{n}" for n in range(count)),
-        aligned=" and ".join(aligned),
+        well_placed=" and ".join(tests),
+        checks="".join(f"check{n}(x{place}, *limits{n}); " for n, place in enumerate(checked)),
         operands=", ".join(f"x{n}" for n in operands),
         results=", ".join(f"y[{n}]" for n in results),
     )

@@ -92,6 +92,61 @@ def test_a_module_takes_the_shortcut_with_its_latest_parameters():
     for _ in range(4):
         fused(x)
     layer.weight = torch.nn.Parameter(torch.tensor([2.0]), requires_grad=False)
-    assert fused._shortcut.take((x,)).tolist() == [-2] * 4
+    assert fused._shortcut.take((x,))[0].tolist() == [-2] * 4
     layer.requires_grad_()
     assert fused(x).requires_grad
+
+
+def append(cache, places, keys):
+    cache.index_copy_(0, places, keys * 2)
+
+
+@pytest.fixture
+def appending(device):
+    fused, places = fuse(append), torch.tensor([1, 0], device=device)
+    args = [torch.zeros(9, 4, device=device), places, torch.ones(2, 4, device=device)]
+    for _ in range(4):
+        fused(*args)
+    assert fused._shortcut.take(tuple(args))
+    return fused, args
+
+
+def test_a_write_takes_the_shortcut_and_autograd_hears_of_it(appending):
+    fused, (cache, places, keys) = appending
+    expected, version = cache.clone(), cache._version
+    append(expected, places + 7, keys)
+    assert fused(cache, places + 7, keys) is None
+    assert cache.equal(expected) and cache._version > version
+
+
+def test_a_repeated_write_still_refuses_tensors_that_overlap(appending):
+    fused, (cache, places, _) = appending
+    with pytest.raises(InputError, match="shares memory"):
+        fused(cache, places, cache[:2])
+
+
+def test_a_repeated_write_happens_once():
+    def count(x):
+        x += 1
+
+    fused, x = fuse(count), torch.zeros(4)
+    for _ in range(6):
+        fused(x)
+    assert x.tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_a_repeated_call_still_checks_its_indices_against_the_present_size(count):
+    fused, places = fuse(append), torch.arange(count)
+    for rows in (90, 50):
+        cache, keys = torch.zeros(rows, 4), torch.ones(count, 4)
+        for _ in range(4):
+            fused(cache, places, keys)
+        assert fused._shortcut.take((cache, places + rows - count, keys))
+        with pytest.raises(IndexError, match=f"index {rows} is out of bounds for a size of {rows}"):
+            fused(cache, places + rows - count + 1, keys)
+
+
+def test_a_written_argument_that_is_returned_stays_the_same_tensor():
+    fused, x = fuse(lambda x: x.mul_(2)), torch.ones(4)
+    assert all(fused(x) is x for _ in range(6)) and x.tolist() == [64] * 4
