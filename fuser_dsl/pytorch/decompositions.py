@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_map_only
 
 from fuser_dsl.pytorch import checks, foreach, nodes
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
+from fuser_dsl.pytorch.table.shapes import stored
 
 aten = torch.ops.aten
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -150,6 +151,11 @@ def _has_narrow_groups(x: Tensor, groups: int) -> bool:
     return bool(is_last and channels // groups * x.itemsize < 64 and size * x.itemsize >= 1 << 21)
 
 
+def _affine(y: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> Tensor:
+    y = y if weight is None else y * _wide(weight).view(shape)
+    return y if bias is None else y + _wide(bias).view(shape)
+
+
 @_spells(aten.native_group_norm.default)
 def group_norm(
     x: Tensor,
@@ -166,16 +172,18 @@ def group_norm(
     if _has_narrow_groups(x, groups):
         spreads, means = torch.var_mean(grouped, dims[1:], correction=0, keepdim=True)
         mean = means.mean(2, keepdim=True)
-        variance = (spreads + (means - mean).square()).mean(2, keepdim=True)
-        centred = grouped - mean
+        rstd = torch.rsqrt((spreads + (means - mean).square()).mean(2, keepdim=True) + eps)
+        # The last pass reads a vector of channels, and would have to gather values of their groups.
+        # Unlike `expand`, `where` keeps the axis of `means`, so one kernel makes all of these.
+        scale = _affine(torch.where(means.isnan(), means, rstd), weight, None, means.shape[1:])
+        shift = _affine((means - mean) * scale, None, bias, means.shape[1:])
+        scale, shift = (stored(each).flatten(1, 2) for each in (scale, shift))
+        y = (_wide(x) - means.flatten(1, 2)) * scale + shift
     else:
         mean = grouped.mean(dims, keepdim=True)
         centred = grouped - mean
-        variance = (centred * centred).mean(dims, keepdim=True)
-    rstd = torch.rsqrt(variance + eps)
-    y, each_channel = (centred * rstd).flatten(1, 2), [channels] + [1] * (x.ndim - 2)
-    y = y if weight is None else y * _wide(weight).view(each_channel)
-    y = y if bias is None else y + _wide(bias).view(each_channel)
+        rstd = torch.rsqrt((centred * centred).mean(dims, keepdim=True) + eps)
+        y = _affine((centred * rstd).flatten(1, 2), weight, bias, [channels] + [1] * (x.ndim - 2))
     kept = next(t for t in (weight, bias, x) if t is not None).dtype
     return y.to(x.dtype), mean.view(batch, groups).to(kept), rstd.view(batch, groups).to(kept)
 

@@ -169,5 +169,6 @@ def test_narrow_groups_with_channels_last_are_summed_a_channel_at_a_time(device,
     args = [x, *torch.randn(2, 24, device=device)]
     fused = fuse(lambda x, w, b: F.group_norm(x.contiguous() if copied else x, 4, w, b))
     testing.assert_plan(fused, args, kernels=3, library_calls=[])
+    assert "rsqrt" not in str(fused.explain(*args).kernels[-1].loop_nest)  # nor any gather of it
     exact = fused.function(*(each.double() for each in args)).float()
     torch.testing.assert_close(fused(*args), exact, rtol=1e-4, atol=1e-4)

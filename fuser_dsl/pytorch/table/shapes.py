@@ -184,6 +184,18 @@ def _index(site: Site, x: Any, indices: Sequence[Any]) -> Any:
     return ops.compute(site.shape, element)
 
 
+torch.library.define("fuser_dsl::stored", "(Tensor x) -> Tensor")
+torch.library.impl("fuser_dsl::stored", "default", torch.clone)
+torch.library.register_fake("fuser_dsl::stored", torch.clone)
+stored = torch.ops.fuser_dsl.stored.default
+
+
+@entry("fuser_dsl.stored")
+def _stored(site: Site, x: Any) -> Any:
+    """A copy that a decomposition wants in memory, rather than computed again by its readers."""
+    return ops.segment_set(x)
+
+
 def _overwrites_an_input(node: Node) -> bool:
     """A fusion orders the write after its own reads, and cannot see any through PyTorch's views."""
     views = [operand(node)]
