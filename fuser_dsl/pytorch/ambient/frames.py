@@ -75,8 +75,8 @@ class _Watcher:
 
     def look_away(self, phase: str, _: object) -> None:
         """The collector runs callbacks and finalizers at any moment, but not for the function."""
-        if phase == "start" and sys.gettrace() is self:
-            self._is_collecting = True
+        if phase == "start":
+            self._is_collecting = sys.gettrace() is self  # it may be another thread that collects
 
     def look_back(self, phase: str, _: object) -> None:
         if phase == "stop":
