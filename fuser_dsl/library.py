@@ -15,8 +15,6 @@ from torch.nn import functional
 from fuser_dsl.errors import InputError
 from fuser_dsl.ir.math import LibraryCall
 
-PRODUCTS = ("matmul", "linear")
-
 
 def _grouped_mm(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     groups = (len(offsets),) if a.ndim == b.ndim else ()
@@ -94,7 +92,7 @@ def run(call: LibraryCall, operands: Sequence[Tensor | float | None]) -> Tensor:
 
 
 def run_into(call: LibraryCall, operands: Sequence[Any], result: Tensor) -> None:
-    """For one of `PRODUCTS`, of rows and a matrix. `result` is a matrix, or is contiguous."""
+    """For a product of rows and a matrix. `result` is a matrix, or is contiguous."""
     x, matrix, bias, *_ = (*operands, None)
     factors = x.flatten(0, -2), matrix.t() if call.name == "linear" else matrix
     with torch.no_grad(), torch._C._DisableAutocast():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fuser_dsl.analysis import scans
+from fuser_dsl.analysis import instructions, scans
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.ordering import Nest, Tree, loop_tree, nests
 from fuser_dsl.errors import ScheduleError
@@ -26,6 +26,7 @@ def checked(schedule: Schedule) -> Schedule:
         _check_groups(schedule)
         _check_sharing(schedule)
         tree = loop_tree(schedule)
+        instructions.check_unshared(schedule, tree)
         schedule = _unify_bindings(schedule, tree)
         _check_pipelines(schedule, tree)
         scans.check_readers(schedule, tree)
@@ -33,6 +34,7 @@ def checked(schedule: Schedule) -> Schedule:
     _check_updates(schedule)
     for number, placement in schedule.placements.items():
         _check_bindings(schedule, number)
+        instructions.check_loops(schedule, number)
         if placement.pipeline:
             pipelined_loop(schedule, number)
     return schedule
@@ -120,11 +122,14 @@ def _check_bindings(schedule: Schedule, number: int) -> None:
 
 
 def pipelined_loop(schedule: Schedule, number: int) -> int:
-    """The loop that a circular buffer runs ahead in.
+    """The loop in which a circular buffer goes from slot to slot.
 
     It is the innermost serial one that the tensor shares with its consumers, outside any unrolled.
+    One that a bulk store empties does not run ahead, so there it is simply the innermost.
     """
     placement = schedule.placements[number]
+    if placement.position and instructions.is_staging(schedule, number):
+        return placement.position - 1
     found = None
     for depth, loop in enumerate(placement.loops[: placement.position]):
         if loop.kind is ParallelType.unroll:
@@ -143,13 +148,14 @@ def _check_pipelines(schedule: Schedule, tree: Tree) -> None:
     math = computed(schedule)
     first_on: dict[Nest, int] = {}
     for number, placement in schedule.placements.items():
-        if placement.pipeline is None:
+        if placement.pipeline is None or instructions.is_staging(schedule, number):
             continue
         name, depth = schedule.name(number), pipelined_loop(schedule, number)
         if not schedule.math.stages[number].is_copy:
             raise ScheduleError(
                 f"{name} computes something, and only a plain copy can be circular-buffered. "
-                f"Buffer a copy of what it reads, made with cache_after()."
+                f"Buffer a copy of what it reads, made with cache_after(). If it is on its way "
+                f"to a bulk store, bind that first."
             )
         if placement.memory is MemoryType.global_ or number in math.output_stages:
             raise ScheduleError(

@@ -65,14 +65,14 @@ def build(program: Program, path: Path | str) -> None:
         libraries.cc("-shared", "-o", path, *objects, "-lm")
     if module.imports and not _has_cuda():
         # With no driver TVM keeps only the source. Compile it anyway, to see that it does.
-        nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch)
+        nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.arch)
 
 
 class DeviceFunction(NamedTuple):
     """A CUDA function. The host code calls it with a value for each parameter, then each tag."""
 
     name: str
-    parameters: tuple[str, ...]  # "pointer", or a dtype
+    parameters: tuple[str, ...]  # "pointer", "tensormap", or a dtype
     tags: tuple[str, ...]  # of the launch's sizes, such as "blockIdx.x"
 
 
@@ -91,9 +91,7 @@ def build_object(program: Program, entry: str, path: Path) -> DeviceCode | None:
         module.write_to_file(str(path))
     if not module.imports:
         return None
-    binary = nvrtc.compile_source(
-        nvrtc.trimmed(module.imports[0].inspect_source()), program.target.arch
-    )
+    binary = nvrtc.compile_source(nvrtc.trimmed(module.imports[0].inspect_source()), program.arch)
     return DeviceCode(binary.cubin, tuple(_device_functions(program, entry)))
 
 
@@ -173,12 +171,16 @@ def _device_functions(program: Program, entry: str) -> Iterator[DeviceFunction]:
     whole = tvm.tirx.transform.BindTarget(target)(tvm.IRModule.from_expr(to_tir(program, entry)))
     for function in _passes()[0](whole).functions.values():
         if tags := function.attrs.get("tirx.kernel_launch_params"):
-            types = (
-                "pointer" if isinstance(x.ty, tvm.ir.PointerType) else str(x.ty.dtype)
-                for x in function.params
-            )
+            types = (_kind(x.ty) for x in function.params)
             name = str(function.attrs["global_symbol"])
             yield DeviceFunction(name, tuple(types), tuple(map(str, tags)))
+
+
+def _kind(parameter: Any) -> str:
+    tvm = import_tvm()
+    if not isinstance(parameter, tvm.ir.PointerType):
+        return str(parameter.dtype)
+    return "tensormap" if isinstance(parameter.element_type, tvm.tirx.TensorMapType) else "pointer"
 
 
 def _passes() -> tuple[Any, ...]:

@@ -205,6 +205,8 @@ class Expressions:
                 return tirx.Min(*args)
             case "greatest":
                 return tirx.Max(*args)
+            case "xor":
+                return tirx.BitwiseXor(*args)
             case "negative":
                 return tirx.LT(args[0], constant(0))
             case "clamped":

@@ -70,6 +70,9 @@ class Function:
     def synchronise(self, statement: nest.Synchronisation) -> None:
         raise NotImplementedError
 
+    def drive(self, statement: nest.Engine) -> None:
+        raise NotImplementedError
+
     def build(self) -> Tir:
         # Tensors come as bare handles: the runtime has checked them, and knows their strides.
         parameters = []
@@ -136,7 +139,7 @@ class Function:
         return self.expressions().scalar(x)
 
     def unflatten(self, blocks: Sequence[Expr], flat: Expr) -> None:
-        """Derives the three indices of a block from its number."""
+        """Derives the three indices of a block, or of a thread, from its number."""
         for variable in blocks:
             expressions = self.expressions()
             own = expressions.scalar(index.mod(flat, variable.args[0]))
@@ -166,6 +169,10 @@ class Function:
                 self.allocate(buffer)
             case nest.Barrier() | nest.Commit() | nest.Wait() | nest.LastBlock():
                 self.synchronise(statement)
+            case nest.BulkCopy() | nest.Fill() | nest.Use() | nest.Release() | nest.Roles():
+                self.drive(statement)
+            case nest.Mma() | nest.Batch() | nest.Settle():
+                self.drive(statement)
             case _:
                 assert_never(statement)
 
@@ -280,6 +287,6 @@ class Function:
 
 
 def _uniform_guard(statement: Statement) -> Expr:
-    """The part of a store's guard that is the same in every lane."""
-    parts = index.conjuncts(statement.guard) if isinstance(statement, Store) else ()
+    """The part of a write's guard that is the same in every lane."""
+    parts = index.conjuncts(statement.guard) if isinstance(statement, nest.Write) else ()
     return index.all_of(*(part for part in parts if not nest.varies_by_lane(part)))

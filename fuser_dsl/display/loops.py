@@ -40,6 +40,8 @@ def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:
             notes.append("sliding")
         if placement.padding:
             notes.append(f"padded by {placement.padding}")
+        if placement.swizzle:
+            notes.append(f"swizzled by {placement.swizzle} bytes")
         in_register = 0 < placement.position == len(placement.loops)
         if number in math.bases.values():
             return  # it lies where its base does

@@ -140,6 +140,8 @@ def _line(step: Step, before: Schedule, variables: _Variables) -> str:
             return method(f"{{{', '.join(f'{loop(a)}: {n}' for a, n in given['tiles'])}}}")
         case "parallelize":
             return method(loop(given["axis"]), repr(given["kind"]))
+        case "tensorize":
+            return method(loop(given["axis"]))
         case "name_axis":
             return f"{tensor('stage')}.axis({loop(given['axis'])}).named({given['name']!r})"
         case "name_tensor":
@@ -149,7 +151,7 @@ def _line(step: Step, before: Schedule, variables: _Variables) -> str:
         case "compute_with":
             readers = computed(before).consumers.get(given["stage"]) or [given["stage"]]
             return method(position(readers[0]))
-        case "compute_root" | "bypass_cache" | "cache_before" | "cache_fork":
+        case "compute_root" | "bypass_cache" | "cache_before" | "cache_fork" | "decompose":
             return method()
         case "cache_after":
             return method(unless(None, "consumers", "cached_uses", tensors("consumers")))
@@ -160,7 +162,8 @@ def _line(step: Step, before: Schedule, variables: _Variables) -> str:
         case "set_memory_type":
             return method(repr(MemoryType(given["memory"]).value))
         case "set_allocation_domain":
-            return method(loops("loops"), unless(0, "pad", "pad"))
+            swizzle = f"swizzle={given['swizzle']}" if "swizzle" in given else None
+            return method(loops("loops"), unless(0, "pad", "pad"), swizzle)
         case "set_device_mesh":
             return method(given["devices"])
         case "circular_buffer":

@@ -12,6 +12,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from fuser_dsl.analysis.products import PRODUCTS
 from fuser_dsl.distributed.shardings import Division, Sharding
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.expr import Expr, find, postorder
@@ -20,7 +21,6 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter, rebuild
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import ParallelType
-from fuser_dsl.library import PRODUCTS
 
 Value = Callable[[Expr], int]
 Coordinates = Mapping[ParallelType, Expr]  # which piece of each division is at hand

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from math import gcd
 
+from fuser_dsl.analysis.products import PRODUCTS
 from fuser_dsl.distributed import communication
 from fuser_dsl.distributed.declarations import Declarations
 from fuser_dsl.distributed.drafts import Collective, Draft, Loop, Messages, Step
@@ -16,7 +17,6 @@ from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.math import LibraryCall, ScalarInput
 from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.library import PRODUCTS
 from fuser_dsl.planning import host
 from fuser_dsl.planning.dataflow import Dataflow
 from fuser_dsl.planning.planner import Planner, Statements, Varying

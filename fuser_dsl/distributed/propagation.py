@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fuser_dsl.analysis.products import PRODUCTS
 from fuser_dsl.distributed.access import Access
 from fuser_dsl.distributed.shardings import STREAM, Division, Sharding
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.library import PRODUCTS
 
 
 class Propagation:

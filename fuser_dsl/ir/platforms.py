@@ -14,6 +14,8 @@ class Platform:
     # Otherwise lanes are scalars, which only an aligned access with one condition moves together.
     has_vector_registers: bool
     has_asynchronous_copies: bool
+    # Bulk copies and matrix instructions are emitted or refused. Otherwise their loops just run.
+    has_engines: bool
     has_streaming_stores: bool
     has_last_block: bool  # the last block of a launch to arrive can run a further phase
     has_static_storage: bool  # local and shared buffers have constant sizes, and share a budget
@@ -32,6 +34,7 @@ PLATFORMS = {
         hardware=GRID,
         has_vector_registers=True,
         has_asynchronous_copies=False,
+        has_engines=False,
         has_streaming_stores=True,
         has_last_block=False,
         has_static_storage=False,
@@ -43,6 +46,7 @@ PLATFORMS = {
         hardware=GRID + BLOCK,
         has_vector_registers=False,
         has_asynchronous_copies=True,
+        has_engines=True,
         has_streaming_stores=False,
         has_last_block=True,
         has_static_storage=True,

@@ -16,7 +16,7 @@ from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 
 MAX_ALIGNMENT = 16  # bytes: the widest access that needs any
-WARP = 32  # threads
+WARP, WARPGROUP = 32, 128  # threads
 CPU_CACHE_LINE, GPU_CACHE_LINE = 64, 128  # bytes
 
 
@@ -45,6 +45,13 @@ class Target:
     def entry_name(self) -> str:
         """Of the function of a kernel that has no name of its own."""
         return f"fuser_dsl_{self.arch}" if self.is_cuda else "fuser_dsl"
+    def has_bulk_copies(self) -> bool:
+        return self.is_cuda and int(self.arch.removeprefix("sm_")) >= 90
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether we have a matrix instruction for it. Ours is Hopper's, which no other GPU has."""
+        return self.arch == "sm_90"
 
 
 H100 = Target("cuda", "NVIDIA H100 80GB HBM3", "sm_90", 132, 16, 227 * 1024, 50 * 2**20)

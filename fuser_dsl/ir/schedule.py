@@ -30,6 +30,8 @@ class ParallelType(Enum):
     mesh_y = "mesh_y"
     mesh_z = "mesh_z"
     stream = "stream"
+    bulk = "bulk"  # this loop of a copy and those inside it are one transfer by the copy engine
+    mma = "mma"  # what `tensorize` binds: the loops of one matrix instruction
 
     __hash__ = object.__hash__
 
@@ -41,6 +43,8 @@ DISTRIBUTED = (
     ParallelType.mesh_y,
     ParallelType.stream,
 )  # these run on the host
+INSTRUCTIONS = (ParallelType.bulk, ParallelType.mma)  # each replaces one stage's innermost loops
+SWIZZLES = (32, 64, 128)  # bytes
 
 
 class MemoryType(Enum):
@@ -88,6 +92,7 @@ class Placement:
     streaming: bool = False  # an output is written past the caches
     mesh: Mesh | None = None  # the devices that hold it
     stored_at: int | None = None  # its storage outlasts the loops from here to its position
+    swizzle: int = 0  # in shared memory, the bytes of a row whose pieces change places
 
     @staticmethod
     def initial(stage: Stage) -> Placement:
@@ -104,6 +109,13 @@ class Placement:
     @property
     def axes(self) -> tuple[Expr, ...]:
         return tuple(loop.axis for loop in self.loops)
+
+    def depth_of(self, kind: ParallelType) -> int | None:
+        """That of the outermost loop with this binding."""
+        return next((depth for depth, loop in enumerate(self.loops) if loop.kind is kind), None)
+
+    def binds(self, kind: ParallelType) -> bool:
+        return self.depth_of(kind) is not None
 
 
 @dataclass(frozen=True)

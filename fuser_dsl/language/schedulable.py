@@ -243,6 +243,44 @@ class Schedulable:
                 "parallelize", axis=self._axis(axis), kind=member(ParallelType, kind).value
             )
 
+    def tensorize(self, axis: Axis) -> Self:
+        """Makes the loops from `axis` inward one matrix instruction. The results stay the same.
+
+        The tensor is a sum of products of two half-precision tiles in swizzled shared memory, and
+        its loops are laid out as `recipes.fragments` does it. The CPU runs them as they stand.
+
+        >>> _ = y.compute_inline()
+        >>> _ = total.split("r1", 16).reorder(["r1.outer", "i0"]).tensorize("i0")
+        >>> print(fd.loop_nest())
+        for r1.outer in 7:
+          for i0 in 8:  # mma
+            for r1.inner in 16:  # mma
+              total += f(x)
+        """
+        with self._call("tensorize", axis):
+            return self._step("tensorize", axis=self._axis(axis))
+
+    def decompose(self) -> Self:
+        """Takes a `matmul` or a `linear` back from the library, and returns the sum inside it.
+
+        That sum has the loops "m", "n" and "k", after those of any batch, and is in float32 for
+        half types. This tensor then adds any bias to it, and rounds it.
+
+        >>> with FusionDefinition() as layer:
+        ...     a = layer.define_tensor([8, 16], name="a")
+        ...     w = layer.define_tensor([4, 16], name="w")
+        ...     layer.add_output(out := ops.linear(a, w).named("out"))
+        >>> _ = out.decompose().compute_at(out, "n")
+        >>> print(layer.loop_nest())
+        for m in 8:
+          for n in 4:
+            for k in 16:
+              out.sum += a, w
+            out = out.sum
+        """
+        with self._call("decompose"):
+            return self._making("decompose")
+
     def compute_at(self, consumer: Schedulable, position: Axis) -> Self:
         """Computes this tensor, and all between, inside the consumer's first `position` loops.
 
@@ -472,9 +510,12 @@ class Schedulable:
 
     @_also(new_allocation_domain="axes", new_contiguity="contiguity")
     def set_allocation_domain(
-        self, axes: Sequence[Axis], contiguity: bool = True, pad: int = 0
+        self, axes: Sequence[Axis], contiguity: bool = True, pad: int = 0, swizzle: int = 0
     ) -> Self:
         """Lays the storage out in the order of `axes`, with `pad` more elements in the last.
+
+        With `swizzle`, it is in shared memory, in rows of so many bytes: 32, 64 or 128. The 16-byte
+        pieces of each row change places, so that a column lies in many banks.
 
         >>> _ = y.set_memory_type("shared").set_allocation_domain(["i1", "i0"], pad=1)
         >>> print(fd.loop_nest())
@@ -488,7 +529,8 @@ class Schedulable:
         """
         with self._call("set_allocation_domain", axes):
             stored = [depth for depth in self._axes(axes) if not self.axis(depth).is_reduction()]
-            return self._step("set_allocation_domain", loops=stored, pad=whole(pad))
+            swizzled = {"swizzle": whole(swizzle)} if swizzle else {}
+            return self._step("set_allocation_domain", loops=stored, pad=whole(pad), **swizzled)
 
     def bypass_cache(self) -> Self:
         """Writes this output straight to memory on the CPU, wherever its vectors are aligned.
@@ -503,7 +545,9 @@ class Schedulable:
         """Loads this copy `prefetch` iterations ahead of its use, through `stages` slots.
 
         It runs ahead in the innermost serial loop that it shares with its consumers. `prefetch`
-        defaults to `stages - 1`; a negative one counts back from `stages`.
+        defaults to `stages - 1`; a negative one counts back from `stages`. A bulk load runs as
+        far ahead as there are free slots, and on across the loops around that one. The source of a
+        bulk store may be buffered too, so that one slot is filled while another is stored.
 
         >>> _ = y.compute_inline()
         >>> _ = x.cache_after().compute_at(total, "r1").circular_buffer(3)

@@ -6,20 +6,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
+from fuser_dsl.analysis.products import is_product
 from fuser_dsl.analysis.sibling_problems import problem_of
 from fuser_dsl.analysis.siblings import families
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.lowering import limits, report
+from fuser_dsl.lowering import limits, nest, report
 from fuser_dsl.lowering.barriers import with_barriers
-from fuser_dsl.lowering.bounds import shortened
+from fuser_dsl.lowering.bounds import shortened, without_idle_turns
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.emit import Emitter
+from fuser_dsl.lowering.engines import overlapped
 from fuser_dsl.lowering.grids import cut_grid_reductions, cut_grid_scans
 from fuser_dsl.lowering.guards import unguard_full_tiles
 from fuser_dsl.lowering.names import kernel_name
-from fuser_dsl.lowering.nest import Launch, Program
+from fuser_dsl.lowering.nest import Program
 from fuser_dsl.lowering.overwrites import without_copied_bases
 from fuser_dsl.lowering.phases import Phases
 from fuser_dsl.lowering.siblings import side_by_side
@@ -38,12 +40,17 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
             raise ScheduleError(
                 f"{stage.name} is a call to PyTorch's {stage.library.name}, so this fusion cannot "
                 f"be one kernel. Leave it unscheduled, and it is segmented for you."
+                + " Or call decompose() on it, and schedule the sum."
+                * is_product(stage)
             )
     numbers = count()  # of buffers
     if not schedule.families:
         return _lower(schedule, problem, numbers)
     each = zip(schedule.families, families(schedule.math), strict=True)
     programs = [_lower(own, problem_of(family, problem), numbers) for own, family in each]
+    statements = (s for x in programs for launch in x.launches for s in nest.walk(launch.body))
+    if any(isinstance(statement, nest.Engine) for statement in statements):
+        raise ScheduleError("Siblings cannot share bulk copies or matrix instructions in a launch.")
     return side_by_side(programs, replace(problem, math=schedule.math), numbers)
 
 
@@ -61,10 +68,11 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
     for run in phases.launches:
         emitter = Emitter(context, storage, run)
         launch = emitter.launch()
-        body = with_barriers(launch.body, storage.exchanged)
+        body = with_barriers(launch.body, storage.exchanged, storage.rotating)
+        body = without_idle_turns(body, launch.threads) if context.bulk_loads else body
         body = unguard_full_tiles(body, launch.threads)
         body = shortened(body, launch.threads, emitter.conditional | storage.folded)
-        launches.append(Launch(launch.blocks, launch.threads, widen(body, problem.target)))
+        launches.append(overlapped(replace(launch, body=widen(body, problem.target))))
         limits.check_launch(launches[-1], problem.target)
     tensors = report.tensors(cut, context, storage)
     return Program(

@@ -10,6 +10,7 @@ from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Reduction
 from fuser_dsl.ir.reducers import REDUCERS
 from fuser_dsl.ir.schedule import BLOCK, ParallelType
+from fuser_dsl.lowering import tensor_cores
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
 from fuser_dsl.lowering.nest import Body, Statement
@@ -40,6 +41,10 @@ class Accumulator:
         if self._stage in self._context.conditional:
             self._frame.conditional.update(self._running.buffers)
         return (self._running.at(values).absorb(terms, counts),)
+
+    def multiply(self, outer: Values) -> Body:
+        """In the place of the tensorized loops."""
+        return (tensor_cores.instruction(self._frame, self._stage, outer, self._running),)
 
     def finishing_steps(self, outer: Values) -> list[Body]:
         """For one element. Barriers may fall between the steps."""

@@ -38,10 +38,12 @@ class _Accesses:
         return bool(self.written & other.read or self.read & other.written)
 
 
-def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
+def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = frozenset()) -> Body:
+    """After a bulk store from a tile that is `rotating`, the next write goes to another slot."""
+
     def accesses(statements: Iterable[Statement]) -> _Accesses:
         body = tuple(statements)
-        read = {load.value.buffer for load in nest.loads(body)}
+        read = {load.value.buffer for load in nest.loads(body)} | nest.read_by_engines(body)
         read |= {buffer for s in nest.stores(body) if s.atomic for buffer in s.buffers}
         return _Accesses(
             frozenset(read & exchanged),
@@ -52,14 +54,17 @@ def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
         """`pending` is what may have happened since the last barrier."""
         result: list[Statement] = []
         for statement in body:
-            if isinstance(statement, Store | For):
+            if isinstance(statement, nest.Write | For):
                 own = accesses([statement])
                 if pending.conflicts_with(own):
                     result.append(Barrier())
                     pending = _Accesses()
             match statement:
-                case Store():
-                    pending |= own
+                case Store() | nest.Mma() | nest.BulkCopy():
+                    pending |= replace(own, read=own.read - rotating)
+                case nest.Use():
+                    inner, pending = place(statement.body, pending)
+                    statement = replace(statement, body=inner)
                 case For():
                     inner, left = place(statement.body, pending)
                     inner, left = place(inner, pending | left)  # what one turn leaves to the next
@@ -68,9 +73,9 @@ def with_barriers(body: Body, exchanged: Set[Buffer]) -> Body:
                     statement = replace(statement, body=place(statement.body, _Accesses())[0])
                 case Barrier():
                     pending = _Accesses()
-                case If() | Table():
-                    raise AssertionError("branches are made only after barriers are placed")
-                case Allocate() | Commit() | Wait():
+                case If() | Table() | nest.Roles() | nest.Batch() | nest.Settle():
+                    raise AssertionError("these are made only after barriers are placed")
+                case Allocate() | Commit() | Wait() | nest.Fill() | nest.Release():
                     pass
                 case _:
                     assert_never(statement)

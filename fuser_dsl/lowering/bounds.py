@@ -1,4 +1,4 @@
-"""Shortens the loops of conditional reductions and sliding windows to the turns that count."""
+"""Cuts loops down to the turns that count: of conditional reductions, windows and tiles."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 from fuser_dsl.ir import index
-from fuser_dsl.ir.expr import Expr, postorder
+from fuser_dsl.ir.expr import TRUE, Expr, find, postorder
+from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
 from fuser_dsl.lowering import nest
-from fuser_dsl.lowering.guards import guarded_stores
-from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, Statement
+from fuser_dsl.lowering.guards import guarded_writes
+from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, If, Statement
 
 
 def shortened(body: Body, threads: Sequence[Expr], sparse: Set[Buffer]) -> Body:
@@ -24,21 +25,70 @@ def shortened(body: Body, threads: Sequence[Expr], sparse: Set[Buffer]) -> Body:
     return tuple(map(one, body)) if sparse else body
 
 
-def _shortened(loop: For, threads: Sequence[Expr], sparse: Set[Buffer]) -> For:
-    inside = list(nest.walk([loop]))
-    own = {statement.buffer for statement in inside if isinstance(statement, Allocate)}
-    lasting = [(s, found) for s, found in guarded_stores(loop.body) if not own >= set(s.buffers)]
-    if not lasting or not all(sparse >= set(store.buffers) for store, _ in lasting):
-        return loop
-    together = any(map(nest.is_collective, inside))  # then every thread needs the same bounds
+def without_idle_turns(body: Body, threads: Sequence[Expr]) -> Body:
+    """Skips each turn of a loop over tiles in which the engines would work on no real element."""
+
+    def one(statement: Statement) -> Statement:
+        statement = nest.with_bodies(statement, lambda inner: tuple(map(one, inner)))
+        is_serial = isinstance(statement, For) and statement.kind is ParallelType.serial
+        if not (isinstance(statement, For) and is_serial and _loads_tiles_inside(statement)):
+            return statement
+        varies = _variation(statement, threads)
+        needs = [
+            {_anywhere(condition, varies) for condition in found}
+            for _, found in _lasting(statement)
+        ]
+        busy = index.all_of(*set.intersection(*needs)) if needs else TRUE
+        known = Rewriter(dict.fromkeys(index.conjuncts(busy), TRUE))
+        turn = If(busy, nest.rewritten(statement.body, known))
+        return statement if busy is TRUE else replace(statement, body=(turn,))
+
+    return tuple(map(one, body))
+
+
+def _loads_tiles_inside(loop: For) -> bool:
+    """Whether it lies around the loop of a ring, and is not that in which a tile's slots rotate."""
+    stores = (s for s in nest.walk(loop.body) if isinstance(s, nest.BulkCopy) and s.stores)
+    inner = (s for statement in loop.body for x in nest.bodies(statement) for s in nest.walk(x))
+    rotates = any(loop.var in find("var", store.offset) for store in stores)
+    return not rotates and any(isinstance(s, nest.Fill) for s in inner)
+
+
+def _anywhere(condition: Expr, varies: Callable[[Expr], bool]) -> Expr:
+    """A condition that holds in a turn, if `condition` does at any point of it."""
+    least = _least(condition.args[0], varies) if condition.op == "negative" else None
+    return TRUE if least is None or find("load", least) else index.negative(least)
+
+
+def _lasting(loop: For) -> list[tuple[nest.Write, set[Expr]]]:
+    """The writes that outlast a turn, each with its conditions."""
+    own = {s.buffer for s in nest.walk(loop.body) if isinstance(s, Allocate)}
+    return [(s, found) for s, found in guarded_writes(loop.body) if not own >= set(s.buffers)]
+
+
+def _variation(loop: For, threads: Sequence[Expr]) -> Callable[[Expr], bool]:
+    """Tells the nodes that may change within a turn, or between threads that must agree."""
+    inside = list(nest.walk(loop.body))
+    together = any(map(nest.is_collective, inside))
     moving = {s.var for s in inside if isinstance(s, For)}.union(threads if together else ())
-    written = {buffer for store in nest.stores(loop.body) for buffer in store.buffers}
+    written = {buffer for write in nest.writes(loop.body) for buffer in write.buffers}
 
     def varies(node: Expr) -> bool:
         if node.op != "load":
             return node in moving or node.op == "lane"
         buffer = node.value.buffer
         return buffer in written or buffer.memory is not MemoryType.global_
+
+    return varies
+
+
+def _shortened(loop: For, threads: Sequence[Expr], sparse: Set[Buffer]) -> For:
+    lasting, within_turn = _lasting(loop), _variation(loop, threads)
+    if not lasting or not all(sparse >= set(write.buffers) for write, _ in lasting):
+        return loop
+
+    def varies(node: Expr) -> bool:
+        return node is loop.var or within_turn(node)
 
     start, stop = loop.start, loop.stop
     common = set.intersection(*(found for _, found in lasting))

@@ -40,6 +40,29 @@ class Context:
             return set()
         return {n for n, stage in self.stages.items() if stage.guard is not TRUE}
 
+    @cached_property
+    def tensorized(self) -> set[int]:
+        return self._binding(ParallelType.mma)
+
+    @cached_property
+    def bulk_stores(self) -> set[int]:
+        return self._binding(ParallelType.bulk) & self.math.output_stages
+
+    @cached_property
+    def bulk_loads(self) -> set[int]:
+        return self._binding(ParallelType.bulk) - self.bulk_stores
+
+    @cached_property
+    def for_engines(self) -> set[int]:
+        """The stages that a bulk copy or a matrix instruction reaches in shared memory."""
+        readers = self.tensorized | self.bulk_stores
+        read = {p for n in readers for p in self.stages[n].producers if p in self.stages}
+        return read | self.bulk_loads
+
+    def _binding(self, kind: ParallelType) -> set[int]:
+        candidates = self.stages if self.platform.has_engines else ()
+        return {n for n in candidates if self.schedule.placements[n].binds(kind)}
+
     @property
     def scalars(self) -> tuple[Expr, ...]:
         given = (x.value for x in self.math.inputs if isinstance(x, ScalarInput))

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from fuser_dsl.analysis.instructions import is_staging
 from fuser_dsl.analysis.ordering import Nest, Tree, members_of, restricted
 from fuser_dsl.ir import index
+from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.problem import dense_strides
-from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType
-from fuser_dsl.lowering import accumulators, updates
+from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType
+from fuser_dsl.lowering import accumulators, bulk, updates
 from fuser_dsl.lowering.accumulators import Accumulator
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.frames import Frame, Values
-from fuser_dsl.lowering.nest import Allocate, Body, Buffer, LastBlock, Launch, Statement
+from fuser_dsl.lowering.nest import (
+    Allocate,
+    Body,
+    Buffer,
+    Fill,
+    LastBlock,
+    Launch,
+    Release,
+    Ring,
+    Statement,
+    Use,
+)
 from fuser_dsl.lowering.phases import Run
 from fuser_dsl.lowering.pipelining import pipeline
 from fuser_dsl.lowering.scans import Scanner
@@ -52,6 +65,27 @@ class Emitter:
         return Launch(tuple(hardware[kind] for kind in GRID), self._frame.threads, body)
 
     def _body(self, tree: Tree, outer: Values) -> Body:
+        """Bulk loads come first. All the rest runs while their slot is held."""
+        context, members = self._context, [m for item in tree for m in members_of(item)]
+        due = [m for m in members if m in context.bulk_loads and context.position(m) == len(outer)]
+        if not due:
+            return self._sequence(tree, outer)
+        first = self._storage.allocations[due[0]]
+        loads = [stage for stage in due if self._storage.allocations[stage].slot is first.slot]
+        size, slot = index.lift(2 * first.slots), first.slot
+        assert slot is not None
+        ring = Ring(
+            self._storage.buffer("ring", DataType.Int, MemoryType.shared, size), first.slots
+        )
+        tiles = [self._storage.allocations[stage].buffers[0] for stage in loads]
+        return (
+            *map(Allocate, (ring.barriers, *tiles)),
+            Fill(ring, slot, self._sequence(restricted(tree, loads), outer)),
+            Use(ring, slot, self._body(restricted(tree, set(members) - set(loads)), outer)),
+            Release(ring),
+        )
+
+    def _sequence(self, tree: Tree, outer: Values) -> Body:
         statements: list[Statement] = []
         for item in tree:
             members = members_of(item)
@@ -75,7 +109,7 @@ class Emitter:
 
     def _allocation_depth(self, stage: int) -> int | None:
         allocation = self._storage.allocations[stage]
-        if allocation.memory is MemoryType.global_:
+        if allocation.memory is MemoryType.global_ or allocation.slot:
             return None
         if allocation.slide:
             return allocation.slide.depth
@@ -84,10 +118,15 @@ class Emitter:
     def _loop(self, item: Nest, outer: Values) -> Body:
         context, allocations = self._context, self._storage.allocations
         loop = context.loops(item.members[0])[item.depth]
+        if loop.kind is ParallelType.bulk and context.platform.has_engines:
+            return (bulk.copy(self._frame, item.members[0], outer),)
+        if loop.kind is ParallelType.mma and context.platform.has_engines:
+            return self._accumulators[item.members[0]].multiply(outer)
         ahead = [
             stage
             for stage in item.members
             if allocations[stage].slots > 1 and self._allocation_depth(stage) == item.depth
+            if not is_staging(context.schedule, stage)
         ]
         if not ahead:
             variable = self._frame.variable(loop, item.depth)

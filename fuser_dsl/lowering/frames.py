@@ -51,6 +51,8 @@ class Frame:
             return body
         special = loop.kind in (ParallelType.unroll, ParallelType.unswitch)
         kind = loop.kind if special else ParallelType.serial
+        if loop.kind is ParallelType.mma and self.context.platform.has_engines:
+            kind = ParallelType.unroll  # over the registers of the instruction
         return (For(variable, index.ZERO, variable.args[0], body, kind),)
 
     def lanes(self, stage: int, reduction: bool | None = None) -> int:
@@ -88,6 +90,7 @@ class Frame:
     def store(self, stage: int, point: Point, values: Sequence[Expr]) -> Body:
         """Stores finished values, and copies them to any separate output."""
         context, allocation = self.context, self.storage.allocations[stage]
+        placement = context.schedule.placements[stage]
         lanes, kinds = self.lanes(stage, reduction=False), context.partitioned(stage)
         real, offset = point.guard(reduction=False), allocation.offset(point.at)
         only_once = index.all_of(real, self.owner(MemoryType.global_, kinds), point.is_first_copy())
@@ -98,10 +101,13 @@ class Frame:
         ]
         direct = any(kept == export.buffers[0] for kept, export in exports)
         guard = only_once if direct else index.all_of(real, self.owner(allocation.memory, kinds))
+        in_registers = allocation.memory is MemoryType.local
+        if stage in context.tensorized and in_registers and not placement.allocation:
+            guard = TRUE  # the instruction has made a value for each, real or not
         needed, dtypes = context.needed(stage), context.stages[stage].dtypes
         buffers = tuple(allocation.buffers[k] for k in needed)
         cast = tuple(scalar.cast(values[k], dtypes[k]) for k in needed)
-        streaming = direct and context.schedule.placements[stage].streaming
+        streaming = direct and placement.streaming
         asynchronous = self.is_asynchronous(stage)
         store = Store(buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
         copies = (

@@ -14,7 +14,7 @@ from fuser_dsl.ir.expr import FALSE, TRUE, Expr, find, postorder
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.lowering import nest
-from fuser_dsl.lowering.nest import Allocate, Body, For, If, Statement, Store
+from fuser_dsl.lowering.nest import Allocate, Body, BulkCopy, For, If, Mma, Statement, Store, Write
 
 RAGGED_DEPTH = 2  # how many ragged parts may nest and still be cut again; it bounds the code's size
 
@@ -37,7 +37,7 @@ def _cut(body: Body, threads: Set[Expr], budget: int) -> Body:
 
 
 def _inequalities(body: Body) -> list[Expr]:
-    held = [x for s in nest.stores(body) for x in nest.expressions(s)]
+    held = [x for s in nest.writes(body) for x in nest.expressions(s)]
     return find("negative", *held)
 
 
@@ -126,7 +126,7 @@ def _tidy(body: Iterable[Statement], threads: Set[Expr]) -> Body:
             statement = _part(statement, statement.start, statement.stop, statement.body)
         statement = nest.with_bodies(statement, lambda inner: _tidy(inner, threads))
         match statement:
-            case Store() if statement.guard is FALSE:
+            case Store() | BulkCopy() | Mma() if statement.guard is FALSE:
                 pass
             case For() if index.less(statement.start, statement.stop) is FALSE:
                 pass
@@ -151,21 +151,21 @@ def _scoped(body: Body) -> Body:
     return (If(TRUE, body),) if any(isinstance(s, Allocate) for s in body) else body
 
 
-def guarded_stores(body: Body) -> Iterator[tuple[Store, set[Expr]]]:
-    """Each store in `body`, with the conditions that must hold for it to run."""
+def guarded_writes(body: Body) -> Iterator[tuple[Write, set[Expr]]]:
+    """Each write in `body`, with the conditions that must hold for it to run."""
     for statement in body:
-        if isinstance(statement, Store):
+        if isinstance(statement, Write):
             yield statement, set(index.conjuncts(statement.guard))
         alone = isinstance(statement, If) and not statement.otherwise
         outer = index.conjuncts(statement.condition) if isinstance(statement, If) and alone else ()
         for inner in nest.bodies(statement):
-            yield from ((store, found.union(outer)) for store, found in guarded_stores(inner))
+            yield from ((store, found.union(outer)) for store, found in guarded_writes(inner))
 
 
 def _with_guard_lifted(loop: For) -> Statement:
     """A condition that all the loop's work shares, and that it cannot change, goes outside."""
 
-    every, varying = [found for _, found in guarded_stores(loop.body)], _inner_variables(loop)
+    every, varying = [found for _, found in guarded_writes(loop.body)], _inner_variables(loop)
     common = [c for c in set.intersection(*every) if not _depends(c, varying)] if every else []
     if not common or _is_collective(loop.body):
         return loop

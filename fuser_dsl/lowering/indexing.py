@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fuser_dsl.analysis.axis_maps import index_map
 from fuser_dsl.ir import axes, index, scalar
@@ -51,15 +51,13 @@ class Point:
         A read in the stage's own guard has nothing around it to keep it in range, so it is masked,
         and gives zero where it is.
         """
-        context, stage = self._context, self._context.stages[self._stage]
+        stage = self._context.stages[self._stage]
         unguarded = set(find("read", stage.guard))
         for read in stage.reads:  # a read that indexes another comes before it
             if stage.update and read is stage.update.base:
                 continue
-            producer, allocation = read.value.stage, allocations[read.value.stage]
-            loops = context.schedule.placements[producer].axes if producer in context.stages else ()
-            seen = index_map(context.math.stages[producer].axes, loops, read, self._loops)
-            offset = allocation.offset(lambda axis: self.at(seen(axis)))  # noqa: B023
+            allocation = allocations[read.value.stage]
+            offset = allocation.offset(self.through(read))
             buffer, condition = allocation.buffers[read.value.component], self.at(read.args[0])
             if read in unguarded:
                 condition = index.all_of(condition, self._can_read(read, taking_part))
@@ -67,6 +65,13 @@ class Point:
             if read in unguarded:
                 value = scalar.where(condition, value, scalar.const(0, value.dtype))
             self.at.define(read, value)
+
+    def through(self, read: Expr) -> Callable[[Expr], Expr]:
+        """Evaluates any term of the producer, at the element that `read` means."""
+        context, producer = self._context, read.value.stage
+        loops = context.schedule.placements[producer].axes if producer in context.stages else ()
+        seen = index_map(context.math.stages[producer].axes, loops, read, self._loops)
+        return lambda axis: self.at(seen(axis))
 
     def _can_read(self, read: Expr, taking_part: Expr) -> Expr:
         """An input may be read wherever it has elements, which says least about the loops."""

@@ -8,7 +8,7 @@ from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr, postorder
-from fuser_dsl.ir.problem import MAX_ALIGNMENT, Target
+from fuser_dsl.ir.problem import Target
 from fuser_dsl.ir.schedule import BLOCK, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
@@ -93,9 +93,9 @@ def allocated(launch: Launch, memory: MemoryType) -> list[Buffer]:
 
 
 def padded_bytes(buffer: Buffer) -> int:
-    """What a buffer of constant size takes up, so that the next one is aligned."""
+    """What a buffer of constant size takes up, so that the next one is aligned as well as it is."""
     size: int = max(1, buffer.size.value) * buffer.dtype.itemsize
-    return -(-size // MAX_ALIGNMENT) * MAX_ALIGNMENT
+    return -(-size // buffer.alignment) * buffer.alignment
 
 
 def index_dtype(launches: Sequence[Launch]) -> DataType:

@@ -39,6 +39,8 @@ class Buffer:
     size: Expr  # in elements
     alignment: int = MAX_ALIGNMENT  # in bytes
     name: str = field(default="", compare=False, repr=False)
+    # Offsets take no notice of it: it only permutes the places of 16-byte pieces in the hardware.
+    swizzle: int = 0
 
 
 class Access(NamedTuple):
@@ -118,6 +120,8 @@ class Allocate:
 class Barrier:
     """Waits for every thread of the block, and orders their accesses to memory."""
 
+    fenced: bool = False  # and orders them with those of bulk stores and matrix instructions
+
 
 @dataclass(frozen=True)
 class Commit:
@@ -160,8 +164,133 @@ class Table:
     body: Body
 
 
-Synchronisation = Barrier | Commit | Wait | LastBlock  # only where blocks have threads
-Statement = Store | For | If | Table | Allocate | Synchronisation
+class TensorMap(NamedTuple):
+    """Global memory as the copy engine sees it, innermost axis first."""
+
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in elements; the first is 1
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BulkCopy:
+    """Moves the box at `corner`, to or from a dense tile of shared memory, while threads go on.
+
+    Beyond the map's shape, loads give zeros and stores are dropped. A load belongs to the `Fill`
+    around it. A store has read its tile by the time that its thread passes a fenced barrier.
+    """
+
+    tensor: TensorMap
+    corner: tuple[Expr, ...]
+    tile: Buffer
+    offset: Expr
+    stores: bool
+    guard: Expr = TRUE
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.tensor.buffer if self.stores else self.tile,)
+
+
+class Ring(NamedTuple):
+    """Slots that are filled, used and released in turn, for as long as the block runs."""
+
+    barriers: Buffer  # a full and an empty one for each slot
+    slots: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Waits until the ring's next slot is released, and starts the bulk loads of `body` into it."""
+
+    ring: Ring
+    slot: Expr  # the variable that stands for its number
+    body: Body
+
+
+@dataclass(frozen=True)
+class Use:
+    """Waits until the ring's next slot is full, and runs `body`. It stays held afterwards."""
+
+    ring: Ring
+    slot: Expr
+    body: Body
+
+
+@dataclass(frozen=True)
+class Release:
+    """This thread is done with the oldest slot that it holds."""
+
+    ring: Ring
+
+
+@dataclass(frozen=True)
+class Roles:
+    """One more thread runs `producer`, beside the block's own. Barriers do not count it."""
+
+    producer: Body
+    consumers: Body
+
+
+class Matrix(NamedTuple):
+    """A factor in swizzled shared memory: rows or columns of the result, by 16 steps of the sum.
+
+    It lies in lines that are as long as the swizzle, in groups of 8. A line runs along the sum,
+    or along the other axis if the matrix is `transposed`.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    transposed: bool
+    group_stride: int  # elements from one group of lines to the next
+    line_stride: int  # and, if it is transposed, to where a line goes on
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A warpgroup starts to add a product to 64 rows of `columns` sums.
+
+    Lane l of its warp w holds the sum of row 16 w + 8 h + l // 4 and column 8 j + 2 (l % 4) + e,
+    for h and e below 2, at `offset` + 4 j + 2 h + e.
+    """
+
+    sums: Buffer
+    offset: Expr
+    columns: int
+    rows_factor: Matrix
+    columns_factor: Matrix
+    guard: Expr = TRUE
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.sums,)
+
+    @property
+    def factors(self) -> tuple[Matrix, Matrix]:
+        return self.rows_factor, self.columns_factor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The matrix instructions of `body` go on until they are settled."""
+
+    body: Body
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Waits until at most the last `pending` batches are under way. With none, `sums` are final."""
+
+    pending: int
+    sums: tuple[Buffer, ...] = ()
+
+
+Write = Store | BulkCopy | Mma  # each has the `buffers` that it writes, and a `guard`
+# These two kinds occur only where blocks have threads.
+Synchronisation = Barrier | Commit | Wait | LastBlock
+Engine = BulkCopy | Fill | Use | Release | Roles | Mma | Batch | Settle
+Statement = Store | For | If | Table | Allocate | Synchronisation | Engine
 Body = tuple[Statement, ...]
 
 
@@ -217,7 +346,16 @@ class Program:
     @property
     def entry_name(self) -> str:
         """Of its function. The CUDA compiler learns the architecture from it."""
-        return f"{self.name}_{self.target.arch}" if self.target.is_cuda else self.name
+        return f"{self.name}_{self.arch}" if self.target.is_cuda else self.name
+
+    @property
+    def arch(self) -> str:
+        """What to compile it for. Matrix instructions belong to one generation of GPUs alone."""
+        return self.target.arch + "a" * self.has_matrix_instructions
+
+    @cached_property
+    def has_matrix_instructions(self) -> bool:
+        return any(isinstance(s, Mma) for launch in self.launches for s in walk(launch.body))
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -262,9 +400,13 @@ def bodies(statement: Statement) -> tuple[Body, ...]:
     match statement:
         case If():
             return statement.body, statement.otherwise
-        case For() | Table() | LastBlock():
+        case Roles():
+            return statement.producer, statement.consumers
+        case For() | Table() | LastBlock() | Fill() | Use() | Batch():
             return (statement.body,)
-        case Store() | Allocate() | Barrier() | Commit() | Wait():
+        case Store() | BulkCopy() | Mma() | Allocate():
+            return ()
+        case Barrier() | Commit() | Wait() | Release() | Settle():
             return ()
     assert_never(statement)
 
@@ -274,9 +416,13 @@ def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Stateme
     match statement:
         case If():
             return If(statement.condition, change(statement.body), change(statement.otherwise))
-        case For() | Table() | LastBlock():
+        case Roles():
+            return Roles(change(statement.producer), change(statement.consumers))
+        case For() | Table() | LastBlock() | Fill() | Use() | Batch():
             return replace(statement, body=change(statement.body))
-        case Store() | Allocate() | Barrier() | Commit() | Wait():
+        case Store() | BulkCopy() | Mma() | Allocate():
+            return statement
+        case Barrier() | Commit() | Wait() | Release() | Settle():
             return statement
     assert_never(statement)
 
@@ -288,7 +434,9 @@ def is_collective(statement: Statement) -> bool:
             return bool(find("shuffle", *statement.values))
         case Barrier() | Commit() | Wait() | LastBlock():
             return True
-        case For() | If() | Table() | Allocate():
+        case Fill() | Use() | Release() | Roles() | Mma() | Batch() | Settle():
+            return True
+        case For() | If() | Table() | Allocate() | BulkCopy():
             return False
     assert_never(statement)
 
@@ -315,7 +463,14 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
         case Table():
             cells = (x for row in statement.rows for x in (row.start, *row.values))
             return statement.key, *statement.variables, *cells
-        case Allocate() | Barrier() | Commit() | Wait():
+        case BulkCopy(tensor):
+            whole = *tensor.shape, *tensor.strides
+            return *whole, *statement.corner, statement.offset, statement.guard
+        case Mma():
+            return statement.offset, statement.guard, *(x.offset for x in statement.factors)
+        case Fill() | Use():
+            return (statement.slot,)
+        case Allocate() | Barrier() | Commit() | Wait() | Release() | Roles() | Batch() | Settle():
             return ()
     assert_never(statement)
 
@@ -327,6 +482,17 @@ def loads(body: Iterable[Statement]) -> list[Expr]:
 
 def stores(body: Iterable[Statement]) -> list[Store]:
     return [statement for statement in walk(body) if isinstance(statement, Store)]
+
+
+def writes(body: Iterable[Statement]) -> list[Write]:
+    return [statement for statement in walk(body) if isinstance(statement, Write)]
+
+
+def read_by_engines(body: Iterable[Statement]) -> set[Buffer]:
+    """The buffers that bulk stores and matrix instructions read, which no load shows."""
+    every = writes(body)
+    tiles = {s.tile for s in every if isinstance(s, BulkCopy) and s.stores}
+    return tiles.union(x.buffer for s in every if isinstance(s, Mma) for x in s.factors)
 
 
 def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
@@ -349,7 +515,20 @@ def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
                 )
                 variables = tuple(map(rewrite, s.variables))
                 s = replace(s, key=rewrite(s.key), variables=variables, rows=tuple(rows))
+            case BulkCopy(tensor):
+                shape, strides, corner = (
+                    tuple(map(rewrite, x)) for x in (tensor.shape, tensor.strides, s.corner)
+                )
+                tensor = tensor._replace(shape=shape, strides=strides)
+                s = BulkCopy(tensor, corner, s.tile, rewrite(s.offset), s.stores, rewrite(s.guard))
+            case Mma():
+                rows, columns = (x._replace(offset=rewrite(x.offset)) for x in s.factors)
+                s = Mma(s.sums, rewrite(s.offset), s.columns, rows, columns, rewrite(s.guard))
+            case Fill() | Use():
+                s = replace(s, slot=rewrite(s.slot))
             case Allocate() | Barrier() | Commit() | Wait():
+                pass
+            case Release() | Roles() | Batch() | Settle():
                 pass
             case _:
                 assert_never(s)

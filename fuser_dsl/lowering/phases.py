@@ -95,6 +95,9 @@ class Phases:
         if context.stages[stage].update or stage in context.math.bases:
             return MemoryType.global_
         memory = MemoryType.local
+        if stage in context.for_engines:
+            reason = "a bulk copy or a matrix instruction reaches it"
+            self._require(stage, memory := MemoryType.shared, reason)
         for kinds, wider in ((BLOCK, MemoryType.shared), (GRID, MemoryType.global_)):
             for consumer in context.consumers(stage):
                 for kind in self._scattered[stage, consumer].intersection(kinds):
@@ -106,7 +109,9 @@ class Phases:
                     self._require(stage, memory := wider, reason)
         if placement.memory is not None:
             return placement.memory
-        if placement.pipeline:
+        if placement.swizzle and memory is MemoryType.local and context.platform.has_threads:
+            return MemoryType.shared
+        if placement.pipeline or placement.swizzle or stage in context.for_engines:
             return memory
         alone = not (placement.position or placement.computed_with)
         if stage in context.math.output_stages and (alone or not context.consumers(stage)):

@@ -19,6 +19,9 @@ from fuser_dsl.lowering.overwrites import overwritten
 from fuser_dsl.lowering.phases import Phases
 from fuser_dsl.lowering.sliding import Slide
 
+BULK_ALIGNMENT = 128  # bytes, of a tile that the copy engine reaches
+SWIZZLE_ROWS = 8  # after which a swizzle repeats
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -29,6 +32,7 @@ class Allocation:
     strides: tuple[Expr, ...]
     slots: int = 1  # of a circular buffer, whose first axis counts iterations
     slide: Slide | None = None  # along which it is folded
+    slot: Expr | None = None  # if the slots are a ring's, the variable that says which is meant
 
     @property
     def memory(self) -> MemoryType:
@@ -37,7 +41,7 @@ class Allocation:
     def offset(self, coordinate: Callable[[Expr], Expr]) -> Expr:
         coordinates = list(map(coordinate, self.axes))
         if self.slots > 1:
-            coordinates[0] = index.mod(coordinates[0], self.slots)
+            coordinates[0] = self.slot or index.mod(coordinates[0], self.slots)
         if self.slide:
             window, place = self.slide.axis, self.axes.index(self.slide.axis)
             absolute = index.add(coordinate(self.slide.start), coordinates[place])
@@ -55,7 +59,8 @@ class Allocator:
         self.inputs = tuple(allocation.buffers[0] for allocation in self.allocations.values())
         self.exports = self._exports(overwritten(context, phases))  # the output tensors
         self.outputs = tuple(self._outputs())
-        self.shared_across_threads = {n for n in context.stages if phases.is_exchanged(n)}
+        crossing = context.for_engines.union(filter(phases.is_exchanged, context.stages))
+        self.shared_across_threads = crossing - context.bulk_loads  # rings order those
         for stage, memory in phases.memory.items():
             if stage not in context.math.bases:
                 self.allocations[stage] = self._allocation(stage, memory)
@@ -65,10 +70,24 @@ class Allocator:
         for stage in self.shared_across_threads:
             if not context.schedule.placements[stage].pipeline:
                 self.exchanged.update(self.allocations[stage].buffers)
+        for stage in context.bulk_stores:
+            self.exchanged.update(self.allocations[context.stages[stage].producers[0]].buffers)
 
     @property
     def folded(self) -> set[Buffer]:
         return {x for each in self.allocations.values() if each.slide for x in each.buffers}
+
+    @property
+    def rotating(self) -> set[Buffer]:
+        """The tiles whose slots take turns at bulk stores, all the way round the loops outside."""
+        context, found = self._context, set[Buffer]()
+        for stage in (context.stages[store].producers[0] for store in context.bulk_stores):
+            if (slots := self.allocations[stage].slots) > 1:
+                loop = context.loops(stage)[context.position(stage) - 1]
+                last = index.constant(index.mod(index.sub(context.extent(loop.axis), 1), slots))
+                if last and loop.kind not in context.hardware:  # the next round begins at slot 0
+                    found.update(self.allocations[stage].buffers)
+        return found
 
     def buffer(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
         return Buffer(next(self._numbers), dtype, memory, size, MAX_ALIGNMENT, name)
@@ -145,7 +164,13 @@ class Allocator:
             shape.insert(0, index.lift(slots))
         size = index.mul(*shape)
         buffers = (self._new(stage.name, dtype, memory, size) for dtype in stage.dtypes)
-        return Allocation(tuple(buffers), covered, dense_strides(shape), slots, slide)
+        if memory is MemoryType.shared and context.platform.has_engines:
+            least = BULK_ALIGNMENT if number in context.for_engines else MAX_ALIGNMENT
+            alignment = max(least, SWIZZLE_ROWS * placement.swizzle)
+            buffers = (replace(x, alignment=alignment, swizzle=placement.swizzle) for x in buffers)
+        slot = index.var(f"slot{context.position(number)}", slots)
+        in_ring = slot if number in context.bulk_loads else None
+        return Allocation(tuple(buffers), covered, dense_strides(shape), slots, slide, in_ring)
 
     def _new(self, name: str, dtype: DataType, memory: MemoryType, size: Expr) -> Buffer:
         buffer = self.buffer(name, dtype, memory, size)

@@ -13,6 +13,7 @@ from fuser_dsl.primitives.editing import (
     handing_over,
     loops_of,
     next_number,
+    plain_kind,
     require_computed,
     with_stages,
 )
@@ -37,7 +38,7 @@ def _iteration_loops(schedule: Schedule, stage: int) -> Placement:
     if described.update:
         return Placement.initial(copy_of(stage, described, ""))
     loops = (loop for loop in placement.loops if not schedule.math.reduces(stage, loop.axis))
-    return Placement(tuple(loops), placement.position)
+    return Placement(tuple(replace(x, kind=plain_kind(x)) for x in loops), placement.position)
 
 
 def cache_after(schedule: Schedule, stage: int, consumers: Sequence[int] | None) -> Schedule:

@@ -14,7 +14,7 @@ from fuser_dsl.ir import axes, scalar
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.ir.schedule import Loop, Placement, Schedule
+from fuser_dsl.ir.schedule import Loop, ParallelType, Placement, Schedule
 
 MAX_NAME = 120  # characters in the name of a merged loop
 
@@ -83,6 +83,12 @@ def completed(stage: Stage, wanted: Iterable[Loop], old: Sequence[Loop]) -> tupl
         key = (next(related, len(old)), *domains.significance(axis))
         rest.append((key, Loop(axis, axis_name(stage, axis))))
     return (*first, *(loop for _, loop in sorted(rest, key=lambda pair: pair[0])))
+
+
+def plain_kind(loop: Loop) -> ParallelType:
+    """The binding that another stage takes from this loop. An instruction is one stage's own."""
+    plain = {ParallelType.mma: ParallelType.unroll, ParallelType.bulk: ParallelType.serial}
+    return plain.get(loop.kind, loop.kind)
 
 
 def axis_name(stage: Stage, axis: Expr) -> str:

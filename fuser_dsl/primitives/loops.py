@@ -94,6 +94,20 @@ def parallelize(schedule: Schedule, stage: int, axis: int, kind: str) -> Schedul
     return bound(schedule, sharers(schedule)[stage, axis], axis, ParallelType(kind))
 
 
+def tensorize(schedule: Schedule, stage: int, axis: int) -> Schedule:
+    loop_at(schedule, stage, axis)
+    require_unshared(schedule, stage, axis)
+    for depth, loop in list(enumerate(loops_of(schedule, stage)))[axis:]:
+        if loop.kind in (ParallelType.serial, ParallelType.unroll, ParallelType.vectorize):
+            schedule = bound(schedule, (stage,), depth, ParallelType.mma)
+    if schedule.placements[stage].loops[axis].kind is not ParallelType.mma:
+        raise ScheduleError(
+            f"loop {loop_at(schedule, stage, axis).name!r} is bound to hardware. The instruction "
+            f"begins inside the loops over threads."
+        )
+    return schedule
+
+
 def sharers(schedule: Schedule) -> dict[tuple[int, int], tuple[int, ...]]:
     """For each stage and axis, the stages that run in that loop."""
     alone: dict[tuple[int, int], tuple[int, ...]] = {

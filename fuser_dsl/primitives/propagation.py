@@ -11,7 +11,7 @@ from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.legality import bound
 from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.schedule import Loop, ParallelType, Schedule
-from fuser_dsl.primitives.editing import completed, loops_of, require_position
+from fuser_dsl.primitives.editing import completed, loops_of, plain_kind, require_position
 from fuser_dsl.primitives.loops import sharers
 
 
@@ -58,9 +58,9 @@ def parallelize_like(
         if number not in chosen:
             continue
         wanted = {
-            domains.anonymous(term): loop.kind
+            domains.anonymous(term): plain_kind(loop)
             for loop, term in zip(model, terms, strict=True)
-            if term and loop.kind is not ParallelType.serial
+            if term and plain_kind(loop) is not ParallelType.serial
             if kinds is None or loop.kind.value in kinds
         }
         placement = schedule.placements[number]

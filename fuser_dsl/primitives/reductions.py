@@ -21,6 +21,7 @@ from fuser_dsl.primitives.editing import (
     loop_at,
     loops_of,
     next_number,
+    plain_kind,
     with_stages,
 )
 
@@ -92,7 +93,9 @@ def factor(schedule: Schedule, stage: int, chosen: Sequence[int]) -> Schedule:
         reduction=Reduction(reduction.reducer, kept_roots, partial=reduction.partial),
         loops=(*outer, *((loops[d].name, roots[d]) for d in kept)),
     )
-    remaining = tuple(loop for d, loop in enumerate(new_loops) if d not in folded)
+    remaining = tuple(
+        replace(x, kind=plain_kind(x)) for d, x in enumerate(new_loops) if d not in folded
+    )
     placements = {
         number: Placement(tuple(new_loops), max(placement.position, placement.computed_with)),
         stage: replace(placement, loops=remaining),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from fuser_dsl.analysis import domains
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
-from fuser_dsl.ir.schedule import DISTRIBUTED, MemoryType, Pipeline, Schedule
+from fuser_dsl.ir.schedule import DISTRIBUTED, SWIZZLES, MemoryType, Pipeline, Schedule
 from fuser_dsl.primitives.editing import loop_at, loops_of, require_computed
 
 MAX_STAGES = 32
@@ -24,12 +24,16 @@ def set_memory_type(schedule: Schedule, stage: int, memory: str) -> Schedule:
                 f"{schedule.name(stage)} is an output, so it is in global memory. "
                 f"cache_before() gives a tensor that can be {wanted.name}."
             )
+    if schedule.placements[stage].swizzle and wanted is not MemoryType.shared:
+        raise ScheduleError(f"{schedule.name(stage)} is swizzled, so it is in shared memory.")
     return schedule.placed(stage, memory=wanted)
 
 
 def set_allocation_domain(
-    schedule: Schedule, stage: int, loops: Sequence[int], pad: int
+    schedule: Schedule, stage: int, loops: Sequence[int], pad: int, swizzle: int = 0
 ) -> Schedule:
+    if swizzle:
+        _check_swizzle(schedule, stage, swizzle, pad)
     if schedule.placements[stage].is_distributed:
         return _as_a_shard(schedule, stage, loops, pad)
     require_computed(schedule, stage)
@@ -49,7 +53,20 @@ def set_allocation_domain(
                 f"{schedule.name(stage)} is an output, so its storage is its own {len(own)} axes "
                 f"in some order, without padding. Set it before splitting or merging them."
             )
-    return schedule.placed(stage, allocation=order, padding=pad)
+    return schedule.placed(stage, allocation=order, padding=pad, swizzle=swizzle)
+
+
+def _check_swizzle(schedule: Schedule, stage: int, swizzle: int, pad: int) -> None:
+    if type(swizzle) is not int or swizzle not in SWIZZLES:
+        raise ScheduleError(f"swizzle is a number of bytes, one of {SWIZZLES}, not {swizzle!r}.")
+    if pad:
+        raise ScheduleError("a swizzle does what padding would. Give only one of the two.")
+    placement, name = schedule.placements[stage], schedule.name(stage)
+    elsewhere = placement.memory not in (None, MemoryType.shared) or placement.is_distributed
+    if elsewhere or stage in schedule.math.output_stages:
+        raise ScheduleError(f"only shared memory is swizzled. Give {name} a cache there.")
+    if schedule.math.stages[stage].dtypes[1:]:
+        raise ScheduleError(f"{name} holds several tensors, and only one alone can be swizzled.")
 
 
 def _as_a_shard(schedule: Schedule, stage: int, loops: Sequence[int], pad: int) -> Schedule:

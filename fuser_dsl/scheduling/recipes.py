@@ -16,12 +16,21 @@ from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.schedule import ParallelType
+from fuser_dsl.ir.schedule import SWIZZLES, ParallelType
 from fuser_dsl.language import schedule
 from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.schedulable import IterDomain
 from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.scheduling.structure import Structure, tensor
+
+FRAGMENT = {
+    "warp": ParallelType.block_z,
+    "row": ParallelType.block_y,
+    "quad": ParallelType.block_x,
+    "octet": ParallelType.unroll,
+    "half": ParallelType.unroll,
+    "pair": ParallelType.vectorize,
+}
 
 
 def merge_as(tv: TensorView, name: str, dimensions: Sequence[Expr]) -> None:
@@ -170,3 +179,51 @@ def cache_inputs(
     """A copy of each input that can follow the reference's loops."""
     chosen = (n for n in structure.cacheable_inputs() if structure.is_full(n) or not full_only)
     return [tv.cache_after() for tv in tensors_of(fd, chosen)]
+
+
+def fragments(tv: TensorView, rows: str, columns: str) -> None:
+    """Shares a tile out among threads as the tensor cores do, in loops that go last.
+
+    `rows` has a multiple of 64 iterations, and `columns` a multiple of 8. A thread is left with
+    two neighbours of every 8 columns, in two rows that are 8 apart.
+
+    >>> recipes.fragments(y.tile({"i0": 64, "i1": 128}), "i0.inner", "i1.inner")
+    >>> print(fd.loop_nest())
+    for i0.outer in 1:
+      for i1.outer in 8:
+        for warp in 4:  # block_z
+          for row in 8:  # block_y
+            for quad in 4:  # block_x
+              for octet in 16:  # unroll
+                for half in 2:  # unroll
+                  for pair in 2:  # vectorize
+                    y = add(x)
+    """
+    for loop, names, factors in (
+        (rows, ("warp", "half", "row"), (16, 8)),
+        (columns, ("octet", "quad", "pair"), (8, 2)),
+    ):
+        place = tv._axis(loop)
+        tv.split(place, factors[0]).split(place + 1, factors[1])
+        for offset, name in enumerate(names):
+            rename(tv, place + offset, name)
+    tv.reorder({name: place - len(FRAGMENT) for place, name in enumerate(FRAGMENT)})
+    bind(tv, **FRAGMENT)
+
+
+def load_tile(tv: TensorView, lines: str, along: str, stages: int = 1) -> None:
+    """Makes a copy a bulk load into swizzled storage, whose lines run `along` that loop.
+
+    It must be the loop that is contiguous in the source. A longer one than 128 bytes is cut.
+    """
+    most = SWIZZLES[-1] // tv.dtype().itemsize
+    order, length = [lines, along], axes.extent(tv.axis(along).term).value
+    if length > most:
+        tv.split(along, length := most)
+        order = [f"{along}.outer", lines, f"{along}.inner"]
+        tv.parallelize(order[0], ParallelType.unroll)
+    tv.reorder({name: place - len(order) for place, name in enumerate(order)})
+    tv.set_allocation_domain(order, swizzle=length * tv.dtype().itemsize)
+    tv.parallelize(lines, ParallelType.bulk)
+    if stages > 1:
+        tv.circular_buffer(stages)

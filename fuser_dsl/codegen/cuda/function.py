@@ -12,7 +12,8 @@ from tvm import tirx
 from tvm.ir import Range
 
 from fuser_dsl.codegen import float8
-from fuser_dsl.codegen.cuda import helpers, neighbours
+from fuser_dsl.codegen.cuda import approximations, helpers, hopper, neighbours, swizzles
+from fuser_dsl.codegen.cuda.engines import Engines
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index
@@ -103,7 +104,7 @@ class CudaExpressions(Expressions):
         single = dtype == "float32"
         if op in ("maximum", "minimum"):
             return helpers.call(op, *args) if single else self.extremum(op, args)
-        if op == "round_bfloat16":
+        if op == "round_bfloat16" or op.startswith("fast_"):
             return helpers.call(op, *args)
         if op == "sigmoid":
             decay = self.function("exp", dtype, [tirx.Mul(args[0], number(-1.0, dtype))], lanes)
@@ -211,17 +212,19 @@ def _read_back(launch: Launch) -> list[Buffer]:
 
 class CudaFunction(Function):
     warp_mask = 0
+    _engines: Engines
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
         self._capability = int(program.target.arch.removeprefix("sm_"))
         self._float8 = Rewriter(rule=self._without_float8)
+        self._approximate = approximations.allowed_in(program)
 
     def expressions(self) -> CudaExpressions:
         return CudaExpressions(self)
 
     def spelled_out(self, x: Expr) -> Expr:
-        return self._float8(x)
+        return self._float8(self._approximate(x))
 
     def _without_float8(self, x: Expr) -> Expr:
         is_native = x.dtype is DataType.Float8_e4m3fn and self._capability >= helpers.FLOAT8_SINCE
@@ -242,9 +245,11 @@ class CudaFunction(Function):
         tall = any(index.bounds(block.args[0])[1] > MAX_GRID_YZ for block in launch.blocks[1:])
         blocks = (index.var("block", launch.block_count),) if tall else launch.blocks
         tags = dict(zip(blocks, ("blockIdx.x", "blockIdx.y", "blockIdx.z"), strict=False))
-        tags |= dict(
-            zip(launch.threads, ("threadIdx.x", "threadIdx.y", "threadIdx.z"), strict=True)
-        )
+        engines = self._engines = Engines(self, launch)
+        has_producer = engines.staffing.threads > launch.thread_count
+        threads = (engines.thread,) if has_producer else launch.threads
+        tags |= dict(zip(threads, ("threadIdx.x", "threadIdx.y", "threadIdx.z"), strict=False))
+        self._meeting = launch.thread_count if has_producer else None  # who a barrier is for
         bound = {x: tirx.Var(tag, "int32") for x, tag in tags.items()}
         extents = {x: tirx.Cast("int32", self.scalar(x.args[0])) for x in tags}
         # A pointer argument is `__restrict__`, which would let the compiler move accesses across
@@ -262,10 +267,14 @@ class CudaFunction(Function):
             if tall:
                 self.unflatten(launch.blocks, blocks[0])
             shared_bytes = self._declare_shared(launch)
-            self.body(launch.body)
+            self.body(swizzles.applied(launch.body))
         self.buffers, kernel = restricted, sequence(lines)
         if shared_bytes:
             kernel = tirx.AttrStmt(0, "tirx.dyn_smem_bytes", number(shared_bytes, "int64"), kernel)
+        if engines.staffing.registers:  # they can be moved only if their number is known
+            kernel = tirx.AttrStmt(
+                0, "tirx.launch_bounds_min_blocks_per_sm", number(1, "int32"), kernel
+            )
         for x, tag in reversed(tags.items()):
             known = index.constant(x.args[0])
             extent = extents[x] if known is None else number(known, "int32")
@@ -276,6 +285,7 @@ class CudaFunction(Function):
     def _declare_shared(self, launch: Launch) -> int:
         """Places the shared buffers in one dynamic allocation, and returns its size."""
         buffers = limits.allocated(launch, MemoryType.shared)
+        buffers.sort(key=lambda buffer: -buffer.alignment)
         total = sum(map(limits.padded_bytes, buffers))
         if total:
             pool = tirx.decl_buffer(
@@ -283,7 +293,7 @@ class CudaFunction(Function):
                 "uint8",
                 "pool",
                 scope="shared.dyn",
-                data_alignment=MAX_ALIGNMENT,
+                data_alignment=buffers[0].alignment,
                 layout=None,
             )
             self.lines.append(tirx.AllocBuffer(pool))
@@ -311,8 +321,10 @@ class CudaFunction(Function):
 
     def synchronise(self, statement: nest.Synchronisation) -> None:
         match statement:
-            case nest.Barrier():
-                self.lines.append(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+            case nest.Barrier(fenced):
+                everyone = tirx.Evaluate(tirx.call_extern("void", "__syncthreads"))
+                self.lines += [hopper.fence()] if fenced else []
+                self.lines.append(hopper.meet(self._meeting) if self._meeting else everyone)
             case nest.Commit():
                 self.lines.append(tirx.Evaluate(helpers.call("commit")))
             case nest.Wait(pending):
@@ -329,6 +341,14 @@ class CudaFunction(Function):
                 )
             case _:
                 assert_never(statement)
+
+    def drive(self, statement: nest.Engine) -> None:
+        self._engines.statement(statement)
+
+    def wide_scalar(self, x: Expr) -> Tir:
+        """A size, computed in 64 bits whatever the kernel's indices have."""
+        sizes = {s: tirx.Cast("int64", v) for s, v in self.variables.items() if s.op == "argument"}
+        return Expressions("int64", sizes, self.lines).scalar(x)
 
     def store(self, store: Store) -> None:
         views = [_in_lane(nest.lane(store.lanes), place) for place in range(store.lanes)]

@@ -34,6 +34,15 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
     "maximum": ("float32", "float", "float a, float b", _asm("float", "max.NaN.f32", "f", _A, _B)),
     "minimum": ("float32", "float", "float a, float b", _asm("float", "min.NaN.f32", "f", _A, _B)),
     "reciprocal": ("float32", "float", "float a", _asm("float", "rcp.approx.ftz.f32", "f", _A)),
+    # After a product of halves, these few bits of error are lost in its own.
+    "fast_exp2": ("float32", "float", "float a", _asm("float", "ex2.approx.ftz.f32", "f", _A)),
+    "fast_tanh": ("float32", "float", "float a", _asm("float", "tanh.approx.f32", "f", _A)),
+    "fast_div": (
+        "float32",
+        "float",
+        "float a, float b",
+        _asm("float", "div.full.f32", "f", _A, _B),
+    ),
     "from_float16": ("float32", "float", "ushort a", _asm("float", "cvt.f32.f16", "f", '"h"(a)')),
     "from_bfloat16": ("float32", "float", "ushort a", "return __uint_as_float((uint)a << 16);"),
     # The instruction that converts runs at a quarter of the rate of these two.
@@ -144,14 +153,14 @@ _HELPERS |= {
 
 
 def call(name: str, *args: Tir) -> Tir:
-    return _call(name, *_HELPERS[name], *args)
+    return define(name, *_HELPERS[name], *args)
 
 
 def wait(pending: int) -> Tir:
     body = f'asm volatile("cp.async.wait_group {pending};" ::: "memory");'
-    return _call(f"wait{pending}", "void", "void", "", body)
+    return define(f"wait{pending}", "void", "void", "", body)
 
 
-def _call(name: str, result: str, c_result: str, parameters: str, body: str, *args: Tir) -> Tir:
+def define(name: str, result: str, c_result: str, parameters: str, body: str, *args: Tir) -> Tir:
     source = f"__device__ __forceinline__ {c_result} fd_{name}({parameters}) {{\n  {body}\n}}\n"
     return cuda_func_call(f"fd_{name}", *args, source_code=source, return_type=result)

@@ -26,6 +26,7 @@ typedef unsigned int uint;
 #define CUDART_NAN_F __int_as_float(0x7fffffff)
 #define CUDART_INF __longlong_as_double(0x7ff0000000000000LL)
 #define CUDART_NAN __longlong_as_double(0x7ff8000000000000LL)
+struct alignas(64) CUtensorMap { char bytes[128]; };
 
 """
 

@@ -9,6 +9,7 @@ from fuser_dsl.codegen import compiler
 from fuser_dsl.ir.problem import WARP, Target
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import limits
+from fuser_dsl.lowering.engines import staffing
 from fuser_dsl.lowering.nest import Launch, Program
 
 _REGISTERS, _PARTITIONS, _REGISTER_UNIT = 65536, 4, 256  # a warp's all lie in one partition
@@ -46,7 +47,7 @@ def resources(program: Program) -> list[Resources]:
 
     if not (source := compiler.source(program)):
         return []
-    log = nvrtc.compile_source(source, program.target.arch, cached=False).log
+    log = nvrtc.compile_source(source, program.arch, cached=False).log
     reports = (part.partition("'") for part in log.split("Compiling entry function '")[1:])
     # TVM numbers the functions after the first, in the order of their launches.
     ordered = sorted((len(name), name, report) for name, _, report in reports)
@@ -61,7 +62,8 @@ def _of(launch: Launch, report: str, target: Target) -> Resources:
 
     buffers = limits.allocated(launch, MemoryType.shared)
     shared = sum(map(limits.padded_bytes, buffers)) + figure("bytes smem")
-    registers, warps = figure("registers"), -(-launch.thread_count // WARP)
+    threads = staffing(launch).threads
+    registers, warps = figure("registers"), -(-threads // WARP)
     most_warps, most_blocks = _RESIDENT.get(int(target.arch.strip("sm_af")), _OTHERWISE)
     per_warp = _rounded_up(max(1, registers) * WARP, _REGISTER_UNIT)
     per_block = _rounded_up(shared + _RESERVED_BYTES, _SHARED_UNIT)
@@ -74,7 +76,7 @@ def _of(launch: Launch, report: str, target: Target) -> Resources:
     cause = min(fits, key=fits.__getitem__)
     memory = figure("bytes spill stores"), figure("bytes stack frame"), shared
     occupancy = fits[cause] * warps / most_warps
-    return Resources(launch.thread_count, registers, *memory, fits[cause], occupancy, cause)
+    return Resources(threads, registers, *memory, fits[cause], occupancy, cause)
 
 
 def _rounded_up(n: int, unit: int) -> int:

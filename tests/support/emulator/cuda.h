@@ -6,6 +6,7 @@
 #define __global__
 #define __forceinline__ static inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __align__(bytes) alignas(bytes)
 #define threadIdx machine::place.thread
 #define blockIdx machine::place.block
@@ -109,6 +110,11 @@ inline void max_NaN_f32(float& d, float a, float b) { d = a != a || b != b ? a +
 inline void min_NaN_f32(float& d, float a, float b) { d = a != a || b != b ? a + b : min(a, b); }
 inline void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1 / flushed(a)); }
 
+// These are as far off as the hardware's may be.
+inline void ex2_approx_ftz_f32(float& d, float a) { d = flushed(exp2(flushed(a)) * (1 - 0x1p-23)); }
+inline void tanh_approx_f32(float& d, float a) { d = tanh(a) * (fabs(a) < 8 ? 1 - 0x1p-11 : 1); }
+inline void div_full_f32(float& d, float a, float b) { d = a / b; }
+
 inline void cvt_f32_f16(float& d, unsigned short a) { d = machine::widened(a, 5, 10); }
 inline void cvt_rn_f16_f32(unsigned short& d, float a) { d = f16(a); }
 inline void cvt_rn_f16x2_f32(unsigned& d, float a, float b) { d = f16(a) << 16 | f16(b); }
@@ -147,6 +153,21 @@ inline void cp_async_cg_shared_global(unsigned to, const void* from, int bytes) 
 inline void cp_async_commit_group() { machine::commit(); }
 inline void cp_async_wait_group(int pending) { machine::wait(pending); }
 
+inline void cp_async_bulk_commit_group() { machine::close(machine::STORES); }
+inline void cp_async_bulk_wait_group_read(int pending) { machine::finish(machine::STORES, pending); }
+inline void fence_proxy_async_shared_cta() {}
+inline void setmaxnreg_inc_sync_aligned_u32(int) {}
+inline void setmaxnreg_dec_sync_aligned_u32(int) {}
+#define bar_sync(name, threads) barrier_of(machine::barrier(0, threads))
+inline void barrier_of(int) {}
+inline void mbarrier_init_shared_cta_b64(unsigned at, int n) { machine::initialise(at, n); }
+inline void mbarrier_expect_tx_relaxed_cta_shared_cta_b64(unsigned at, int bytes) {
+  machine::signal(at, 0, bytes);
+}
+inline void wgmma_fence_sync_aligned() {}
+inline void wgmma_commit_group_sync_aligned() { machine::close(machine::PRODUCTS); }
+inline void wgmma_wait_group_sync_aligned(int n) { machine::finish(machine::PRODUCTS, n); }
+
 }  // namespace ptx
 
 // A helper whose PTX is more than a list of instructions is replaced whole, by a function here of
@@ -161,3 +182,7 @@ inline void fd_add_float32x4(void* p, uint4 v) {
 }
 inline void fd_add_float16x8(void* p, uint4 v) { ptx::add_eight<5, 10>(p, v); }
 inline void fd_add_bfloat16x8(void* p, uint4 v) { ptx::add_eight<8, 7>(p, v); }
+inline void fd_arrive(void* barrier) { machine::signal(__cvta_generic_to_shared(barrier), 1, 0); }
+inline void fd_await_phase(void* barrier, int parity) {
+  machine::await(__cvta_generic_to_shared(barrier), parity);
+}

@@ -7,6 +7,7 @@ import re
 import struct
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import cache, partial
 from math import prod
 from pathlib import Path
@@ -34,7 +35,9 @@ _CHECKED = (
 )
 _KERNEL_OPTIONS = f"-O0 -fno-builtin -ffp-contract=off -fno-exceptions -nostdlib {_CHECKED}"
 
-_numbers = itertools.count()
+_ENCODE = "runtime.cuTensorMapEncodeTiled"
+
+_numbers, _encoded = itertools.count(), []
 
 
 def compiled(program, problem):
@@ -75,8 +78,12 @@ class Kernel:
         self._backwards = not self._backwards
         tensors = [x for x in operands if torch.is_tensor(x)]
         self._asked.clear()
-        self._host[self._entry](*operands)
-        for function, values in self._asked:
+        with _encoding() as maps:
+            self._host[self._entry](*operands)
+        for function, given in self._asked:
+            kinds = itertools.chain(function.parameters, itertools.repeat(None))
+            pairs = zip(given, kinds, strict=False)
+            values = [ctypes.addressof(maps[x.value]) if k == "tensormap" else x for x, k in pairs]
             self._launch(function, values, tensors)
         if self._program.counters and tensors[-1].any():
             raise EmulationError("the kernel leaves its counters dirty")
@@ -104,6 +111,33 @@ class Kernel:
             raise EmulationError(f"the kernel faults: {fault.decode()}")
 
 
+@contextmanager
+def _encoding():
+    """Stands in for the driver's encoder of tensor maps, and makes the checks that it documents."""
+    theirs, maps = tvm_ffi.get_global_func(_ENCODE, allow_missing=True), {}
+
+    def encode(place, dtype, rank, start, *numbers):
+        itemsize, given = tvm_ffi.dtype(dtype).itemsize, iter(numbers)
+        shape, strides, box, _ = (list(itertools.islice(given, rank - n)) for n in (0, 1, 0, 0))
+        swizzle, line = (0, 32, 64, 128)[list(given)[1]], box[0] * itemsize
+        is_aligned = not any(n % 16 for n in (start.value, line, *strides))
+        if not is_aligned or max(box) > 256 or min(shape) < 1 or line > (swizzle or line):
+            raise EmulationError(f"no tensor map has {shape=}, {strides=}, {box=}, {swizzle=}")
+        fields = (n for x in (shape, [itemsize, *strides], box) for n in [*x, *[0] * (5 - rank)])
+        packed = struct.pack("11Q8I", start.value, *fields, rank, itemsize, swizzle)
+        _encoded[-1][place.value] = ctypes.create_string_buffer(packed)
+        return 0
+
+    _encoded.append(maps)  # a module keeps the first encoder that it finds
+    tvm_ffi.register_global_func(_ENCODE, encode, override=True)
+    try:
+        yield maps
+    finally:
+        _encoded.pop()
+        if theirs:
+            tvm_ffi.register_global_func(_ENCODE, theirs, override=True)
+
+
 def _packed(value):
     if isinstance(value, float):
         return struct.pack("d", value)
@@ -118,8 +152,8 @@ def _folder():
 @cache
 def _machine():
     path = Path(_folder().name, "machine.so")
-    source = HEADER.with_name("machine.cc").read_text()
-    _compile(source, path, "-O1", "-U_FORTIFY_SOURCE", "-fcf-protection=none", f"-I{HEADER.parent}")
+    source = "".join(HEADER.with_name(x).read_text() for x in ("machine.cc", "engines.cc"))
+    _compile(source, path, "-O2", "-U_FORTIFY_SOURCE", "-fcf-protection=none", f"-I{HEADER.parent}")
     machine = ctypes.CDLL(str(path))
     machine.launch.restype = ctypes.c_char_p
     return machine

@@ -10,6 +10,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 namespace machine {
@@ -23,21 +24,26 @@ alignas(1024) unsigned char shared[256 << 10];
 namespace {
 
 struct Copy { unsigned offset; const void* from; int bytes, group; };
+struct Task { void (*work)(const void*); std::vector<char> operands; int group; };
 struct Region { const char* start; size_t bytes; };
 
 struct Fiber {
-  enum { READY, EXCHANGING, AT_BARRIER, DONE } state;
+  enum { READY, POLLING, EXCHANGING, AT_BARRIER, DONE } state;
   jmp_buf beginning, paused;
   void* barrier;  // the call that it waits in
+  int meeting;  // how many threads that is for
   unsigned mask;
   unsigned long long offered, received[WARP];
   std::vector<Copy> copies;
   int commits;
+  std::vector<Task> tasks[2];  // by queue
+  int groups[2];
 };
 
 Fiber fibers[MAX_THREADS], *running;
 char* stacks;
 int started, votes, tally;
+long events;
 jmp_buf scheduler, abandoned;
 char message[512];
 void (*kernel)(const Argument*);
@@ -55,7 +61,7 @@ void begin() {
   _longjmp(scheduler, 1);
 }
 
-void start(int number) {
+void create(int number) {
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {stacks + number * STACK_BYTES, 0, STACK_BYTES};
@@ -106,7 +112,26 @@ void run_warp(int first, int lanes, bool backwards) {
       moved |= warp[n].state == Fiber::EXCHANGING && exchanged(warp, lanes, n);
   }
   for (int n = 0; n < lanes; n++)
+    if (warp[n].state == Fiber::POLLING) return;
+  for (int n = 0; n < lanes; n++)
     if (warp[n].state == Fiber::EXCHANGING) fail("a shuffle waits for a lane that never comes");
+}
+
+// Lets the threads at a barrier go on, if all have come. A producer that has left does not count.
+bool met(int threads, bool has_producer) {
+  int count = fibers[0].meeting ? fibers[0].meeting : threads;
+  for (int n = 0; n < count; n++)
+    if (fibers[n].state == Fiber::POLLING || fibers[n].state == Fiber::EXCHANGING) return false;
+  for (int n = 0; n < count; n++) {
+    if (fibers[n].state == Fiber::DONE && (has_producer || fibers[0].state == Fiber::DONE)) continue;
+    bool agrees = fibers[n].state == fibers[0].state && fibers[n].barrier == fibers[0].barrier;
+    if (!agrees) fail("threads 0 and %d disagree on a barrier", n);
+  }
+  if (fibers[0].state == Fiber::DONE) return false;
+  tally = std::exchange(votes, 0);
+  for (int n = 0; n < count; n++)
+    if (fibers[n].state == Fiber::AT_BARRIER) fibers[n].state = Fiber::READY;
+  return true;
 }
 
 void run_block(int threads, bool backwards) {
@@ -114,25 +139,28 @@ void run_block(int threads, bool backwards) {
     fibers[n].state = Fiber::READY;
     memcpy(fibers[n].paused, fibers[n].beginning, sizeof(jmp_buf));
     fibers[n].copies.clear();
-    fibers[n].commits = 0;
+    fibers[n].commits = fibers[n].meeting = 0;
+    for (auto& queue : fibers[n].tasks) queue.clear();
   }
   int warps = (threads + WARP - 1) / WARP;
-  while (fibers[0].state != Fiber::DONE) {
-    votes = 0;
+  votes = events = 0;
+  for (bool moved = true; moved;) {
+    long before = events;
+    for (int n = 0; n < threads; n++)
+      if (fibers[n].state == Fiber::POLLING) fibers[n].state = Fiber::READY;
     for (int n = 0; n < warps; n++) {
       int first = WARP * (backwards ? warps - 1 - n : n);
       run_warp(first, std::min(WARP, threads - first), backwards);
     }
-    tally = votes;
-    auto state = fibers[0].state;
-    bool done = state == Fiber::DONE;
-    for (int n = 0; n < threads; n++) {
-      bool agrees = fibers[n].state == state && (done || fibers[n].barrier == fibers[0].barrier);
-      if (!agrees) fail("threads 0 and %d disagree on a barrier", n);
-      if (!done) fibers[n].state = Fiber::READY;
-    }
+    moved = met(threads, events > 0) || events > before;
+  }
+  for (int n = 0; n < threads; n++) {
+    if (fibers[n].state != Fiber::DONE) fail("thread %d waits for ever: a deadlock", n);
+    if (fibers[n].tasks[STORES].size()) fail("thread %d leaves before its bulk stores are read", n);
   }
 }
+
+}  // namespace
 
 void access(const void* address, size_t bytes, const char* verb) {
   size_t at = size_t(address);
@@ -142,8 +170,6 @@ void access(const void* address, size_t bytes, const char* verb) {
   if (!inside) fail("it %s %zu bytes out of range", verb, bytes);
   if (!(bytes & (bytes - 1)) && at % bytes) fail("it %s %zu misaligned bytes", verb, bytes);
 }
-
-}  // namespace
 
 void fail(const char* format, ...) {
   va_list values;
@@ -155,7 +181,30 @@ void fail(const char* format, ...) {
   _longjmp(abandoned, 1);
 }
 
-int barrier(int vote) {
+void poll() {
+  running->state = Fiber::POLLING;
+  pause();
+}
+
+void progress() { events++; }
+
+void start(Queue queue, void (*work)(const void*), const void* operands, size_t bytes) {
+  const char* first = (const char*)operands;
+  running->tasks[queue].push_back({work, {first, first + bytes}, running->groups[queue]});
+}
+
+void close(Queue queue) { running->groups[queue]++; }
+
+void finish(Queue queue, int pending) {
+  auto& tasks = running->tasks[queue];
+  auto next = tasks.begin();
+  for (; next != tasks.end() && next->group < running->groups[queue] - pending; ++next)
+    next->work(next->operands.data());
+  tasks.erase(tasks.begin(), next);
+}
+
+int barrier(int vote, int threads) {
+  running->meeting = threads;
   votes += vote != 0;
   running->state = Fiber::AT_BARRIER;
   running->barrier = __builtin_return_address(0);
@@ -224,7 +273,7 @@ extern "C" const char* launch(void (*function)(const Argument*), const Argument*
   int threads = sizes[3] * sizes[4] * sizes[5], flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   if (!stacks)
     stacks = (char*)mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
-  while (started < threads) start(started++);
+  while (started < threads) create(started++);
   regions.assign(tensors, tensors + count);
   regions.push_back({(char*)shared, sizes[6]});
   regions.push_back({stacks, MAX_THREADS * STACK_BYTES});

@@ -1,5 +1,7 @@
 // What the machine offers to kernels. It needs no other header, so that they compile quickly.
 
+#pragma once
+
 namespace machine {
 
 struct Index { unsigned x, y, z; };
@@ -17,8 +19,13 @@ extern unsigned char shared[];
 
 [[noreturn]] void fail(const char* format, ...);
 
-// Waits for the whole block, and counts the threads that voted yes.
-int barrier(int vote);
+// Waits for the first `threads`, or else the whole block, and counts those that voted yes.
+int barrier(int vote, int threads = 0);
+// Lets other threads run. Unless `progress` is made meanwhile, the block is deadlocked.
+void poll();
+void progress();
+// Fails unless the bytes are within a tensor, or shared memory.
+void access(const void* address, unsigned long bytes, const char* verb);
 // Waits for the lanes in `mask`, and gives each one's value. Any other lane's is junk.
 const unsigned long long* exchange(unsigned mask, unsigned long long value);
 
@@ -26,6 +33,33 @@ const unsigned long long* exchange(unsigned mask, unsigned long long value);
 void copy(unsigned offset, const void* from, int bytes);
 void commit();
 void wait(int pending);
+
+// What a thread has started, and is put off until it waits for it.
+enum Queue { STORES, PRODUCTS };
+void start(Queue queue, void (*work)(const void*), const void* operands, unsigned long bytes);
+void close(Queue queue);
+void finish(Queue queue, int pending);
+
+// Hopper's engines. Addresses are offsets into shared memory.
+struct TensorMap {
+  char* start;
+  unsigned long long shape[5], strides[5];  // the strides are in bytes
+  unsigned box[5], rank, itemsize, swizzle;
+};
+struct Corner { int at[5]; };
+struct Product {
+  float* sums;
+  int columns, is_bfloat16;
+  unsigned long long descriptors[2];
+  int transposed[2];
+  unsigned thread;
+};
+void initialise(unsigned barrier, int arrivals);
+void signal(unsigned barrier, int arrivals, int bytes);
+void await(unsigned barrier, int parity);
+void bulk_load(unsigned tile, const TensorMap* map, Corner corner, unsigned barrier);
+void bulk_store(unsigned tile, const TensorMap* map, Corner corner);
+void multiply(Product product);
 
 // Floats with so many bits of exponent and of fraction. Ties round to even.
 unsigned narrowed(float x, int exponent, int fraction);

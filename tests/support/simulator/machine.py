@@ -11,13 +11,14 @@ from fuser_dsl.ir import rewrite, scalar
 from fuser_dsl.ir.problem import WARP
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
+from support.simulator.engines import Ring, Slots
 from support.simulator.memory import MAX_THREADS, Clock, Memory, describe, outside
-from support.simulator.translation import translate
+from support.simulator.translation import BLOCKED, translate
 from support.simulator.values import ABSENT, UNWRITTEN, Junk, SimulationError
 
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_GRID = (2**31 - 1, 65535, 65535)
-_FINISHED = (None, None)
+_FINISHED, _BLOCKED = (None, None), (BLOCKED, None)
 
 
 def simulate(program, problem, args):
@@ -67,7 +68,10 @@ def run(program, tensors, scalars=()):
         for coordinates in blocks:
             clock.start_block(coordinates)
             visible = memories | {b: Memory(b, [UNWRITTEN] * n, clock) for b, n in shared.items()}
-            _run_block([thread(visible, *coordinates, *t) for t in threads], clock, counters)
+            rings = _rings(launch, visible, size, clock)
+            consumers = [thread(visible, n, *coordinates, *t) for n, t in enumerate(threads)]
+            producer = thread(visible, None, *coordinates, 0, 0, 0) if rings else iter(())
+            _run_block(consumers, producer, rings, clock, counters)
         counters.check_zero()
     return [_result(memories[buffer]) for buffer in outputs]
 
@@ -110,40 +114,61 @@ def _check_limits(target, grid, block, shared):
         raise SimulationError(f"CUDA cannot launch a block with {needed} bytes of shared memory")
 
 
-def _run_block(threads, clock, counters):
+def _rings(launch, visible, size, clock):
+    """Adds each ring, and its tiles, to what a block sees."""
+    rings = []
+    for fill in (s for s in nest.walk(launch.body) if isinstance(s, nest.Fill)):
+        if fill.ring not in visible:
+            rings.append(ring := Ring(fill.ring.slots, launch.thread_count))
+            tiles = {write.tile for write in nest.writes(fill.body)}
+            visible |= {x: Slots(x, size(x.size), ring, clock) for x in tiles} | {fill.ring: ring}
+    return rings
+
+
+def _run_block(threads, producer, rings, clock, counters):
     warps = [range(len(threads))[n : n + WARP] for n in range(0, len(threads), WARP)]
-    reply = None
+    stops, reply = [_BLOCKED] * len(threads), None
     while True:
-        stops = [stop for warp in warps for stop in _run_warp(threads, warp, clock, reply)]
+        turns = [(ring.filled, *ring.used, *ring.released) for ring in rings]
+        clock.now = clock.interval_start + MAX_THREADS - 1
+        is_producing = next(producer, None) is not None
+        for warp in warps:
+            _run_warp(threads, warp, stops, clock, reply)
+        if _BLOCKED in stops or (is_producing and stops[0] is _FINISHED):
+            if turns == [(ring.filled, *ring.used, *ring.released) for ring in rings]:
+                raise SimulationError(f"a deadlock in block {clock.block}")
+            continue
         if any(stop != stops[0] for stop in stops):
             raise SimulationError(f"a divergent barrier in block {clock.block}")
         site, operands = stops[0]
         if site is None:
             return
-        clock.barrier()
+        clock.barrier(site.fenced)
         reply = counters.arrive(*operands) if site.kind == "arrival" else None
+        stops = [_BLOCKED] * len(threads)
 
 
-def _run_warp(threads, warp, clock, reply):
-    """Runs the threads of `warp` through their shuffles, and says where each stopped."""
-    replies = [reply] * len(warp)
+def _run_warp(threads, warp, stops, clock, reply):
+    """Runs the blocked threads of `warp` through their shuffles, and notes where each stopped."""
+    replies = {number: reply for number in warp if stops[number] == _BLOCKED}
     while True:
-        stops = []
-        for number, value in zip(warp, replies, strict=True):
+        for number, value in replies.items():
             clock.now = clock.interval_start + number
             try:
-                stops.append(threads[number].send(value))
+                stops[number] = threads[number].send(value)
             except StopIteration:
-                stops.append(_FINISHED)
-        sites = {site for site, _ in stops}
-        if not any(site and site.kind == "shuffle" for site in sites):
-            return stops
+                stops[number] = _FINISHED
+        own = stops[warp.start : warp.stop]
+        sites = {site for site, _ in own}
+        if BLOCKED in sites or not any(site and site.kind == "shuffle" for site in sites):
+            return
         if len(sites) > 1:
             raise SimulationError(f"a divergent shuffle in block {clock.block}")
         if len(warp) < min(len(threads), WARP):  # the mask would name all 32
             raise SimulationError(f"a shuffle in the ragged last warp of {len(threads)} threads")
-        partners = [lane ^ stops[0][0].distance for lane in range(len(warp))]
-        replies = [stops[lane][1] if lane < len(warp) else ABSENT for lane in partners]
+        partners = [lane ^ own[0][0].distance for lane in range(len(warp))]
+        given = (own[lane][1] if lane < len(warp) else ABSENT for lane in partners)
+        replies = dict(zip(warp, given, strict=True))
 
 
 class _Counters:

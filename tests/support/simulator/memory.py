@@ -12,13 +12,19 @@ class Clock:
     def __init__(self):
         self.now = 0  # the stamp of the running thread
         self.interval_start = self.block_start = self.launch_start = 0
+        self.fence = 0  # the engines see what was written before this stamp
         self.block = None
         self.seen = {}  # other blocks -> the stamp before which this block sees what they did
         self._blocks = [None]  # by interval
 
-    def barrier(self):
+    def barrier(self, fenced=True):
         self.interval_start = len(self._blocks) * MAX_THREADS
+        self.fence = self.interval_start if fenced else self.fence
         self._blocks.append(self.block)
+
+    @property
+    def thread(self):
+        return self.now % MAX_THREADS
 
     def start_launch(self):
         self.barrier()
@@ -57,6 +63,7 @@ class Memory:
         self.buffer, self.values, self._clock = buffer, values, clock
         self._size = size = len(values)
         self._writer, self._updater = [NEVER] * size, {}
+        self.borrowed = set()  # the elements that a bulk store may still be reading
         # If any read races with a write then one of these does: the first in this launch, the
         # last, and the last by another thread than that.
         self._first_reader, self._reader, self._other_reader = ([NEVER] * size for _ in range(3))
@@ -79,9 +86,20 @@ class Memory:
                 self._first_reader[offset] = clock.now
         return value
 
+    def peek(self, offset):
+        """A read by an engine, which may well take in elements that do not count."""
+        if 0 <= offset < self._size and self._writer[offset] == NEVER:
+            return UNWRITTEN
+        value = self.read(offset)
+        if self._writer[offset] >= self._clock.fence:
+            self._fail(offset, "has an engine read", "with no fence since it was written")
+        return value
+
     def write(self, offset, value):
         if not 0 <= offset < self._size:
             outside(self.buffer, offset, self._size)
+        if offset in self.borrowed:
+            self._fail(offset, "writes", "which a bulk store is still reading: a race")
         clock = self._clock
         if clock.races(writer := self._writer[offset]):
             self._race(offset, "writes", writer, "wrote")

@@ -12,7 +12,7 @@ from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, postorder
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
-from support.simulator import memory, values
+from support.simulator import engines, memory, values
 from support.simulator.memory import describe
 from support.simulator.values import SimulationError
 
@@ -38,12 +38,17 @@ _OPERATORS = {
 class Site:
     """A place in the program where threads must meet."""
 
-    def __init__(self, kind, distance=0):
-        self.kind, self.distance = kind, distance
+    def __init__(self, kind, distance=0, fenced=False):
+        self.kind, self.distance, self.fenced = kind, distance, fenced
+
+
+BLOCKED = Site("blocked")  # where a thread waits for a ring
 
 
 def translate(launch, scalars, inputs, sizes):
-    """`thread(memories, *blocks, *threads)`, where `memories` maps buffers to `Memory`.
+    """`thread(memories, number, *blocks, *threads)`, where `memories` maps buffers to `Memory`.
+
+    It maps rings to their state too. The producer's number is None.
 
     `scalars` maps the program's scalars to their values, `inputs` its read-only buffers to lists,
     and `sizes` gives the value of a size.
@@ -52,8 +57,9 @@ def translate(launch, scalars, inputs, sizes):
     names = [translator.declare(var) for var in (*launch.blocks, *launch.threads)]
     translator.body(launch.body)
     fetches = [f" {name} = memories[{key}]" for name, key in translator.memories.values()]
-    header = [f"def thread({', '.join(['memories', *names])}):", " copies = Copies()", *fetches]
-    source = "\n".join([*header, *translator.lines, " return", " yield"])
+    header = [f"def thread({', '.join(['memories', 'me', *names])}):", *fetches]
+    header += [" copies, engines = Copies(), Engines(me)"]
+    source = "\n".join([*header, *translator.lines, " engines.leave()", " return", " yield"])
     exec(compile(source, "<simulated thread>", "exec"), translator.globals)
     return translator.globals["thread"]
 
@@ -66,7 +72,7 @@ class _Translator:
     def __init__(self, scalars, inputs, sizes):
         self.lines, self._indent, self._numbers = [], 1, count()
         self._inputs, self._sizes = inputs, sizes
-        self.globals = {**vars(values), **vars(memory), "escapes": _escapes}
+        self.globals = {**vars(values), **vars(memory), **vars(engines), "escapes": _escapes}
         self.memories = {}  # shared and global buffers -> their name, and that of their key
         # What is in scope: variables, buffers, and the values of expressions that load nothing.
         self._names = {scalar: self._global(value) for scalar, value in scalars.items()}
@@ -131,7 +137,8 @@ class _Translator:
             case nest.Allocate():
                 self._names[s.buffer] = self._memory(s.buffer)
             case nest.Barrier():
-                self._emit(f"yield {self._global(Site('barrier'))}, None")
+                self._emit("engines.fence()" if s.fenced else "pass")
+                self._emit(f"yield {self._global(Site('barrier', fenced=s.fenced))}, None")
             case nest.Commit():
                 self._emit("copies.commit()")
             case nest.Wait():
@@ -141,7 +148,57 @@ class _Translator:
                 with self._under(f"if (yield {self._global(Site('arrival'))}, {arrival})"):
                     self.body(s.body)
             case _:
+                self._engine(s)
+
+    def _engine(self, s):
+        blocked = f"yield {self._global(BLOCKED)}, None"
+        match s:
+            case nest.Roles():
+                with self._under("if me is None"):
+                    self.body(s.producer)
+                with self._under("else"):
+                    self.body(s.consumers)
+            case nest.Fill():
+                ring = self._memory(s.ring)
+                self._emit(f"while not {ring}.is_free(): {blocked}")
+                self._names[s.slot] = self._assign(f"{ring}.filled % {s.ring.slots}")
+                self.body(s.body)
+                self._emit(f"{ring}.filled += 1")
+            case nest.Use():
+                ring = self._memory(s.ring)
+                self._emit(f"while not {ring}.is_full(me): {blocked}")
+                self._names[s.slot] = self._assign(f"{ring}.use(me)")
+                self.body(s.body)
+            case nest.Release():
+                self._emit(f"{self._memory(s.ring)}.release(me)")
+            case nest.BulkCopy(tensor):
+                with self._under(f"if {self._value(s.guard)}"):
+                    shape, strides, corner = (
+                        f"[{', '.join(map(self._value, x))}]"
+                        for x in (tensor.shape, tensor.strides, s.corner)
+                    )
+                    near = f"{self._memory(s.tile)}, {self._value(s.offset)}"
+                    far = (
+                        f"{self._buffer(tensor.buffer)}, {shape}, {strides}, {tensor.box}, {corner}"
+                    )
+                    self._emit(f"{'engines.store' if s.stores else 'bulk_load'}({near}, {far})")
+            case nest.Mma():
+                with self._under(f"if {self._value(s.guard)}"):
+                    factors = ", ".join(map(self._factor, s.factors))
+                    sums = f"{self._buffer(s.sums)}, {self._value(s.offset)}, {s.columns}"
+                    self._emit(f"engines.multiply({sums}, {factors})")
+            case nest.Batch():
+                self.body(s.body)
+                self._emit("engines.end_batch()")
+            case nest.Settle():
+                self._emit(f"engines.settle({s.pending})")
+            case _:
                 raise NotImplementedError(s)
+
+    def _factor(self, matrix):
+        return (
+            f"({self._buffer(matrix.buffer)}, {self._value(matrix.offset)}, {self._global(matrix)})"
+        )
 
     def _table(self, s):
         key, ends = self._value(s.key), [*(self._value(row.start) for row in s.rows[1:]), "2**63"]

@@ -1,0 +1,124 @@
+"""The PTX of mbarriers, bulk copies and matrix instructions, as calls that TIR can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from fuser_dsl.codegen.cuda import helpers
+from fuser_dsl.codegen.expressions import Tir
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.lowering.nest import Matrix, Mma
+
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}  # in a matrix's descriptor
+_TYPES = {DataType.BFloat16: "bf16", DataType.Half: "f16"}
+
+
+def _shared(pointer: str) -> str:
+    return f'"r"((uint)__cvta_generic_to_shared({pointer}))'
+
+
+def _asm(text: str, *inputs: str, outputs: str = "") -> str:
+    return f'asm volatile("{text}" : {outputs} : {", ".join(inputs)} : "memory");'
+
+
+def _do(name: str, parameters: str, body: str, *args: Tir) -> Tir:
+    return tirx.Evaluate(helpers.define(name, "void", "void", parameters, body, *args))
+
+
+def _on_barrier(name: str, text: str, barrier: Tir, value: Tir) -> Tir:
+    return _do(
+        name, "void* barrier, int n", _asm(text, _shared("barrier"), '"r"(n)'), barrier, value
+    )
+
+
+def initialise(barrier: Tir, arrivals: Tir) -> Tir:
+    return _on_barrier("initialise", "mbarrier.init.shared::cta.b64 [%0], %1;", barrier, arrivals)
+
+
+def expect(barrier: Tir, size: Tir) -> Tir:
+    """The phase does not end until so many more bytes have landed."""
+    return _on_barrier(
+        "expect", "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", barrier, size
+    )
+
+
+def await_phase(barrier: Tir, parity: Tir) -> Tir:
+    """Waits for the end of the latest phase of that parity. The one before the first is odd."""
+    test = "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+    return _on_barrier("await_phase", f"{{ .reg .pred p; L: {test} @!p bra L; }}", barrier, parity)
+
+
+def arrive(barrier: Tir) -> Tir:
+    body = _asm("mbarrier.arrive.shared::cta.b64 _, [%0];", _shared("barrier"))
+    return _do("arrive", "void* barrier", body, barrier)
+
+
+def fence() -> Tir:
+    """This thread's bulk stores have read their tiles, and the engines will see what it wrote."""
+    return _do("fence", "", _asm("cp.async.bulk.wait_group.read 0; fence.proxy.async.shared::cta;"))
+
+
+def meet(threads: int) -> Tir:
+    """A barrier for the first so many threads."""
+    return _do(f"meet{threads}", "", _asm(f"bar.sync 1, {threads};"))
+
+
+def limit_registers(count: int, direction: str) -> Tir:
+    return _do(f"registers{count}", "", _asm(f"setmaxnreg.{direction}.sync.aligned.u32 {count};"))
+
+
+def bulk(tile: Tir, tensor: Tir, corner: Sequence[Tir], barrier: Tir | None) -> Tir:
+    """A load that reports to `barrier`, or else a store."""
+    rank = len(corner)
+    parameters = ", ".join(["void* tile, uint64_t map", *(f"int c{n}" for n in range(rank))])
+    inputs = [_shared("tile"), '"l"(map)', *(f'"r"(c{n})' for n in range(rank))]
+    box = f"[%1, {{{', '.join(f'%{2 + n}' for n in range(rank))}}}]"
+    copy = f"cp.async.bulk.tensor.{rank}d"
+    if barrier is None:
+        text = f"{copy}.global.shared::cta.bulk_group {box}, [%0]; cp.async.bulk.commit_group;"
+        return _do(f"bulk_store{rank}", parameters, _asm(text, *inputs), tile, tensor, *corner)
+    text = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes [%0], {box}, [%{2 + rank}];"
+    body, parameters = _asm(text, *inputs, _shared("barrier")), f"{parameters}, void* barrier"
+    return _do(f"bulk_load{rank}", parameters, body, tile, tensor, *corner, barrier)
+
+
+def begin_batch() -> Tir:
+    return _do("begin_batch", "", _asm("wgmma.fence.sync.aligned;"))
+
+
+def end_batch() -> Tir:
+    return _do("end_batch", "", _asm("wgmma.commit_group.sync.aligned;"))
+
+
+def settle(pending: int) -> Tir:
+    return _do(f"settle{pending}", "", _asm(f"wgmma.wait_group.sync.aligned {pending};"))
+
+
+def pin(sums: Tir, count: int) -> Tir:
+    """Keeps the compiler from moving accesses to these registers across a fence or a wait."""
+    body = f'for (int n = 0; n < {count}; n++) asm volatile("" : "+f"(d[n]) :: "memory");'
+    return _do(f"pin{count}", "float* d", f"#pragma unroll\n  {body}", sums)
+
+
+def descriptor(matrix: Matrix, start: Tir) -> Tir:
+    """Addresses and strides are in units of 16 bytes."""
+    per_unit = 16 // matrix.buffer.dtype.itemsize
+    layout = _SWIZZLE_CODES[matrix.buffer.swizzle] << 62 | matrix.group_stride // per_unit << 32
+    layout |= (matrix.line_stride // per_unit if matrix.transposed else 1) << 16
+    body = f"return {layout:#x}ULL | (uint)__cvta_generic_to_shared(start) >> 4;"
+    return helpers.define(f"describe_{layout:x}", "uint64", "uint64_t", "void* start", body, start)
+
+
+def multiply(mma: Mma, sums: Tir, rows: Tir, columns: Tir) -> Tir:
+    count, dtype = mma.columns // 2, _TYPES[mma.columns_factor.buffer.dtype]
+    flags = [str(int(factor.transposed)) for factor in mma.factors]
+    registers = ", ".join(f"%{n}" for n in range(count))
+    text = (
+        f"wgmma.mma_async.sync.aligned.m64n{mma.columns}k16.f32.{dtype}.{dtype} "
+        f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, {', '.join(flags)};"
+    )
+    body = _asm(text, '"l"(a)', '"l"(b)', outputs=", ".join(f'"+f"(d[{n}])' for n in range(count)))
+    name = f"multiply{mma.columns}_{dtype}_{''.join(flags)}"
+    return _do(name, "float* d, uint64_t a, uint64_t b", body, sums, rows, columns)
