@@ -11,6 +11,7 @@ import torch
 from fuser_dsl.errors import FuserError
 
 DUMPS = ("segments", "params", "loops", "tir", "code")
+MATMUL = ("auto", "ours", "library")
 
 tuning_override: ContextVar[str | None] = ContextVar("tuning_override", default=None)
 
@@ -44,6 +45,19 @@ def checks() -> bool:
     return asked == "1"
 
 
+def matmul() -> str:
+    """Who FUSER_DSL_MATMUL gives products to."""
+    asked = os.environ.get("FUSER_DSL_MATMUL", "")
+    if (chosen := asked.strip().lower() or "auto") not in MATMUL:
+        raise FuserError(f"FUSER_DSL_MATMUL is {asked!r}. Choose from {', '.join(MATMUL)}.")
+    return chosen
+
+
+def matmul_variable() -> object:
+    """What `matmul` depends on. It is cheap enough for every call."""
+    return _variable(b"FUSER_DSL_MATMUL")
+
+
 def invalidate() -> None:
     """Makes every fusion plan anew at its next call, as it must when tuned results change."""
     global _generation
@@ -61,4 +75,5 @@ def state() -> tuple[object, ...]:
         _variable(b"FUSER_DSL_TUNING"),
         _variable(b"FUSER_DSL_DUMP"),
         _variable(b"FUSER_DSL_CHECK"),
+        _variable(b"FUSER_DSL_MATMUL"),
     )

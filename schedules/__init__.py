@@ -6,6 +6,7 @@ aliases.alias(__name__)
 
 from .inner_outer import InnerOuterPersistent
 from .inner_persistent import InnerPersistent
+from .matmul import Matmul
 from .outer_persistent import OuterPersistent
 from .pointwise import Pointwise
 from .reduction import Reduction
@@ -16,6 +17,7 @@ from .transpose import Transpose
 from .update import Update
 
 SCHEDULERS = (
+    Matmul,
     Reduction,
     Stencil,
     Transpose,

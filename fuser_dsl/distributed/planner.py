@@ -64,7 +64,7 @@ class _StepPlanner(Planner):
     def _donations(self, flow: Dataflow, parts: Sequence[Part]) -> Mapping[Ref, Ref]:
         return {}  # a collective may be reading a tensor long after it began
 
-    def _library(self, ref: Ref, call: LibraryCall, cuts: tuple[host.Cut, ...]) -> Statements:
+    def _library(self, ref: Ref, call: LibraryCall, part: Part) -> Statements:
         """Communication begins as soon as it can, and is waited for when its result is needed."""
         first = call.operands[0] if call.operands else None
         if step := self._draft.steps.get(ref.stage):
@@ -77,7 +77,7 @@ class _StepPlanner(Planner):
             if first.stage in self._pending:
                 yield host.Wait(self._pending.pop(first.stage))
         else:
-            yield from super()._library(ref, call, cuts)
+            yield from super()._library(ref, call, part)
 
     def _finish(self) -> Statements:
         yield from map(host.Wait, self._pending.values())

@@ -45,6 +45,8 @@ class Target:
     def entry_name(self) -> str:
         """Of the function of a kernel that has no name of its own."""
         return f"fuser_dsl_{self.arch}" if self.is_cuda else "fuser_dsl"
+
+    @property
     def has_bulk_copies(self) -> bool:
         return self.is_cuda and int(self.arch.removeprefix("sm_")) >= 90
 

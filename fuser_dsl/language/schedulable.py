@@ -264,7 +264,8 @@ class Schedulable:
         """Takes a `matmul` or a `linear` back from the library, and returns the sum inside it.
 
         That sum has the loops "m", "n" and "k", after those of any batch, and is in float32 for
-        half types. This tensor then adds any bias to it, and rounds it.
+        half types. This tensor then adds any bias to it, and rounds it. A gather along one axis
+        becomes a search through that axis, so that its source need not be stored.
 
         >>> with FusionDefinition() as layer:
         ...     a = layer.define_tensor([8, 16], name="a")

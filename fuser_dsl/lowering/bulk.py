@@ -38,6 +38,13 @@ def _whole(term: Expr) -> Expr:
     return _whole(term.args[0]) if term.op == "inner" else term
 
 
+def _without_residue(x: Expr) -> Expr:
+    """So that the two parts of an axis that was split by a changing size add up to it again."""
+    if x.op != "residue" or index.constant(x.args[1]) is not None:
+        return x
+    return index.sub(x.args[0], index.mul(index.floordiv(*x.args), x.args[1]))
+
+
 def copy(frame: Frame, stage: int, outer: Values) -> BulkCopy:
     return _Copier(frame, stage, outer).statement()
 
@@ -132,8 +139,9 @@ class _Copier:
         shape = [context.extent(whole) for whole in wholes]
         along = [index.var(f"whole{n}", extent) for n, extent in enumerate(shape)]
         buffer, offset = self._far_offset(dict(zip(wholes, along, strict=True)))
-        rest = substitute(offset, dict.fromkeys(along, index.ZERO))
         origin = dict.fromkeys(along, index.ZERO)
+        offset = Rewriter(rule=_without_residue)(offset)
+        rest = substitute(offset, origin)
         strides = [index.sub(substitute(offset, origin | {x: index.ONE}), rest) for x in along]
         is_strided = offset is index.add(rest, *map(index.mul, along, strides))
         if not is_strided or self._at_corner(rest) is not rest or len(set(wholes)) < len(wholes):

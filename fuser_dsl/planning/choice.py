@@ -16,7 +16,7 @@ from fuser_dsl.errors import FuserError, ScheduleError
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.planning import concrete
-from fuser_dsl.planning.registry import Params, Scheduler
+from fuser_dsl.planning.registry import Params, Rival, Scheduler
 from fuser_dsl.settings import tuning_override
 from fuser_dsl.store import export
 from fuser_dsl.store.database import Store
@@ -82,6 +82,11 @@ def choose_whole(problem: Problem) -> Choice | None:
         with suppress(ScheduleError):
             return Choice(replayed(twin, problem), twin.scheduler, None, "tuned", "")
     return None
+
+
+def why_slower(problem: Problem, scheduler: Rival) -> str | None:
+    """Why the library should keep the products of a kernel that the scheduler accepts."""
+    return scheduler.why_slower(problem)
 
 
 def may_have_winners() -> bool:

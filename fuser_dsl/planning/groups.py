@@ -52,9 +52,9 @@ class Partition:
         kept = (ref for ref in made if ref in self._required or not self._readers[ref] <= groups)
         return Group(frozenset(kept), reads)
 
-    def merge(self, hull: Set[Group]) -> None:
+    def merge(self, hull: Set[Group], merged: Group | None = None) -> None:
         """Only the groups that stand among the hull's are moved, to either side of it."""
-        merged = self.union(hull)
+        merged = merged or self.union(hull)
         before = self.in_order(self._reach(hull, self.producers) - hull)
         after = self.in_order(self._reach(hull, self.consumers) - hull)
         places = sorted(self.positions[group] for group in (*before, *hull, *after))

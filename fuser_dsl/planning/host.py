@@ -210,14 +210,14 @@ class Call:
     call: LibraryCall
     operands: tuple[Operand, ...]
     cuts: tuple[Cut, ...] = ()
+    reason: str = ""  # why the library keeps a product
 
     def __str__(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.call.options)
         call = f"library {self.call.name}({_listed((*self.operands, *options))})"
-        is_new = self.strides is not None
-        return _after(
-            self.cuts, f"{self.tensor} = {call}" if is_new else f"{call} -> {self.tensor}"
-        )
+        text = f"{call} -> {self.tensor}" if self.strides is None else f"{self.tensor} = {call}"
+        reasons = [f"the library keeps it: {self.reason}"] if self.reason else []
+        return _after((*self.cuts, *reasons), text)
 
 
 @dataclass(frozen=True)
@@ -400,5 +400,5 @@ def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
-def _after(cuts: Iterable[Cut], text: str) -> str:
-    return "\n".join([*(f"# {cut}" for cut in cuts), text])
+def _after(notes: Iterable[object], text: str) -> str:
+    return "\n".join([*(f"# {note}" for note in notes), text])

@@ -117,7 +117,7 @@ class Planner:
                 for ref in sorted(part.group.outputs):
                     yield self._allocate(ref, self._packed_strides(ref))
             elif call := self._math.stages[ref.stage].library:
-                yield from self._library(ref, call, part.cuts)
+                yield from self._library(ref, call, part)
             else:
                 yield self._view(ref, flow.windows[ref.stage])
             uses.subtract(part.group.reads)
@@ -135,7 +135,7 @@ class Planner:
         while True:
             parts, settled = segmenter.parts(), True
             self._donors = self._donations(segmenter.flow, parts)
-            for group, verdict, _ in parts:
+            for group, verdict, *_ in parts:
                 if verdict and verdict.segment and verdict.problem and verdict.scheduler:
                     problem = self._in_place(verdict.problem, verdict.segment)
                     if group in kernels and kernels[group].problem.overwrites == problem.overwrites:
@@ -225,10 +225,10 @@ class Planner:
         self._places[ref] = _Place(tensor, layout, base.borrowed)
         return host.View(tensor, base.tensor, window.strides, window.offset)
 
-    def _library(self, ref: Ref, call: LibraryCall, cuts: tuple[host.Cut, ...]) -> Statements:
+    def _library(self, ref: Ref, call: LibraryCall, part: Part) -> Statements:
         result = self._allocate(ref, self._packed_strides(ref))
         operands = tuple(map(self._operand, call.operands))
-        yield host.Call(result.tensor, result.strides, call, operands, cuts)
+        yield host.Call(result.tensor, result.strides, call, operands, part.cuts, part.reason)
 
     def _operand(self, x: Ref | Expr | None) -> host.Operand:
         """A scalar operand is a constant, an expression of sizes or a scalar input."""

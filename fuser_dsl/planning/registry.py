@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from fuser_dsl import settings
 from fuser_dsl.errors import InputError
@@ -41,6 +41,14 @@ class Scheduler(Protocol):
 
     def apply(self, problem: Problem, params: Params) -> Schedule:
         """The schedule. Params that do not fit raise `ScheduleError`, here or in lowering."""
+
+
+@runtime_checkable
+class Rival(Protocol):
+    """A scheduler that is also offered fusions with the library's products in them."""
+
+    def why_slower(self, problem: Problem) -> str | None:
+        """Why the library's products, with other kernels around them, should beat its kernel."""
 
 
 _registered: dict[str, Scheduler] = {}

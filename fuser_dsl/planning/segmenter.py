@@ -8,6 +8,7 @@ The whole graph is tried first, or each of its `sections` if it is deep. Failing
    so a tensor's maker is offered with all its readers before it is offered with each, and at last
    everything that is connected is offered at once.
 3. A tensor that is still stored is computed again instead, where that reads less.
+4. Each of the library's products is offered together with the kernels around it.
 
 Of equal merges the smallest goes first, so a stage is shown to the schedulers O(log n) times.
 """
@@ -21,14 +22,18 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from fuser_dsl import settings
 from fuser_dsl.analysis.siblings import kind_of
 from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir.math import LibraryCall
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.planning import registry, siblings
+from fuser_dsl.planning.choice import why_slower
 from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
 from fuser_dsl.planning.groups import Group, Partition
 from fuser_dsl.planning.host import Cut
+from fuser_dsl.planning.products import Neighbourhoods
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.planning.sections import Sections
 from fuser_dsl.planning.segments import Extractor, Segment, between, operands, tensor_name
@@ -58,6 +63,7 @@ class Part(NamedTuple):
     group: Group
     verdict: Verdict | None  # None: the group is sealed
     cuts: tuple[Cut, ...] = ()
+    reason: str = ""  # why the library keeps a product
 
 
 class Segmenter:
@@ -67,6 +73,7 @@ class Segmenter:
         self._verdicts: dict[Group, Verdict] = {}
         self._retractions: dict[tuple[Group, str], str] = {}
         self._refused: set[tuple[Group, str]] = set()
+        self._left: dict[Group, str] = {}  # the library's products, each with the reason
         self._stretched: set[Ref] = set()  # tensors whose every element is read many times
 
     def parts(self) -> list[Part]:
@@ -86,6 +93,7 @@ class Segmenter:
         while self._merge_by_traffic():
             pass
         self._merge_siblings()
+        self._take_products()
         return [self._part(group) for group in self._partition.running_order(self.flow.donors)]
 
     def verdict(self, group: Group) -> Verdict:
@@ -111,9 +119,10 @@ class Segmenter:
         if reason := self._early_write(group, segment):
             return Verdict(reason, segment)
         problem = segment.problem(self.flow.layout, self.flow.problem.target)
-        reasons = []
+        reasons, calls = [], any(stage.library for stage in segment.math.stages.values())
         for scheduler in registry.schedulers().values():
-            if (scheduler.name == SIBLINGS) != as_siblings:
+            is_asked = isinstance(scheduler, registry.Rival) or not calls
+            if (scheduler.name == SIBLINGS) != as_siblings or not is_asked:
                 continue
             reason = self._retractions.get((group, scheduler.name))
             if (reason := reason or registry.refusal(scheduler, problem)) is None:
@@ -136,6 +145,29 @@ class Segmenter:
                 chosen = set(groups[start : start + step])
                 if len(chosen) > 1 and self._are_siblings(self._partition.union(chosen)):
                     self._partition.merge(chosen)
+
+    def _take_products(self) -> None:
+        partition = self._partition
+        near = Neighbourhoods(partition, self.flow, self._views)
+        for product in partition.in_order(filter(near.is_product, partition.positions)):
+            if product in partition.positions:
+                self._left[product] = self._offer(product, near)
+
+    def _offer(self, product: Group, near: Neighbourhoods) -> str:
+        """Makes it part of a kernel, or says why not: at best, why a possible one is too slow."""
+        if (setting := settings.matmul()) == "library":
+            return "FUSER_DSL_MATMUL is library"
+        slower, refusal = "", ""
+        for groups in near.around(product):
+            verdict = self.verdict(merged := near.merged(groups))
+            if not (isinstance(verdict.scheduler, registry.Rival) and verdict.problem):
+                refusal = verdict.refusal or "it is empty"
+            elif setting == "auto" and (reason := why_slower(verdict.problem, verdict.scheduler)):
+                slower = slower or reason
+            else:
+                self._partition.merge(groups, merged)
+                return ""
+        return slower or refusal
 
     def _early_write(self, group: Group, segment: Segment) -> str | None:
         """An update can be in place only in a kernel that does not also read what it replaces."""
@@ -228,7 +260,7 @@ class Segmenter:
     def _objection(self, groups: Collection[Group], hull: Set[Group]) -> str | None:
         """Why `groups` cannot be one kernel, together with the rest of their hull."""
         for group in self._partition.in_order(hull):
-            if call := self._math.stages[min(group.outputs).stage].library:
+            if call := self._call(group):
                 return f"the library call {call.name} must run between them"
             if group.sealed:
                 return f"the view {tensor_name(self._math, min(group.outputs))} lies between them"
@@ -361,7 +393,7 @@ class Segmenter:
     def _part(self, group: Group) -> Part:
         cuts = tuple(self._cuts(group))
         if group.sealed:
-            return Part(group, None, cuts)
+            return Part(group, None, cuts, self._left.get(group, ""))
         verdict = self.verdict(group)
         if verdict.refusal:
             stage = self._math.stages[max(group.outputs).stage]
@@ -371,9 +403,11 @@ class Segmenter:
             )
         return Part(group, verdict, cuts)
 
+    def _call(self, group: Group) -> LibraryCall | None:
+        return self._math.stages[min(group.outputs).stage].library if group.sealed else None
+
     def _cuts(self, group: Group) -> Iterator[Cut]:
-        partition, stages = self._partition, self._math.stages
-        call = stages[min(group.outputs).stage].library
+        partition, stages, call = self._partition, self._math.stages, self._call(group)
         if group.sealed and not call:
             return
         for ref in sorted(group.reads):
@@ -382,7 +416,7 @@ class Segmenter:
                 maker = next(iter(partition.producers(maker)), None)
             if maker is None:
                 continue
-            if earlier := stages[min(maker.outputs).stage].library:
+            if earlier := self._call(maker):
                 reason = f"it comes from the library call {earlier.name}"
             elif call:
                 reason = f"the library call {call.name} reads it"

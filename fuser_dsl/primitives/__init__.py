@@ -18,11 +18,11 @@ from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.schedule import Schedule, Step
 from fuser_dsl.primitives import (
     caching,
+    decomposition,
     inlining,
     loops,
     meshes,
     positions,
-    products,
     propagation,
     reductions,
     storage,
@@ -66,7 +66,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         caching.cache_fork,
         caching.recompute,
         caching.name_tensor,
-        products.decompose,
+        decomposition.decompose,
         reductions.rfactor,
         reductions.group_reductions,
         reductions.online,

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
+from fuser_dsl import settings
 from fuser_dsl.errors import InputError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.pytorch.calls import Call, describe
@@ -230,6 +231,7 @@ def _described(args: Any, kwargs: Any) -> tuple[list[Tensor], list[Any], list[An
     tensors: list[Tensor] = []
     objects: list[Any] = []
     kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
+    kind.append(settings.matmul_variable())
     hints: list[Any] = []
     describe(args, tensors, objects, kind, hints)
     if kwargs:

@@ -14,7 +14,7 @@ from math import prod
 
 from torch.fx import Graph, Node
 
-from fuser_dsl.pytorch import chores, in_place, nodes, table
+from fuser_dsl.pytorch import chores, in_place, nodes, products, table
 
 _COSTLY = ("cos", "erf", "exp", "log", "sigmoid", "sin", "tan", "tanh")
 _REUSE = 8
@@ -52,6 +52,9 @@ class Partition:
             if node.op == "call_function" and not self.is_free(node):
                 self._place(node)
         self._join_siblings()
+        self.left: dict[Node, str] = {}  # the products that stay plain calls, each with the reason
+        for node in filter(products.is_product, graph.nodes):
+            self._offer(node)
         for first, *others in chores.batches(graph, list(self._groups)):
             for group in others:
                 self._join(self.group_of[first.nodes[0]], group)
@@ -145,6 +148,19 @@ class Partition:
                 if group.ours and not (library and chores.is_counter(group)):
                     when = moment(group), nodes.tensors(node)[0].device
                     self._join(self.group_of[eldest.setdefault(when, node)], group)
+
+    def _offer(self, product: Node) -> None:
+        readers = sorted(self.group_of[product].dependants, key=self.position.__getitem__)
+        after = next((self.group_of[x] for x in readers if x in self._ours), None)
+        rows = self.source(product.all_input_nodes[-2:][0])
+        before = self.group_of[rows] if rows in self._ours and rows in self.group_of else None
+        neighbours = (x.nodes if x else () for x in (after, before))
+        if reason := products.why_left(product, *neighbours):
+            self.left[product] = reason
+            return
+        self.group_of[product].ours = True
+        for other in filter(None, (after, products.has_one_row(product) and before)):
+            self._join(self.group_of[other.nodes[0]], self.group_of[product])
 
     def _join(self, a: Group, b: Group) -> None:
         """Makes two regions one, unless a path between them leads through a third group."""

@@ -28,9 +28,8 @@ class ProgramPlan(Plan):
 
     def __init__(self, parts: Sequence[Plan], program: Program) -> None:
         self.parts, self._traced = list(parts), program
-        held = self.parts[len(program.fusions) :]
         self.kernels = [kernel for part in parts for kernel in part.kernels]
-        self.library_calls = [*program.library_calls, *(x for p in held for x in p.library_calls)]
+        self.library_calls = [*program.library_calls, *(x for p in parts for x in p.library_calls)]
         self.cuts = [cut for part in parts for cut in part.cuts]
 
     @property
@@ -43,6 +42,8 @@ class ProgramPlan(Plan):
     def __repr__(self) -> str:
         counts = f"kernels: {len(self.kernels)}, library calls: {len(self.library_calls)}"
         calls = [f"left to PyTorch: {', '.join(self.library_calls)}"] * bool(self.library_calls)
+        reasons = dict.fromkeys(self._traced.products_left.values())
+        calls += (f"  the library keeps a product: {reason}" for reason in reasons)
         parts = (f"\nfusion {number}: {part}" for number, part in enumerate(self.parts))
         return "\n".join([counts, *calls, *parts])
 

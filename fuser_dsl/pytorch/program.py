@@ -92,6 +92,7 @@ class Program:
         self._maths: dict[str, Math] = {}  # by the outlines of regions
         self._symbols = rewrites.symbols(self.graph)
         self._partition = Partition(self.graph)
+        self.products_left = {} if undivided else self._partition.left
         self._host = Graph()
         self._seeds: dict[torch.device, Node] = {}
         given = self._host.placeholder("inputs")

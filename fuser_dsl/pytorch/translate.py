@@ -20,7 +20,7 @@ from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.ops import core
 from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.planning import views
-from fuser_dsl.pytorch import nodes, table
+from fuser_dsl.pytorch import nodes, products, table
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.regions import Region
 from fuser_dsl.pytorch.sizes import Sizes, is_index
@@ -80,6 +80,8 @@ class _Translator:
 
     def _evaluate(self, node: Node) -> Any:
         result = value(node)
+        if products.is_product(node):
+            return products.translate(*self._argument(node.args))
         if not table.covers(node):
             return self._library_call(node)
         site = table.Site(node, self.sizes)

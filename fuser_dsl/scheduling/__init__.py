@@ -8,6 +8,7 @@ from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import CPU_CACHE_LINE, GPU_CACHE_LINE, WARP, Problem, Target
 from fuser_dsl.scheduling import recipes, siblings, sizing
 from fuser_dsl.scheduling.base import MAY_BE_ZERO, Scheduler, Space
+from fuser_dsl.scheduling.products import ProductProblem, Products, has_products, products_of
 from fuser_dsl.scheduling.reuse import Reused, reused_stages
 from fuser_dsl.scheduling.streams import Stream, Traffic, traffic
 from fuser_dsl.scheduling.structure import (
@@ -27,6 +28,8 @@ __all__ = [
     "Expr",
     "Math",
     "Problem",
+    "ProductProblem",
+    "Products",
     "Reused",
     "Scheduler",
     "Space",
@@ -35,6 +38,8 @@ __all__ = [
     "Target",
     "Traffic",
     "definition_of",
+    "has_products",
+    "products_of",
     "recipes",
     "reused_stages",
     "siblings",

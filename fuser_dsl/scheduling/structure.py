@@ -8,12 +8,12 @@ stage of the skeleton runs over some of those dimensions, and reads the others a
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import product
 
 from fuser_dsl.analysis import domains
-from fuser_dsl.analysis.axis_maps import counterparts, same_loop
+from fuser_dsl.analysis.axis_maps import Terms, counterparts, same_loop
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.places import Place, own_place, reads_at
 from fuser_dsl.ir import axes, index, scalar
@@ -46,10 +46,12 @@ class Structure:
     def __init__(self, math: Math, stored: frozenset[int]) -> None:
         self.math = math
         fd = definition_of(math)
-        elementwise = [
-            n for n, x in math.stages.items() if x.is_elementwise and n not in math.bases
-        ]
         with scheduling(fd._history):
+            stored |= self._rewrite(fd)
+            math = fd._history.schedule.math
+            elementwise = [
+                n for n, x in math.stages.items() if x.is_elementwise and n not in math.bases
+            ]
             for number in sorted(math.output_stages.intersection(elementwise)):
                 if math.consumers[number]:
                     tensor(fd, number).cache_fork()
@@ -61,6 +63,10 @@ class Structure:
         self.stages = [n for n in stages if not stages[n].is_input and not placements[n].inlined]
         self._folds = [n for n in self.stages if stages[n].reduction or stages[n].scan]
         self.scans = [n for n in self.stages if stages[n].scan]
+
+    def _rewrite(self, fd: FusionDefinition) -> frozenset[int]:
+        """Takes any steps that come before inlining, and gives the stages that they keep stored."""
+        return frozenset()
 
     @cached_property
     def reductions(self) -> list[int]:
@@ -128,16 +134,7 @@ class Structure:
 
     def _terms(self, math: Math) -> dict[int, dict[Expr, Expr]]:
         found = counterparts(math, self.reference, self.dimensions)
-        return {
-            number: {
-                dimension: term
-                for dimension, term in zip(self.dimensions, found.get(number, ()), strict=False)
-                if term
-                and not find("phantom", term)
-                and axes.extent(term) is axes.extent(dimension)
-            }
-            for number in math.stages
-        }
+        return {number: matching(self.dimensions, found.get(number, ())) for number in math.stages}
 
     def is_full(self, number: int) -> bool:
         return len(self.terms[number]) == len(self.dimensions)
@@ -254,6 +251,15 @@ class Structure:
                 passes[number] = {min(passes[number])}
         richer = structure_of(self.math, frozenset(stored))
         return self if richer.irregularity else richer
+
+
+def matching(dimensions: Sequence[Expr], terms: Terms) -> dict[Expr, Expr]:
+    """Each dimension with its counterpart, where that is a real axis of the same extent."""
+    return {
+        dimension: term
+        for dimension, term in zip(dimensions, terms, strict=False)
+        if term and not find("phantom", term) and axes.extent(term) is axes.extent(dimension)
+    }
 
 
 def _is_costly(values: Iterable[Expr]) -> bool:

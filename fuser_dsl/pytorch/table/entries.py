@@ -59,16 +59,21 @@ def covers(node: Node) -> bool:
     if node.target is getitem:
         return isinstance(node.args[0], Node) and covers(operand(node))
     entry = TABLE.get(node.target) if node.op == "call_function" else None
-    if entry is None or not (results := nodes.tensors(node)):
+    return bool(entry and has_plain_operands(node, entry.takes_data) and entry.applies(node))
+
+
+def has_plain_operands(node: Node, takes_data: bool = False) -> bool:
+    """Whether its tensors and numbers are ones that a fusion can have."""
+    if not (results := nodes.tensors(node)):
         return False
     device = results[0].device
     for x in (node, *node.all_input_nodes):
         if not (tensors := nodes.tensors(x)):
-            if not (entry.takes_data or (nodes.is_size(x) and sizes.is_index(value(x)))):
+            if not (takes_data or (nodes.is_size(x) and sizes.is_index(value(x)))):
                 return False
         elif nodes.depends_on_data(x) or not all(_is_plain(t, device) for t in tensors):
             return False
-    return device.type in ("cpu", "cuda") and entry.applies(node)
+    return device.type in ("cpu", "cuda")
 
 
 def _is_plain(x: torch.Tensor, device: torch.device) -> bool:

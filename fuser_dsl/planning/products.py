@@ -1,0 +1,68 @@
+"""Which kernels might take a product back from the library, and what they would then be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import product as every
+
+from fuser_dsl.analysis.products import is_product
+from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.planning.dataflow import Dataflow
+from fuser_dsl.planning.groups import Group, Partition
+from fuser_dsl.planning.segments import between, wanted
+
+_MOST_KERNELS = 6  # after a product, that are offered with it
+
+
+class Neighbourhoods:
+    """`views` gives the tensor behind each one that is only a view of it."""
+
+    def __init__(self, partition: Partition, flow: Dataflow, views: Mapping[Ref, Ref]) -> None:
+        self._partition, self._math, self._views = partition, flow.math, views
+        self._wanted = set(wanted(flow.math))
+
+    def is_product(self, group: Group) -> bool:
+        return group.sealed and is_product(self._math.stages[min(group.outputs).stage])
+
+    def around(self, product: Group) -> Iterator[set[Group]]:
+        """Sets of groups that could be one kernel with it, the largest first, and it alone last."""
+        partition, seen = self._partition, []
+        readers, sources = _kernels(partition.consumers(product)), self._sources([product])
+        makers = _kernels(map(partition.maker.get, sources))
+        for before, after in every((makers, set()), (self._onward(readers), readers, set())):
+            feeding = set(filter(self.is_product, self._producers(after)))
+            twins = {other for other in feeding if self._sources([other]) & sources}
+            for others in (twins, set()):
+                chosen = {product, *before, *after, *others}
+                chosen |= {x for x in self._producers(chosen) if self._is_view_for(x, chosen)}
+                hull = partition.hull(chosen)
+                if hull not in seen and not any(group.sealed for group in hull - chosen):
+                    seen.append(hull)
+                    yield hull
+
+    def merged(self, groups: Set[Group]) -> Group:
+        """It stores nothing just because the library would have needed it, and reads no view."""
+        made = {ref for group in groups for ref in group.outputs}
+        kept = frozenset(ref for ref in made if self._is_needed(ref, groups))
+        return Group(kept, frozenset(between(self._math, kept, self._sources(groups) - made)[1]))
+
+    def _onward(self, kernels: set[Group]) -> set[Group]:
+        more = kernels | _kernels(x for group in kernels for x in self._partition.consumers(group))
+        return self._onward(more) if len(kernels) < len(more) <= _MOST_KERNELS else kernels
+
+    def _producers(self, groups: Iterable[Group]) -> set[Group]:
+        return {producer for group in groups for producer in self._partition.producers(group)}
+
+    def _sources(self, groups: Iterable[Group]) -> set[Ref]:
+        return {self._views.get(ref, ref) for group in groups for ref in group.reads}
+
+    def _is_needed(self, ref: Ref, groups: Set[Group]) -> bool:
+        return ref in self._wanted or not set(self._partition.readers(ref)) <= groups
+
+    def _is_view_for(self, group: Group, groups: Set[Group]) -> bool:
+        ref = min(group.outputs)
+        return group.sealed and ref in self._views and not self._is_needed(ref, groups)
+
+
+def _kernels(groups: Iterable[Group | None]) -> set[Group]:
+    return {group for group in groups if group and not group.sealed}

@@ -1,0 +1,84 @@
+"""Which of a graph's matrix products join a region. Its planner has the last word on each.
+
+A product that cannot win stays a plain call, which costs the host least and keeps regions small.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuser_dsl import settings
+from fuser_dsl.language import ops
+from fuser_dsl.language.tensor import TensorView
+from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch.nodes import example, value
+from fuser_dsl.pytorch.table.entries import has_plain_operands
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+_HALVES = (torch.bfloat16, torch.float16)
+_LEAST_WORK = 2**33  # multiply-adds: some 20 microseconds, which hide the host's work
+_MOST_DEPTH = 4096  # beside a longer sum, a pass over the result costs next to nothing
+_LEAST_WEIGHTS = 2**22
+
+
+def is_product(node: Node) -> bool:
+    """Whether it is one of the language's: of floats, with at most a bias for each column."""
+    if node.target not in _PRODUCTS or node.kwargs or not has_plain_operands(node):
+        return False
+    *bias, _, _ = map(value, node.args)
+    is_full = all(x.ndim == 1 and example(x.shape[0]) == _sizes(node)[-2] for x in bias)
+    return is_full and value(node).dtype.is_floating_point and 0 not in _sizes(node)
+
+
+def translate(*operands: Any) -> TensorView:
+    *bias, left, right = operands
+    return ops.linear(left, ops.permute(right, [1, 0]), *bias) if bias else ops.matmul(left, right)
+
+
+def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str | None:
+    """Why it joins neither the region that reads it, nor the one that makes its rows."""
+    if (setting := settings.matmul()) != "auto":
+        return "FUSER_DSL_MATMUL is library" if setting == "library" else None
+    result, (*_, columns, depth) = value(node), _sizes(node)
+    if not result.is_cuda:
+        return "on the CPU, the library's products are faster than ours"
+    if has_one_row(node):
+        is_worth = any(map(_reduces, before)) and columns * depth >= _LEAST_WEIGHTS
+        return (
+            None if is_worth else "with one row, only a norm before large weights is worth fusing"
+        )
+    if result.dtype not in _HALVES:
+        return f"our matrix instruction takes bfloat16 and float16, not {result.dtype}"
+    if not after:
+        return "nothing is fused with it"
+    if prod(_sizes(node)) < _LEAST_WORK or depth > _MOST_DEPTH:
+        return "it is too small, or its sum too long, for fusing to pay"
+    elements = prod(_sizes(node)[:-1])
+    leaving = (x for x in after if not set(x.users) <= set(after))
+    if any(map(_reduces, after)) and any(_elements(x) >= elements for x in leaving):
+        return "what comes after it needs whole rows before it can begin"
+    return None
+
+
+def has_one_row(node: Node) -> bool:
+    return prod(_sizes(node)[:-2]) == 1
+
+
+def _sizes(node: Node) -> list[int]:
+    """Those of the result, and then the length of the sum."""
+    return [*map(example, value(node).shape), example(value(node.args[-1]).shape[-2])]
+
+
+def _elements(node: Node) -> int:
+    return max((prod(map(example, x.shape)) for x in nodes.tensors(node)), default=0)
+
+
+def _reduces(node: Node) -> bool:
+    return any(_elements(x) > _elements(node) for x in node.all_input_nodes)

@@ -1,0 +1,345 @@
+"""The structure of a fusion around matrix products.
+
+Each factor of a product gets a cache, which is where a scheduler loads or packs its tiles. What
+comes before those caches is the *prologue*, and what comes after the sums is the *epilogue*.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+from functools import cached_property, lru_cache
+from itertools import combinations, takewhile
+from math import prod
+from typing import NamedTuple
+
+from fuser_dsl.analysis import domains
+from fuser_dsl.analysis.axis_maps import counterparts
+from fuser_dsl.analysis.inlining import fold
+from fuser_dsl.analysis.instructions import factors
+from fuser_dsl.analysis.products import is_product
+from fuser_dsl.ir import axes, index
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, Expr, find, postorder
+from fuser_dsl.ir.math import Math, Stage
+from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.scalar import TRANSCENDENTAL
+from fuser_dsl.language import schedule
+from fuser_dsl.language.definition import FusionDefinition
+from fuser_dsl.language.tensor import TensorView
+from fuser_dsl.primitives.decomposition import gathered_axis
+from fuser_dsl.primitives.reductions import online_element
+from fuser_dsl.scheduling import recipes
+from fuser_dsl.scheduling.structure import REPETITIVE, Structure, matching, tensor
+
+_COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | {
+    "exp": 4,
+    "exp2": 4,
+    "sigmoid": 8,
+    "div": 4,
+    "const": 0,
+}
+
+
+def has_products(math: Math) -> bool:
+    """A quick test: the library's, or a sum that may be of products of two different tensors."""
+    stages = math.stages
+
+    def multiplies(stage: Stage) -> bool:
+        read = [stages[number] for number in stage.producers]
+        return len(read) == 2 or any(x.op == "mul" and len(x.producers) == 2 for x in read)
+
+    sums = (x for x in stages.values() if x.reduction and x.reduction.reducer == "sum")
+    return any(map(is_product, stages.values())) or any(map(multiplies, sums))
+
+
+@lru_cache(maxsize=64)
+def products_of(math: Math) -> Products:
+    """The structure of `math`, worked out once."""
+    return Products(math, frozenset())
+
+
+class Products(Structure):
+    """Its reference is the first product."""
+
+    def _rewrite(self, fd: FusionDefinition) -> frozenset[int]:
+        library = [n for n, stage in self.math.stages.items() if is_product(stage)]
+        sums = [tensor(fd, number).decompose()._number for number in library]
+        math = fd._history.schedule.math
+        found = {n: _factors(math, n) for n in sums or math.stages}
+        found = {n: x for n, x in found.items() if x and (sums or _is_matrix_product(math, n, x))}
+        before, between = (
+            math.upstream(x for pair in found.values() for x in pair),
+            math.upstream(found),
+        )
+        self.tiles = []
+        for factor in dict.fromkeys(x for pair in found.values() for x in pair):
+            uses = [tensor(fd, n) for n in math.consumers[factor] if n in between - before]
+            self.tiles.append(tensor(fd, factor).cache_after(cached_uses=uses)._number)
+        outputs = math.output_stages
+        self.sums = [tensor(fd, n).cache_before()._number if n in outputs else n for n in found]
+        _in_one_pass(fd, math.downstream(found).difference(found))
+        return frozenset(self.tiles)
+
+    @cached_property
+    def reference(self) -> int:
+        return self.sums[0]
+
+    @cached_property
+    def terms(self) -> dict[int, dict[Expr, Expr]]:
+        """No one path to a second product keeps all dimensions. The epilogue's lacks the depth."""
+        math, found = self.skeleton, self._terms(self.skeleton)
+        depth = [x for x in self.dimensions if math.reduces(self.reference, x)]
+        kept = [x for x in self.dimensions if x not in depth]
+        for other in self.sums[1:]:
+            own = [x for x in math.stages[other].reduced if axes.extent(x) is not index.ONE]
+            terms = (*counterparts(math, self.reference, kept).get(other, ()), *own)
+            found[other] = matching([*kept, *depth], terms)
+            further = counterparts(math, other, found[other].values())
+            for tile in set(math.stages[other].producers) - set(
+                math.stages[self.reference].producers
+            ):
+                found[tile] = matching(list(found[other]), further[tile])
+        return found
+
+    def tiles_of(self, number: int) -> list[int]:
+        """Those that this sum is the first to read."""
+        return [tile for tile in self.tiles if self.skeleton.consumers[tile][0] == number]
+
+    @cached_property
+    def prologue(self) -> list[int]:
+        before = self.skeleton.upstream(self.tiles)
+        return [n for n in self.stages if n in before and n not in self.tiles]
+
+    @cached_property
+    def epilogue(self) -> list[int]:
+        return [n for n in self.stages if n not in (*self.prologue, *self.tiles, *self.sums)]
+
+    @cached_property
+    def depth(self) -> list[Expr]:
+        """The dimensions that the products sum over."""
+        return [x for x in self.dimensions if x in self.reduced(self.reference)]
+
+    @cached_property
+    def kept(self) -> list[Expr]:
+        return [x for x in self.dimensions if x not in self.depth]
+
+    @cached_property
+    def whole(self) -> list[int]:
+        """The stages of the epilogue that run over every element of a product."""
+        return [n for n in self.epilogue if len(self.terms[n]) == len(self.kept)]
+
+    @cached_property
+    def folds(self) -> list[int]:
+        """Those of them that reduce."""
+        return [n for n in self.whole if self.skeleton.stages[n].reduction]
+
+    def is_plain(self, tile: int) -> bool:
+        """Whether it holds elements of an input, just as they are."""
+        value = self.skeleton.stages[tile].values[0]
+        is_read = value.op == "read" and value.args[0] is TRUE and not find("read", *value.args)
+        return is_read and self.skeleton.stages[value.value.stage].is_input
+
+    def dtype(self, number: int) -> DataType:
+        return self.skeleton.stages[number].dtypes[0]
+
+    @cached_property
+    def epilogue_cost(self) -> int:
+        """Roughly the instructions that each element of the result takes."""
+        values = (value for n in self.whole for value in self.skeleton.stages[n].values)
+        nodes = postorder(values, stop=lambda node: node.op == "read")
+        return sum(_COSTS.get(node.op, 1) for node in nodes)
+
+    @cached_property
+    def irregularity(self) -> str | None:
+        """Why the rest cannot run in the loops of the products."""
+        if not self.sums:
+            return "it has no matrix product"
+        if self.is_repetitive:
+            return REPETITIVE
+        stages, first = self.skeleton.stages, self.skeleton.stages[self.reference].name
+        if len(self.sums) > 2 or len(self.tiles) != len(self.sums) + 1:
+            return "it takes one product of two tensors, or two products that share one"
+        if not self.depth or not all(factors(stages[n]) and self.is_full(n) for n in self.sums):
+            return f"{first} is not a sum over an axis that all its factors have"
+        after = self.skeleton.downstream(self.sums)
+        if not after.isdisjoint(self.tiles):
+            return "one product needs the other"
+        for number in self.stages:
+            stage, terms = stages[number], list(self.terms[number].values())
+            if stage.library or stage.scan or stage.update:
+                return f"{stage.name} is a {stage.op}"
+            if number in self.tiles:
+                continue
+            is_output = number in self.skeleton.output_stages
+            if number not in after and (is_output or number not in self.prologue):
+                return f"{stage.name} is an output that does not come from {first}"
+            if not domains.disjoint(terms) or domains.missing(stage, terms):
+                return f"the axes of {stage.name} are not among those of {first}"
+            for producer in (p for p in stage.producers if p in after):
+                if not self._aligned(producer, number):
+                    return f"{stage.name} reads {stages[producer].name} at other indices"
+                if number in self.whole and producer not in (
+                    *self.sums,
+                    *set(self.whole) - set(self.folds),
+                ):
+                    return f"{stage.name} needs all of a row of {first} before it can begin"
+        return None
+
+
+def _move(stage: Stage) -> Expr | None:
+    """The read of a stage that only moves or widens one tensor."""
+    value = stage.values[0] if stage.is_elementwise else TRUE
+    if value.op == "cast" and value.dtype is DataType.Float and value.args[0].dtype.is_narrow:
+        value = value.args[0]
+    return value if value.op == "read" and value.args[0] is TRUE else None
+
+
+def _chain(math: Math, number: int) -> Iterator[int]:
+    yield number
+    if read := _move(math.stages[number]):
+        yield from _chain(math, read.value.stage)
+
+
+def _factors(math: Math, number: int) -> list[int]:
+    """The stages behind the broadcasts and casts of a sum of products, if it is one."""
+    stage = math.stages[number]
+    if len(stage.producers) == 1 and math.stages[stage.producers[0]].is_elementwise:
+        stage = fold(math, frozenset(stage.producers)).stages[number]
+
+    def repeats(n: int) -> bool:
+        moved, read = math.stages[n], _move(math.stages[n])
+        used = find("root", *read.args) if read else moved.axes
+        unused = any(x not in used and axes.extent(x) is not index.ONE for x in moved.axes)
+        return unused or (read is not None and read.dtype is not moved.dtypes[0])
+
+    def behind(read: Expr) -> int:
+        chain = list(_chain(math, read.value.stage))
+        return list(takewhile(lambda n: not repeats(n), reversed(chain)))[-1]
+
+    return list(map(behind, factors(stage) or ()))
+
+
+def _is_matrix_product(math: Math, number: int, sources: Sequence[int]) -> bool:
+    """Each factor lacks an axis of the result, so each of its elements is used many times."""
+    between = math.upstream([number]) & math.downstream(sources) - {number, *sources}
+    stage = fold(math, frozenset(n for n in between if math.stages[n].is_elementwise)).stages[
+        number
+    ]
+    real = {x for x in stage.axes if axes.extent(x) is not index.ONE}
+    return all(real - set(find("root", *read.args)) for read in factors(stage) or [stage.values[0]])
+
+
+def _in_one_pass(fd: FusionDefinition, after: Set[int]) -> None:
+    """Rewrites what would otherwise go over the rows of a product a second time."""
+    math = fd._history.schedule.math
+    for number in sorted(after):
+        stage = math.stages[number]
+        if gathered_axis(stage) is not None and stage.values[0].value.stage in after:
+            tensor(fd, number).decompose()
+    for pair in combinations(sorted(n for n in after if math.stages[n].reduction), 2):
+        if online_element(fd._history.schedule.math, *pair):
+            schedule.online(*(tensor(fd, number) for number in pair))
+
+
+class Geometry(NamedTuple):
+    """The dimensions of a product by their parts in it, each outermost first."""
+
+    batch: list[Expr]
+    rows: list[Expr]
+    columns: list[Expr]
+    depth: list[Expr]
+
+
+class ProductProblem:
+    """A fusion around products, with sizes and strides."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.structure = problem, products_of(problem.math)
+        structure = self.structure
+        reads = factors(structure.skeleton.stages[structure.reference])
+        assert reads is not None
+        first, second = ([x for x in structure.kept if x in find("root", *r.args)] for r in reads)
+        rows, columns = (
+            [x for x in a if x not in b] for a, b in ((first, second), (second, first))
+        )
+        self.left, self.right = (read.value.stage for read in reads)
+        if rows and columns and rows[-1].value > columns[-1].value:  # columns are innermost
+            rows, columns, self.left, self.right = columns, rows, self.right, self.left
+        rows, columns = self._run(rows, self.left), self._run(columns, self.right)
+        batch = [x for x in structure.kept if x not in rows + columns]
+        self.geometry = Geometry(batch, rows, columns, structure.depth)
+        self.batch, self.m, self.n, self.k = map(self.size, self.geometry)
+
+    def size(self, dimensions: Sequence[Expr]) -> int:
+        return prod(self.problem.value(axes.extent(x)) for x in dimensions)
+
+    def name_loops(self, tv: TensorView, number: int) -> None:
+        """Merges a stage's loops into "batch", "m", "n" and "k", as far as it has those parts."""
+        terms = self.structure.terms[number]
+        for name, dimensions in zip(("batch", "m", "n", "k"), self.geometry, strict=True):
+            recipes.merge_as(tv, name, [terms[x] for x in dimensions if x in terms])
+        recipes.arrange(tv, "batch", "m", "n", "k")
+
+    def bytes_saved(self) -> int:
+        """What the library and a kernel after it would move, and one kernel does not."""
+        math, saved = self.problem.math, 0
+        for number in (n for n, stage in math.stages.items() if is_product(stage)):
+            later = math.downstream([number])
+            is_worked_on = any(not _move(math.stages[n]) for n in later - {number})
+            views = (n for n in later if number in _chain(math, n))
+            passes = is_worked_on * (1 + math.output_stages.isdisjoint(views))
+            saved += passes * self.problem.elements(number) * math.stages[number].dtypes[0].itemsize
+        return saved
+
+    def why_not_along_rows(self) -> str | None:
+        """Why some reduction of the epilogue does not run along each row of the result."""
+        structure = self.structure
+        for number in structure.folds:
+            if structure.reduced(number) != set(self.geometry.columns):
+                return f"{structure.skeleton.stages[number].name} does not reduce whole rows"
+        return None
+
+    def strides(self, number: int) -> dict[Expr, int] | None:
+        """Along each dimension, of the input behind a tile or of an output; None if they vary."""
+        structure, problem = self.structure, self.problem
+        stage, terms = structure.skeleton.stages[number], structure.terms[number]
+        sizes = {size: index.lift(n) for size, n in problem.sizes.items()}
+        along = {x: index.var(f"d{x.value}", self.size([x])) for x in terms}
+        plain = Rewriter(sizes, axes.arithmetic)
+        solved = axes.solve({term: along[x] for x, term in terms.items()})
+        roots = {root: plain(solved.get(root, index.ZERO)) for root in stage.axes}
+        at, indices, source = Rewriter(sizes | roots, axes.arithmetic), stage.axes, number
+        if number in structure.tiles:
+            if not structure.is_plain(number):
+                return None
+            indices, source = stage.values[0].args[1:], stage.values[0].value.stage
+        laid_out = Problem(structure.skeleton, problem.sizes, problem.layouts, problem.target)
+        steps = index.terms(index.add(*map(index.mul, at.each(indices), laid_out.strides(source))))
+        found = {x: steps.pop(variable, 0) for x, variable in along.items()}
+        start = steps.pop(index.ONE, 0) * stage.dtypes[0].itemsize
+        alignment = problem.layouts[source].alignment if source in problem.layouts else 0
+        return None if steps else found | {index.ONE: start | alignment % MAX_ALIGNMENT}
+
+    def contiguous_part(self, number: int, *parts: list[Expr]) -> list[Expr] | None:
+        """Which of `parts` is contiguous in that tensor, if a bulk copy could take its tiles."""
+        strides, itemsize = self.strides(number), self.structure.dtype(number).itemsize
+        if strides is None or strides.pop(index.ONE) % MAX_ALIGNMENT:
+            return None
+        own = [part for part in parts if part and part[-1] in strides]
+        inner = next((part for part in own if strides[part[-1]] == 1), None)
+        others = (n for x, n in strides.items() if x not in (inner or ()))
+        long = (part for part in own if self.size(part) > 1)
+        is_regular = all(self._run(part, number) == part and strides[part[-1]] > 0 for part in long)
+        is_aligned = not any(n * itemsize % MAX_ALIGNMENT for n in others)
+        return inner if is_regular and is_aligned else None
+
+    def _run(self, dimensions: list[Expr], number: int) -> list[Expr]:
+        """The last of them that lie in that tensor as one axis would."""
+        strides = self.strides(number)
+        run = dimensions[-1:]
+        for outer in reversed(dimensions[:-1]):
+            if strides and strides.get(outer) != strides.get(run[0], 0) * self.size(run[:1]):
+                break
+            run.insert(0, outer)
+        return run

@@ -1,0 +1,237 @@
+"""Products on tensor cores.
+
+A block stays on its multiprocessor and takes tiles in turn, while a ring of bulk loads runs ahead.
+The epilogue runs on the threads that hold the sums, and leaves through shared memory in chunks. A
+small result is split along the sum instead, and one whose rows are reduced is split along those.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import product as every
+
+from fuser_dsl import DataType, FusionDefinition, ParallelType, ScheduleError, TensorView
+from fuser_dsl.scheduling import ProductProblem, Space, recipes, tensor
+from fuser_dsl.scheduling.sizing import ceil_div
+
+DEPTH = 64  # of a tile: 128 bytes of halves
+LINE = 128  # bytes
+MOST_STAGES = 8
+MOST_COLUMNS = 256  # that a warpgroup's registers hold, over all products
+
+# The model that chooses tiles counts a multiprocessor's cycles.
+MULTIPLY_ADDS = 2048  # in a cycle
+LOADED_BYTES = 56  # in a cycle, from the L2 cache
+STORED_BYTES = 12  # in a cycle, to or from memory, while every multiprocessor is at it
+INSTRUCTIONS = 100  # of an epilogue in a cycle, over all threads
+TILE_CYCLES, LAUNCH_CYCLES = 700, 3000
+LIBRARY_LEAD = 1.08  # the library's speed over the model's, with a margin for its errors
+
+
+@dataclass(frozen=True)
+class TileParams:
+    rows: int = field(metadata={"choices": (64, 128)})
+    columns: int = field(metadata={"choices": (64, 128, 192, 256)})
+    stages: int  # of the ring
+    group: int  # columns of tiles that are finished together, so that factors stay in the L2 cache
+    pieces: int  # blocks that share a tile's sum, or else the reduction of a row
+    staged: bool  # outputs leave by bulk stores
+
+
+def why_not(product: ProductProblem) -> str | None:
+    structure, geometry, target = product.structure, product.geometry, product.problem.target
+    if not target.has_tensor_cores:
+        return f"we have no matrix instruction for {target.name}"
+    if (dtype := structure.dtype(product.left)) not in (DataType.BFloat16, DataType.Half):
+        return f"our matrix instruction takes bfloat16 and float16, not {dtype.value}"
+    if not (geometry.rows and geometry.columns):
+        return "a factor is a vector"
+    for tile in structure.tiles:
+        name = structure.skeleton.stages[tile].name.removesuffix(".cache")
+        if not structure.is_plain(tile):
+            return f"the factor {name} must be in memory"
+        if not product.contiguous_part(tile, *geometry[1:]):
+            return f"the rows of {name} must be contiguous, and begin at multiples of 16 bytes"
+    return product.why_not_along_rows()
+
+
+def why_slower(product: ProductProblem) -> str | None:
+    if not (saved := product.bytes_saved()):
+        return "nothing is fused with it"
+    processors, count = product.problem.target.processors, len(product.structure.sums)
+    work = count * product.batch * product.m * product.n * product.k / MULTIPLY_ADDS
+    apart = (work + saved / STORED_BYTES) / processors + (count + 1) * LAUNCH_CYCLES
+    if (ratio := _cycles(product, suggest(product)) * LIBRARY_LEAD / apart) > 1:
+        return f"fused, it is expected to take {ratio:.2f} times as long"
+    return None
+
+
+def suggest(product: ProductProblem) -> TileParams:
+    options = space(product)
+    shapes = every(*(map(int, options[name]) for name in ("rows", "columns", "pieces")))
+    return min((_params(product, *x) for x in shapes), key=lambda x: _cycles(product, x))
+
+
+def space(product: ProductProblem) -> Space:
+    structure = product.structure
+    if structure.folds:
+        pieces = range(1, min(ceil_div(product.n, 64), product.problem.target.processors) + 1)
+    else:
+        pieces = range(1, 2 if structure.sums[1:] else min(ceil_div(product.k, 4 * DEPTH), 16) + 1)
+    return {
+        "rows": [128, 64],
+        "columns": [n for n in (256, 192, 128, 64) if n * len(structure.sums) <= MOST_COLUMNS],
+        "stages": range(2, MOST_STAGES + 1),
+        "group": range(1, 17),
+        "pieces": pieces,
+        "staged": [True, False] if _stageable(product) else [False],
+    }
+
+
+def _params(product: ProductProblem, rows: int, columns: int, pieces: int) -> TileParams:
+    """With as many stages as fit, and the group nearest to a square that leaves no tile over."""
+    staged, across = _stageable(product), ceil_div(product.n, columns)
+    room = product.problem.target.near_bytes - 1024 - len(staged) * 2 * rows * LINE
+    stages = min(MOST_STAGES, room // _stage_bytes(product, rows, columns))
+    square = (product.problem.target.processors * rows / columns) ** 0.5
+    group = min(range(min(3, across), 17), key=lambda n: (-across % n, abs(n - square)))
+    return TileParams(rows, columns, max(2, stages), group, pieces, bool(staged))
+
+
+def _stage_bytes(product: ProductProblem, rows: int, columns: int) -> int:
+    structure, last = product.structure, product.geometry.rows[-1]
+    return sum(rows if last in structure.terms[n] else columns for n in structure.tiles) * LINE
+
+
+def _stageable(product: ProductProblem) -> list[int]:
+    """The outputs that bulk stores can take, as far as shared memory has room for them."""
+    structure, (_, rows, columns, _) = product.structure, product.geometry
+    outputs = (n for n in structure.whole if n not in structure.folds)
+    final = (n for n in outputs if not structure.skeleton.consumers[n])
+    sized = (n for n in final if structure.dtype(n).itemsize in (2, 4))
+    return [n for n in sized if product.contiguous_part(n, rows, columns) == columns][:2]
+
+
+def _cycles(product: ProductProblem, params: TileParams) -> float:
+    structure, (rows, columns, pieces) = (
+        product.structure,
+        (params.rows, params.columns, params.pieces),
+    )
+    down, across = product.batch * ceil_div(product.m, rows), ceil_div(product.n, columns)
+    steps, elements = ceil_div(product.k, DEPTH), rows * columns
+    # With one warpgroup, nothing runs while it waits.
+    multiplying = len(structure.sums) * elements * DEPTH / MULTIPLY_ADDS + 40 * (128 // rows) ** 2
+    step = max(multiplying, _stage_bytes(product, rows, columns) / LOADED_BYTES)
+    step *= 1.05 if params.stages < 4 else 1
+    finishing = TILE_CYCLES + elements * structure.epilogue_cost / INSTRUCTIONS
+    if structure.folds:
+        blocks, each = down * pieces, ceil_div(across, pieces) * (steps * step + finishing)
+        each += LAUNCH_CYCLES
+    elif pieces > 1:
+        blocks, each = down * across * pieces, ceil_div(steps, pieces) * step + finishing
+        each += LAUNCH_CYCLES + (pieces + 1) * elements * 4 / (LOADED_BYTES / 2)
+    else:
+        blocks, each = (
+            down * ceil_div(across, params.group) * params.group,
+            steps * step + finishing,
+        )
+    return LAUNCH_CYCLES + ceil_div(blocks, product.problem.target.processors) * each
+
+
+def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
+    structure, fd = product.structure, product.structure.definition()
+    if params.pieces > 1 and structure.sums[1:] and not structure.folds:
+        raise ScheduleError("two products cannot be split along their sums.")
+    staged = _stageable(product) if params.staged else []
+    sums, stores = (recipes.tensors_of(fd, x) for x in (structure.sums, staged))
+    staging = [store.cache_before() for store in stores]
+    after = [*staging, *(tensor(fd, n) for n in structure.epilogue if n not in staged)]
+    first, chunk = sums[0], LINE // max((tv.dtype().itemsize for tv in stores), default=2)
+
+    for number, tv in zip(structure.sums, sums, strict=True):
+        product.name_loops(tv, number)
+        outside = _share_out_tiles(tv, product, params)
+        recipes.propagate(tv, -1, recipes.tensors_of(fd, structure.tiles_of(number)))
+        recipes.split_inner(tv, "columns", line=(chunk, ParallelType.serial))
+        recipes.rename(tv, tv.loop_names.index("columns"), "chunk")
+        tv.parallelize("chunk", ParallelType.unroll)
+    recipes.propagate(first, -1, [*after, *stores])
+    for tv in staging:
+        tv.set_allocation_domain(["rows", "line"], swizzle=chunk * tv.dtype().itemsize)
+    for tv in sums:
+        recipes.fragments(tv, "rows", "line")
+    recipes.propagate(first, -1, after)
+    for tv in (*after, *stores):
+        recipes.arrange(tv, *first.loop_names[:outside], "chunk", *recipes.FRAGMENT)
+    if structure.folds:
+        _reduce_rows(fd, product, outside)
+    for store, tv in zip(stores, staging, strict=True):
+        store.parallelize("rows", ParallelType.bulk)
+        tv.compute_at(store, "chunk")
+        if params.columns > chunk:
+            tv.circular_buffer(2)
+    recipes.sweep_together(recipes.tensors_of(fd, structure.whole), outside + 1)
+    recipes.inline(first, outside, sums)
+
+    if params.pieces > 1 and not structure.folds:
+        sums = [_split_sum(first, params.pieces, outside)]
+    for tv in sums:
+        _tensorize(tv)
+    for number, tv in zip(structure.sums, sums, strict=True):
+        for tile in structure.tiles_of(number):
+            along = product.contiguous_part(tile, *product.geometry[1:])
+            _load(tensor(fd, tile), tv, along == product.geometry.depth, params.stages)
+    return fd
+
+
+def _share_out_tiles(tv: TensorView, product: ProductProblem, params: TileParams) -> int:
+    """Makes the loops over tiles, binds them, and counts those outside the sum."""
+    serial = ParallelType.serial
+    recipes.split_inner(tv, "m", rows=(params.rows, serial))
+    recipes.split_inner(tv, "n", columns=(params.columns, serial))
+    recipes.split_inner(tv, "k", step=(DEPTH, serial))
+    if product.structure.folds:
+        recipes.split_inner(tv, "n", piece=(params.pieces, ParallelType.grid_y))
+        merged, inner = ["batch", "m"], ["piece", "n", "k"]
+    else:
+        recipes.split_inner(tv, "n", member=(params.group, serial))
+        merged, inner = ["batch", "n", "m", "member"], ["k"]
+    recipes.arrange(tv, *merged, *inner)
+    for _ in range(recipes.count(tv, *merged) - 1):
+        tv.merge(0)
+    recipes.rename(tv, 0, "tile")
+    if product.structure.folds or params.pieces > 1:
+        recipes.bind(tv, tile=ParallelType.grid_x)
+        return tv.loop_names.index("k")
+    recipes.split_inner(tv, "tile", block=(product.problem.target.processors, ParallelType.grid_x))
+    return recipes.arrange(tv, "block", "tile")
+
+
+def _reduce_rows(fd: FusionDefinition, product: ProductProblem, outside: int) -> None:
+    """What is made of each row runs on the threads that hold it."""
+    structure = product.structure
+    rest = [n for n in structure.epilogue if n not in structure.whole or n in structure.folds]
+    recipes.inline(tensor(fd, structure.folds[0]), 1, recipes.tensors_of(fd, rest))
+
+
+def _split_sum(total: TensorView, pieces: int, outside: int) -> TensorView:
+    """Each piece leaves its sums as its threads hold them, and the last to finish adds them up."""
+    recipes.split_outer(total, "k", "piece", pieces, ParallelType.serial)
+    partial = total.rfactor(["k", "step"]).parallelize("piece", ParallelType.grid_y)
+    left = partial.cache_after()
+    left.set_allocation_domain(
+        ["tile", "piece", "chunk", "octet", "half", "warp", "row", "quad", "pair"]
+    )
+    return partial.compute_at(left, outside + 1)
+
+
+def _tensorize(tv: TensorView) -> None:
+    recipes.split_inner(tv, "step", depth=(16, ParallelType.serial))
+    order = ["k", "step", "warp", "row", "quad", "chunk", "octet", "half", "pair", "depth"]
+    tv.reorder(order).parallelize("step", ParallelType.unroll).tensorize("chunk")
+
+
+def _load(tile: TensorView, reader: TensorView, along_depth: bool, stages: int) -> None:
+    side = "rows" if "rows" in tile.loop_names else "columns"
+    tile.compute_at(reader, "k")
+    recipes.load_tile(tile, *((side, "step") if along_depth else ("step", side)), stages)
