@@ -4,6 +4,7 @@ from fuser_dsl import aliases
 
 aliases.alias(__name__)
 
+from .attention import Attention
 from .inner_outer import InnerOuterPersistent
 from .inner_persistent import InnerPersistent
 from .matmul import Matmul
@@ -18,6 +19,7 @@ from .update import Update
 
 SCHEDULERS = (
     Matmul,
+    Attention,
     Reduction,
     Stencil,
     Transpose,

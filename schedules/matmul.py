@@ -17,7 +17,7 @@ from fuser_dsl.scheduling import (
     ProductProblem,
     Scheduler,
     Space,
-    has_products,
+    count_products,
     products_of,
 )
 
@@ -34,7 +34,9 @@ class Matmul(Scheduler[Any]):
     name, priority = "matmul", 5
 
     def why_not(self, math: Math) -> str | None:
-        return products_of(math).irregularity if has_products(math) else "it has no matrix product"
+        return (
+            products_of(math).irregularity if count_products(math) else "it has no matrix product"
+        )
 
     def why_not_for(self, problem: Problem) -> str | None:
         product = ProductProblem(problem)

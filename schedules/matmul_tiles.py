@@ -196,10 +196,8 @@ def _share_out_tiles(tv: TensorView, product: ProductProblem, params: TileParams
     else:
         recipes.split_inner(tv, "n", member=(params.group, serial))
         merged, inner = ["batch", "n", "m", "member"], ["k"]
-    recipes.arrange(tv, *merged, *inner)
-    for _ in range(recipes.count(tv, *merged) - 1):
-        tv.merge(0)
-    recipes.rename(tv, 0, "tile")
+    recipes.merge_in_order(tv, "tile", *merged)
+    recipes.arrange(tv, "tile", *inner)
     if product.structure.folds or params.pieces > 1:
         recipes.bind(tv, tile=ParallelType.grid_x)
         return tv.loop_names.index("k")

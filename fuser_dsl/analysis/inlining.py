@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import lru_cache
 
@@ -19,6 +19,12 @@ def computed(schedule: Schedule) -> Math:
     """The stages that have loops, reading only each other. Analyses work on this graph."""
     inlined = frozenset(n for n, placement in schedule.placements.items() if placement.inlined)
     return fold(schedule.math, inlined)
+
+
+def written_out(math: Math, among: Container[int] | None = None) -> Math:
+    """With all that is elementwise folded into its readers, or else all such `among` those."""
+    chosen = (n for n, x in math.stages.items() if x.is_elementwise and n not in math.bases)
+    return fold(math, frozenset(n for n in chosen if among is None or n in among))
 
 
 def sites(math: Math, is_stored: Callable[[int, set[Site]], bool]) -> dict[int, set[Site]]:

@@ -10,6 +10,7 @@ from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import Stage
+from fuser_dsl.ir.reducers import SUMS
 from fuser_dsl.ir.schedule import BLOCK, INSTRUCTIONS, MemoryType, ParallelType, Schedule
 
 DEPTH = 16  # of one matrix instruction, along the axis that it sums
@@ -25,7 +26,7 @@ class Factors(NamedTuple):
 
 def factors(stage: Stage) -> Factors | None:
     """Those of a sum of products of two tensors of one type, with nothing else done to them."""
-    if not stage.reduction or stage.reduction.reducer != "sum" or stage.values[0].op != "mul":
+    if not stage.reduction or stage.reduction.reducer not in SUMS or stage.values[0].op != "mul":
         return None
     a, b = (
         x.args[0] if x.op == "cast" and x.dtype is DataType.Float else x
@@ -100,7 +101,7 @@ def _check_bulk(schedule: Schedule, stage: int, depth: int) -> None:
 
 def _check_tensorized(schedule: Schedule, stage: int, depth: int) -> None:
     name, reduction = schedule.name(stage), schedule.math.stages[stage].reduction
-    if not reduction or reduction.reducer != "sum":
+    if not reduction or reduction.reducer not in SUMS:
         raise ScheduleError(f"{name} is not a sum, and only a sum of products can be tensorized.")
     loops = schedule.placements[stage].loops[depth:]
     for loop in loops:

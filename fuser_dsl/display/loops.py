@@ -15,7 +15,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import BLOCK, GRID, ParallelType, Schedule
 from fuser_dsl.lowering.windows import narrowed
 
-_SIGNS = {"sum": "+=", "prod": "*="}
+_SIGNS = {"sum": "+=", "prod": "*=", "rescaled": "online+=", "rescaled_total": "online+="}
 
 
 def loop_nest(schedule: Schedule, problem: Problem | None = None) -> str:

@@ -42,8 +42,10 @@ def _body(schedule: Schedule) -> list[str]:
     body = [f"{variables[n]} = {_finder(math, n)}" for n in math.stages if n in variables]
     for line, before, after in zip(lines, states, states[1:], strict=False):
         new = sorted(after.placements.keys() - before.placements.keys())  # it returns the first
-        body.append(f"{variables[new[0]]} = {line}" if new and new[0] in variables else line)
-        body += [f"{variables[n]} = fd[{after.name(n)!r}]" for n in new[1:] if n in variables]
+        returned = [] if line.startswith("fd.sched.") else new[:1]
+        body.append("".join(f"{variables[n]} = " for n in returned if n in variables) + line)
+        others = (n for n in new[len(returned) :] if n in variables)
+        body += (f"{variables[n]} = fd[{after.name(n)!r}]" for n in others)
     return body
 
 
@@ -170,12 +172,15 @@ def _line(step: Step, before: Schedule, variables: _Variables) -> str:
             return method(given["stages"], unless(None, "prefetch", "prefetch"))
         case "compute_inline" if (kept := _left_stored(before, given["stages"])) is not None:
             return function(f"fd.intermediates({f'besides={listed(kept)}' if kept else ''})")
-        case "compute_inline" | "group_reductions":
+        case "compute_inline" | "group_reductions" | "skip_masked":
             return function(tensors("stages"))
         case "share_loops":
             return function(tensors("stages"), position(given["stages"][0]))
         case "inline_most":
             return function(selected())
+        case "online" if "axis" in given:
+            sums = (variables[number] for number in (given["total"], *given["weighted"]))
+            return function(tensor("maximum"), *sums, f"axis={loop(given['axis'], given['total'])}")
         case "online":
             return function(tensor("maximum"), tensor("total"))
     anchor = tensor("reference"), f"pos={position(given['reference'])}"

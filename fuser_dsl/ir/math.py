@@ -20,6 +20,7 @@ class Reduction:
     axes: tuple[Expr, ...]  # roots, numbered after the stage's own
     guard: Expr = TRUE  # the points that count: the user's condition, less any ragged tile's rest
     partial: bool = False  # made by rfactor: another stage will finish the job
+    support: Expr = TRUE  # outside it every term is zero, so points there may be left out
 
 
 @dataclass(frozen=True)
@@ -143,10 +144,14 @@ class Stage:
         kind = self.reduction or self.scan or self.update
         return kind.guard if kind else TRUE
 
+    @property
+    def support(self) -> Expr:
+        return self.reduction.support if self.reduction else TRUE
+
     @cached_property
     def reads(self) -> tuple[Expr, ...]:
         target = (*self.update.place, self.update.base) if self.update else ()
-        return tuple(find("read", *self.values, self.guard, *target))
+        return tuple(find("read", *self.values, self.guard, self.support, *target))
 
     @cached_property
     def producers(self) -> tuple[int, ...]:
@@ -158,7 +163,7 @@ class Stage:
         """Every expression that the stage holds."""
         held = [*self.roots, *self.values]
         if self.reduction:
-            held.append(self.reduction.guard)
+            held += [self.reduction.guard, *index.conjuncts(self.support)]
         if scan := self.scan:
             held += [*scan.axes, *scan.combined, *scan.identity, scan.guard]
         if update := self.update:
@@ -172,10 +177,12 @@ class Stage:
         if update:
             place = tuple(map(rewrite, update.place))
             update = replace(update, base=rewrite(update.base), place=place)
+        if reduction:
+            reduction = replace(reduction, guard=rewrite(self.guard), support=rewrite(self.support))
         return replace(
             self,
             values=tuple(map(rewrite, self.values)),
-            reduction=reduction and replace(reduction, guard=rewrite(reduction.guard)),
+            reduction=reduction,
             scan=scan and replace(scan, guard=rewrite(scan.guard)),
             update=update and replace(update, guard=rewrite(update.guard)),
         )

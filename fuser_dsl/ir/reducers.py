@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import e, inf, log2, nan
 
+import torch
+
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.scalar import apply, cast, const, where
@@ -88,6 +90,17 @@ def _finish_online(values: Values) -> Values:
     return where(undefined, const(nan, total.dtype), total), top
 
 
+def lowest(dtype: DataType) -> float:
+    return float(torch.finfo(dtype.torch_dtype).min)
+
+
+def _finish_tiled_online(values: Values) -> Values:
+    """A level is never -inf, so a row that is wholly so is known by its sum."""
+    total, level = values
+    is_masked = apply("and", apply("eq", total, 0), apply("eq", level, lowest(level.dtype)))
+    return tuple(where(is_masked, const(x, y.dtype), y) for x, y in ((nan, total), (-inf, level)))
+
+
 _LAST = DataType.Int.limits[1]
 
 REDUCERS = {
@@ -99,7 +112,12 @@ REDUCERS = {
     "argmax": Reducer(lambda dtype: (dtype.limits[0], _LAST), _extreme_position(largest=True)),
     "argmin": Reducer(lambda dtype: (dtype.limits[1], _LAST), _extreme_position(largest=False)),
     "online": Reducer(lambda _: (0, -inf), _online, _finish_online),
+    # Each term comes with the level that it is relative to, which never falls along a row.
+    "rescaled": Reducer(lambda _: (0, -inf), _online),
+    "rescaled_total": Reducer(lambda _: (0, -inf), _online, _finish_tiled_online),
 }
+RESCALED = ("rescaled", "rescaled_total")
+SUMS = ("sum", *RESCALED)
 
 # What an update may do with the element that is there: for numbers, and for booleans.
 COMBINERS = {

@@ -46,6 +46,7 @@ __all__ = [
     "schedule",
     "share_loops",
     "side_by_side",
+    "skip_masked",
     "transform_like",
 ]
 
@@ -290,7 +291,9 @@ def side_by_side(fusion: FusionDefinition, *by_hand: Callable[[FusionDefinition]
         fusion._history.apply("side_by_side", steps=steps)
 
 
-def online(maximum: Schedulable, total: Schedulable) -> None:
+def online(
+    maximum: Schedulable, total: Schedulable, *weighted: Schedulable, axis: Axis | None = None
+) -> None:
     """Computes `max(x)` and `sum(exp(x - max(x)))` in one pass, in the loops of `total`.
 
     >>> with FusionDefinition() as fd:
@@ -303,10 +306,52 @@ def online(maximum: Schedulable, total: Schedulable) -> None:
     for r0 in 100:
       total online= x
     peak = total
+
+    With `axis`, a loop of `total` over tiles, it rescales once a tile. Then it also takes sums that
+    are `weighted` by those exponentials, and divides them by the total only at the end.
+
+    >>> with FusionDefinition() as fd:
+    ...     x, v = fd.define_tensor([100], name="x"), fd.define_tensor([100], name="v")
+    ...     peak = ops.max(x, [0]).named("peak")
+    ...     total = ops.sum(powers := ops.exp(x - peak), [0]).named("total")
+    ...     fd.add_output(mean := ops.sum(powers / total * v, [0]).named("mean"))
+    >>> schedule.online(peak, total.split("r0", 25), mean, axis="r0.outer")
+    >>> schedule.transform_like(total)
+    >>> schedule.share_loops([total, mean], "r0.outer")
+    >>> schedule.inline_at(total, "r0.outer", best_effort=True)
+    >>> print(fd.loop_nest())
+    allocate total
+    allocate mean
+    for r0.outer in 4:
+      for r1 in 25:
+        peak.tile max= x
+      peak.level = cummax(peak.tile)
+      allocate total.terms
+      for r0.inner in 25:
+        total.terms = exp(x, peak.level)
+      for r0.inner in 25:
+        total online+= total.terms, peak.level
+      for r0.inner in 25:
+        mean online+= total.terms, v, peak.level
+    peak = total
+    mean.normalised = mul(mean, total)
     """
-    with naming("schedule.online", maximum, total):
-        top, sum_ = _first([maximum])._numbers([maximum, total])
-        maximum._history.apply("online", maximum=top, total=sum_)
+    with naming("schedule.online", maximum, total, *weighted):
+        top, sum_, *others = _first([maximum])._numbers([maximum, total, *weighted])
+        tiled = {"weighted": others, "axis": None if axis is None else total._axis(axis)}
+        given = tiled if others or axis is not None else {}
+        maximum._history.apply("online", maximum=top, total=sum_, **given)
+
+
+def skip_masked(sums: Tensors) -> None:
+    """Lets the loops of these sums leave out the turns that a mask of indices rules out.
+
+    The mask makes their terms zero, or puts -inf under an exponential. A NaN that it would have
+    multiplied by zero then does not spread. The loops are listed as they were.
+    """
+    with naming("schedule.skip_masked", sums):
+        first = _first(sums)
+        first._history.apply("skip_masked", stages=first._numbers(sums))
 
 
 def _any(tensors: Tensors | Schedulable) -> bool:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from fuser_dsl.ir import index
+from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Reduction
-from fuser_dsl.ir.reducers import REDUCERS
+from fuser_dsl.ir.reducers import REDUCERS, RESCALED
 from fuser_dsl.ir.schedule import BLOCK, ParallelType
 from fuser_dsl.lowering import tensor_cores
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
+from fuser_dsl.lowering.levels import Level
 from fuser_dsl.lowering.nest import Body, Statement
 from fuser_dsl.lowering.reductions import Subgroups, across_lanes, across_threads
 from fuser_dsl.lowering.registers import Registers
@@ -29,12 +31,24 @@ class Accumulator:
         self.depth = min(reducing, default=len(depths))  # it starts and finishes outside this loop
         covered = (depth for depth in depths[self.depth :] if depth not in reducing)
         self._reducer = REDUCERS[reduction.reducer]
-        self._running = Registers(frame, stage, self._reducer, covered, frame.lanes(stage))
+        self._level = Level.of(frame, stage, self.depth)
+        within = REDUCERS["sum"] if self._level else self._reducer
+        self._running = Registers(frame, stage, within, covered, frame.lanes(stage))
 
     def start(self, outer: Values) -> Body:
-        allocations = self._running.allocate("running")
+        allocations = self._running.allocate("running", slice(1 if self._level else None))
+        allocations += self._level.start(self._each_element(outer)) if self._level else ()
         fill = self._running.at(self._each_element(outer)).clear()
         return (*allocations, *self.over_elements(outer, (fill,)))
+
+    def rescale(self, outer: Values) -> Body:
+        """What comes first in each turn of its outermost loop."""
+        if not self._level or len(outer) != self.depth + 1:
+            return ()
+        values = self._each_element(outer)
+        rise, running = self._level.rise(values), self._running.at(values)
+        shrunk = scalar.apply("mul", *running.values(), self._level.scale(values))
+        return (*rise, *self.over_elements(outer, (running.set((shrunk,)),)))
 
     def add(self, values: Values) -> Body:
         _, terms, counts = self._frame.evaluate(self._stage, values)
@@ -44,6 +58,12 @@ class Accumulator:
 
     def multiply(self, outer: Values) -> Body:
         """In the place of the tensorized loops."""
+        if self._reduction.reducer in RESCALED and not self._level:
+            raise ScheduleError(
+                f"{self._context.stages[self._stage].name} cannot be tensorized: it must be "
+                f"rescaled once a tile. Make the loop over tiles the first that it reduces, and "
+                f"compute the level just inside that loop."
+            )
         return (tensor_cores.instruction(self._frame, self._stage, outer, self._running),)
 
     def finishing_steps(self, outer: Values) -> list[Body]:
@@ -61,7 +81,7 @@ class Accumulator:
             steps += across_threads(
                 partial, Subgroups(frame.threads, reduced), wanted, frame.storage
             )
-        result = partial.values()
+        result = partial.values() + ((self._level.value(values),) if self._level else ())
         result = result if self._reduction.partial else self._reducer.finish(result)
         return [*steps, frame.store(stage, Point(context, stage, values), result)]
 

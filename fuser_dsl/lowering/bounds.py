@@ -35,10 +35,10 @@ def without_idle_turns(body: Body, threads: Sequence[Expr]) -> Body:
             return statement
         varies = _variation(statement, threads)
         needs = [
-            {_anywhere(condition, varies) for condition in found}
-            for _, found in _lasting(statement)
+            {anywhere(condition, varies) for condition in found} for _, found in _lasting(statement)
         ]
-        busy = index.all_of(*set.intersection(*needs)) if needs else TRUE
+        common = set.intersection(*needs) if needs else ()
+        busy = index.all_of(*(x for x in common if not find("load", x)))
         known = Rewriter(dict.fromkeys(index.conjuncts(busy), TRUE))
         turn = If(busy, nest.rewritten(statement.body, known))
         return statement if busy is TRUE else replace(statement, body=(turn,))
@@ -54,10 +54,10 @@ def _loads_tiles_inside(loop: For) -> bool:
     return not rotates and any(isinstance(s, nest.Fill) for s in inner)
 
 
-def _anywhere(condition: Expr, varies: Callable[[Expr], bool]) -> Expr:
+def anywhere(condition: Expr, varies: Callable[[Expr], bool]) -> Expr:
     """A condition that holds in a turn, if `condition` does at any point of it."""
     least = _least(condition.args[0], varies) if condition.op == "negative" else None
-    return TRUE if least is None or find("load", least) else index.negative(least)
+    return TRUE if least is None else index.negative(least)
 
 
 def _lasting(loop: For) -> list[tuple[nest.Write, set[Expr]]]:
@@ -90,9 +90,13 @@ def _shortened(loop: For, threads: Sequence[Expr], sparse: Set[Buffer]) -> For:
     def varies(node: Expr) -> bool:
         return node is loop.var or within_turn(node)
 
+    return within(loop, set.intersection(*(found for _, found in lasting)), varies)
+
+
+def within(loop: For, conditions: Set[Expr], varies: Callable[[Expr], bool]) -> For:
+    """The loop without the turns at either end in which some condition is sure to fail."""
     start, stop = loop.start, loop.stop
-    common = set.intersection(*(found for _, found in lasting))
-    for condition in index.conjuncts(index.all_of(*common)):
+    for condition in index.conjuncts(index.all_of(*conditions)):
         step = index.terms(condition.args[0]).get(loop.var, 0) if condition.op == "negative" else 0
         if step and (
             rest := _least(index.sub(condition.args[0], index.mul(loop.var, step)), varies)

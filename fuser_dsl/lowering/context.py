@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.instructions import factors
 from fuser_dsl.analysis.legality import pipelined_loop
+from fuser_dsl.analysis.masks import on_indices
 from fuser_dsl.analysis.ordering import Tree, loop_tree, restricted
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.schedule import Loop, ParallelType, Schedule
+from fuser_dsl.ir.schedule import Loop, MemoryType, ParallelType, Schedule
 from fuser_dsl.lowering.windows import Window
 
 
@@ -23,11 +25,13 @@ class Context:
         self.slides = {stage: window.slide for stage, window in windows.items() if window.slide}
         self.schedule, self.problem, self.target = schedule, problem, problem.target
         self.math = computed(schedule)
+        self.is_masked = any(stage.support is not TRUE for stage in self.math.stages.values())
         self.size = Rewriter(problem.compiled_sizes)
         self.platform = self.target.platform
         self.hardware = self.platform.hardware
         live = self.math.upstream(self.math.output_stages)
         self.stages = {n: s for n, s in self.math.stages.items() if n in live and not s.is_input}
+        self.tidied = on_indices() if self.is_masked else Rewriter()
 
     @cached_property
     def tree(self) -> Tree:
@@ -53,11 +57,22 @@ class Context:
         return self._binding(ParallelType.bulk) - self.bulk_stores
 
     @cached_property
+    def fragments(self) -> set[int]:
+        """The factors that matrix instructions take from registers: those that are not swizzled."""
+        read = (factors(self.stages[n]) or () for n in self.tensorized)
+        made = {x.value.stage for pair in read for x in pair}.intersection(self.stages)
+        placements = self.schedule.placements
+        local = (n for n in made if placements[n].memory in (None, MemoryType.local))
+        return {n for n in local if not placements[n].swizzle} - self.bulk_loads
+
+    @cached_property
     def for_engines(self) -> set[int]:
         """The stages that a bulk copy or a matrix instruction reaches in shared memory."""
-        readers = self.tensorized | self.bulk_stores
-        read = {p for n in readers for p in self.stages[n].producers if p in self.stages}
-        return read | self.bulk_loads
+        read = [x for n in self.tensorized for x in factors(self.stages[n]) or ()]
+        read += (x for n in self.bulk_stores for x in self.stages[n].reads)
+        return (
+            {x.value.stage for x in read} & self.stages.keys() | self.bulk_loads
+        ) - self.fragments
 
     def _binding(self, kind: ParallelType) -> set[int]:
         candidates = self.stages if self.platform.has_engines else ()

@@ -29,6 +29,7 @@ from fuser_dsl.lowering.nest import (
 from fuser_dsl.lowering.phases import Run
 from fuser_dsl.lowering.pipelining import pipeline
 from fuser_dsl.lowering.scans import Scanner
+from fuser_dsl.lowering.skipping import skipping
 from fuser_dsl.lowering.storage import Allocator
 
 
@@ -92,10 +93,12 @@ class Emitter:
             for stage in members:
                 if self._allocation_depth(stage) == len(outer):
                     statements += map(Allocate, self._storage.allocations[stage].buffers)
-            reductions = filter(None, map(self._accumulators.get, members))
+            reductions = list(filter(None, map(self._accumulators.get, members)))
             starting = [each for each in reductions if each.depth == len(outer)]
             for accumulator in starting:
                 statements += accumulator.start(outer)
+            for accumulator in reductions:
+                statements += accumulator.rescale(outer)
             scanners = list(filter(None, map(self._scanners.get, members)))
             for scanner in scanners:
                 statements += scanner.start(outer)
@@ -130,7 +133,8 @@ class Emitter:
         ]
         if not ahead:
             variable = self._frame.variable(loop, item.depth)
-            return self._frame.around(loop, variable, self._body(item.body, (*outer, variable)))
+            made = self._frame.around(loop, variable, self._body(item.body, (*outer, variable)))
+            return skipping(self._frame, item, outer, made) if context.is_masked else made
         loads, rest = (restricted(item.body, s) for s in (ahead, set(item.members) - set(ahead)))
         settings = context.schedule.placements[ahead[0]].pipeline
         assert settings is not None

@@ -141,7 +141,7 @@ def _released_late(body: Body) -> Body:
                 Release(ring) as release,
             ) if ring.slots > 2:
                 earlier = If(index.less(loop.start, loop.var), (release,))
-                late = *allocations, replace(use, body=(batch, Settle(1))), earlier
+                late: Body = (*allocations, replace(use, body=(batch, Settle(1))), earlier)
                 last = If(index.less(loop.start, loop.stop), (release,))
                 result += replace(loop, body=late), settle, last
             case _:

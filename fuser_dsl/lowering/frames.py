@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
@@ -76,7 +77,23 @@ class Frame:
         point.load(self.storage.allocations, owner)
         real = point.guard(reduction=False), point.guard(reduction=True)
         counts = index.all_of(*real, point.at(described.guard), owner)
-        return point, point.at.each(described.values), counts
+        return point, point.at.each(context.tidied.each(self._unrounded(described.values))), counts
+
+    def _unrounded(self, values: Sequence[Expr]) -> Sequence[Expr]:
+        """What is computed from a tensorized sum, or from that and a bias, takes it as it is."""
+        tensorized = self.context.tensorized
+
+        def is_sum(x: Expr) -> bool:
+            return x.op == "read" and x.value.stage in tensorized
+
+        def rule(x: Expr) -> Expr:
+            if x.op != "cast" or (half := x.args[0]).op != "cast" or not half.dtype.is_narrow:
+                return x
+            exact = half.args[0]
+            follows = is_sum(exact) or (exact.op == "add" and is_sum(exact.args[0]))
+            return exact if follows and exact.dtype is x.dtype and half.dtype.itemsize == 2 else x
+
+        return Rewriter(rule=rule).each(values) if tensorized else values
 
     def is_asynchronous(self, stage: int) -> bool:
         """Whether the stage is a circular buffer that the copy engine can fill."""
@@ -110,6 +127,9 @@ class Frame:
         streaming = direct and placement.streaming
         asynchronous = self.is_asynchronous(stage)
         store = Store(buffers, offset, cast, guard, lanes, 1, asynchronous, streaming)
+        if stage in context.fragments and guard is not TRUE and in_registers:
+            zeros = tuple(scalar.const(0, value.dtype) for value in cast)  # it is multiplied anyway
+            return Store(buffers, offset, zeros, TRUE, lanes), store
         copies = (
             Store(out.buffers, out.offset(point.at), (nest.load(kept, offset),), only_once, lanes)
             for kept, out in exports

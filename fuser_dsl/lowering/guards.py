@@ -78,8 +78,9 @@ def _peel(loop: For, threads: Set[Expr], budget: int) -> Body:
                 cut, dropped[inequality] = index.minimum(cut, index.maximum(safe, 0)), TRUE
     if not dropped:
         return (replace(loop, body=_cut(loop.body, threads, budget)),)
-    full = _part(loop, index.ZERO, cut, nest.rewritten(loop.body, Rewriter(dropped)))
-    ragged = _part(loop, cut, loop.stop, loop.body)
+    full = _part(loop, loop.start, cut, nest.rewritten(loop.body, Rewriter(dropped)))
+    after = cut if loop.start is index.ZERO else index.maximum(cut, loop.start)
+    ragged = _part(loop, after, loop.stop, loop.body)
     return tuple(
         replace(part, body=_cut(_tidy(part.body, threads), threads, left))
         for part, left in ((full, budget), (ragged, budget - 1))

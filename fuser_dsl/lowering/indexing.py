@@ -52,7 +52,7 @@ class Point:
         and gives zero where it is.
         """
         stage = self._context.stages[self._stage]
-        unguarded = set(find("read", stage.guard))
+        unguarded = set(find("read", stage.guard, stage.support))
         for read in stage.reads:  # a read that indexes another comes before it
             if stage.update and read is stage.update.base:
                 continue

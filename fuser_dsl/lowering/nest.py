@@ -247,6 +247,13 @@ class Matrix(NamedTuple):
     line_stride: int  # and, if it is transposed, to where a line goes on
 
 
+class Fragment(NamedTuple):
+    """The factor for the rows, in registers: 8 for each thread, laid out as the sums are."""
+
+    buffer: Buffer
+    offset: Expr
+
+
 @dataclass(frozen=True)
 class Mma:
     """A warpgroup starts to add a product to 64 rows of `columns` sums.
@@ -258,7 +265,7 @@ class Mma:
     sums: Buffer
     offset: Expr
     columns: int
-    rows_factor: Matrix
+    rows_factor: Matrix | Fragment
     columns_factor: Matrix
     guard: Expr = TRUE
 
@@ -267,7 +274,7 @@ class Mma:
         return (self.sums,)
 
     @property
-    def factors(self) -> tuple[Matrix, Matrix]:
+    def factors(self) -> tuple[Matrix | Fragment, Matrix]:
         return self.rows_factor, self.columns_factor
 
 
@@ -492,7 +499,8 @@ def read_by_engines(body: Iterable[Statement]) -> set[Buffer]:
     """The buffers that bulk stores and matrix instructions read, which no load shows."""
     every = writes(body)
     tiles = {s.tile for s in every if isinstance(s, BulkCopy) and s.stores}
-    return tiles.union(x.buffer for s in every if isinstance(s, Mma) for x in s.factors)
+    factors = (x for s in every if isinstance(s, Mma) for x in s.factors)
+    return tiles.union(x.buffer for x in factors if isinstance(x, Matrix))
 
 
 def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
@@ -522,8 +530,9 @@ def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
                 tensor = tensor._replace(shape=shape, strides=strides)
                 s = BulkCopy(tensor, corner, s.tile, rewrite(s.offset), s.stores, rewrite(s.guard))
             case Mma():
-                rows, columns = (x._replace(offset=rewrite(x.offset)) for x in s.factors)
-                s = Mma(s.sums, rewrite(s.offset), s.columns, rows, columns, rewrite(s.guard))
+                first = s.rows_factor._replace(offset=rewrite(s.rows_factor.offset))
+                second = s.columns_factor._replace(offset=rewrite(s.columns_factor.offset))
+                s = Mma(s.sums, rewrite(s.offset), s.columns, first, second, rewrite(s.guard))
             case Fill() | Use():
                 s = replace(s, slot=rewrite(s.slot))
             case Allocate() | Barrier() | Commit() | Wait():

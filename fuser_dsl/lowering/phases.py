@@ -70,9 +70,12 @@ class Phases:
         context, placements = self._context, self._context.schedule.placements
         mine, theirs = placements[producer].axes, placements[consumer].axes
         bound = context.bound(consumer)
+        # The instruction gathers a factor from the lanes of a warp, and checks that it can.
+        is_gathered = producer in context.fragments and consumer in context.tensorized
         return frozenset(
             kind
             for kind, depth in context.partitioned(producer).items()
+            if not (is_gathered and kind in BLOCK)
             if kind not in bound
             or not same_loop(context.math, producer, mine, depth, consumer, theirs, bound[kind])
         )

@@ -29,9 +29,9 @@ class Registers:
         extents = (context.extent(self._loops[depth].axis) for depth in self.depths)
         self._shape = [*extents, index.lift(lanes)]
 
-    def allocate(self, role: str) -> Body:
+    def allocate(self, role: str, values: slice = slice(None)) -> Body:
         described = self._frame.context.stages[self._stage]
-        dtypes = [value.dtype for value in described.values]
+        dtypes = [value.dtype for value in described.values[values]]
         name, size = f"{described.name}.{role}", index.mul(*self._shape)
         self.buffers = self._frame.storage.temporaries(name, dtypes, MemoryType.local, size)
         return tuple(map(Allocate, self.buffers))

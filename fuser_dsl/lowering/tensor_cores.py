@@ -17,10 +17,11 @@ from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.problem import WARPGROUP
 from fuser_dsl.ir.rewrite import Rewriter, substitute
+from fuser_dsl.ir.schedule import BLOCK, MemoryType
 from fuser_dsl.lowering import bulk
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
-from fuser_dsl.lowering.nest import Buffer, Matrix, Mma
+from fuser_dsl.lowering.nest import Buffer, Fragment, Matrix, Mma
 from fuser_dsl.lowering.registers import Registers
 from fuser_dsl.lowering.storage import SWIZZLE_ROWS
 
@@ -71,6 +72,7 @@ class _Matcher:
         threads = dict(
             zip(frame.threads[::-1], _digits(index.add(*parts), sizes[::-1]), strict=True)
         )
+        self._threads = [threads[x] for x in frame.threads]
         self._values = (*Rewriter(threads).each(outer), *(inner[d] for d in extents))
         self._point = Point(context, stage, self._values)
         self._first = Rewriter(
@@ -97,30 +99,59 @@ class _Matcher:
             )
         if context.bound(self._stage) != context.partitioned(self._stage) or sums.lanes > 1:
             raise self._refusal("neither threads nor lanes may share out its sum. Use rfactor.")
-        ends = [self._end(read) for read in reads]
-        rows, columns = sorted(ends, key=lambda end: _QUAD in find("var", end[1]))
+        rows, columns = sorted(
+            reads, key=lambda read: _QUAD in find("var", *self._point.at.each(read.args[1:]))
+        )
+        is_held = rows.value.stage in context.fragments
         held = sums.at(self._values)
         return Mma(
             held.buffers[0],
             self._first(held.offset),
             self._columns,
-            self._matrix(*rows, self._row, ROWS),
-            self._matrix(*columns, self._column, self._columns),
+            self._fragment(rows) if is_held else self._matrix(rows, self._row, ROWS),
+            self._matrix(columns, self._column, self._columns),
             self._guard(reads),
         )
 
     def _end(self, read: Expr) -> tuple[Buffer, Expr]:
         allocation = self._frame.storage.allocations[read.value.stage]
-        buffer = allocation.buffers[read.value.component]
-        if not buffer.swizzle:
-            raise self._refusal(
-                f"{buffer.name} must be a tile in swizzled shared memory. Copy it with "
-                f"cache_after(), and call set_allocation_domain(axes, swizzle=128) on the copy."
-            )
-        return buffer, allocation.offset(self._point.through(read))
+        return allocation.buffers[read.value.component], allocation.offset(
+            self._point.through(read)
+        )
 
-    def _matrix(self, buffer: Buffer, offset: Expr, place: Expr, count: int) -> Matrix:
+    def _unswizzled(self, buffer: Buffer) -> ScheduleError:
+        return self._refusal(
+            f"{buffer.name} must be a tile in swizzled shared memory, such as recipes.load_tile "
+            f"makes of a cache. Only the factor for the rows may instead be in registers, in the "
+            f"loops that recipes.fragments makes of its rows and of the sum's axis."
+        )
+
+    def _fragment(self, read: Expr) -> Fragment:
+        """Each lane must hold the steps that the instruction takes from it."""
+        context, (buffer, offset) = self._context, self._end(read)
+        start, producer = self._first(offset), read.value.stage
+        register = index.add(
+            index.mul(index.floordiv(_STEP, 8), 4), index.mul(_HALF, 2), index.mod(_STEP, 2)
+        )
+        holder = Rewriter({_QUAD: index.mod(index.floordiv(_STEP, 2), 4)})
+        bound, at = context.bound(producer), self._point.through(read)
+        theirs = [
+            at(context.loops(producer)[bound[k]].axis) if k in bound else index.ZERO for k in BLOCK
+        ]
+        is_local = (
+            buffer.memory is MemoryType.local
+            and not context.schedule.placements[producer].allocation
+        )
+        fits = tuple(theirs) == holder.each(self._threads) and offset is index.add(start, register)
+        if not (is_local and fits) or index.alignment(start) % 2:
+            raise self._unswizzled(buffer)
+        return Fragment(buffer, start)
+
+    def _matrix(self, read: Expr, place: Expr, count: int) -> Matrix:
         """`place` is the row or the column of the result, of `count`, that the factor is for."""
+        buffer, offset = self._end(read)
+        if not buffer.swizzle:
+            raise self._unswizzled(buffer)
         line, start = buffer.swizzle // buffer.dtype.itemsize, self._first(offset)
         group = SWIZZLE_ROWS * line
         transposed = index.terms(offset).get(_STEP) != 1
@@ -176,6 +207,11 @@ class _Matcher:
 
     def _zero_unless(self, read: Expr) -> set[Expr]:
         context, at = self._context, self._point.through(read)
+        if read.value.stage in context.fragments:
+            loops = context.schedule.placements[read.value.stage].axes
+            return set(
+                index.conjuncts(Point(context, read.value.stage, [*map(at, loops)]).guard(False))
+            )
         if read.value.stage not in context.bulk_loads:
             return {TRUE}
         wholes = bulk.box(context, read.value.stage).values()

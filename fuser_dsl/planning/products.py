@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Set
-from itertools import product as every
 
 from fuser_dsl.analysis.products import is_product
 from fuser_dsl.ir.scalar import Ref
+from fuser_dsl.planning import views
 from fuser_dsl.planning.dataflow import Dataflow
 from fuser_dsl.planning.groups import Group, Partition
 from fuser_dsl.planning.segments import between, wanted
@@ -15,10 +15,10 @@ _MOST_KERNELS = 6  # after a product, that are offered with it
 
 
 class Neighbourhoods:
-    """`views` gives the tensor behind each one that is only a view of it."""
+    """`bases` gives the tensor behind each one that is only a view of it."""
 
-    def __init__(self, partition: Partition, flow: Dataflow, views: Mapping[Ref, Ref]) -> None:
-        self._partition, self._math, self._views = partition, flow.math, views
+    def __init__(self, partition: Partition, flow: Dataflow, bases: Mapping[Ref, Ref]) -> None:
+        self._partition, self._math, self._views = partition, flow.math, bases
         self._wanted = set(wanted(flow.math))
 
     def is_product(self, group: Group) -> bool:
@@ -26,19 +26,34 @@ class Neighbourhoods:
 
     def around(self, product: Group) -> Iterator[set[Group]]:
         """Sets of groups that could be one kernel with it, the largest first, and it alone last."""
-        partition, seen = self._partition, []
-        readers, sources = _kernels(partition.consumers(product)), self._sources([product])
-        makers = _kernels(map(partition.maker.get, sources))
-        for before, after in every((makers, set()), (self._onward(readers), readers, set())):
-            feeding = set(filter(self.is_product, self._producers(after)))
-            twins = {other for other in feeding if self._sources([other]) & sources}
-            for others in (twins, set()):
-                chosen = {product, *before, *after, *others}
+        seen = []
+        for core in self._cores(product):
+            makers = _kernels(
+                map(self._partition.maker.get, self._sources(filter(self.is_product, core)))
+            )
+            copiers = {x for x in makers - core if self._only_moves(x) and self._serves(x, core)}
+            own = _kernels(map(self._partition.maker.get, self._sources([product])))
+            for before in (own, copiers, set()):
+                chosen = core | before
                 chosen |= {x for x in self._producers(chosen) if self._is_view_for(x, chosen)}
-                hull = partition.hull(chosen)
+                hull = self._partition.hull(chosen)
                 if hull not in seen and not any(group.sealed for group in hull - chosen):
                     seen.append(hull)
                     yield hull
+
+    def _cores(self, product: Group) -> Iterator[set[Group]]:
+        """With the products that its readers feed, with those readers alone, and without them."""
+        readers, sources = self._readers({product}), self._sources([product])
+        later = self._onward(_kernels(readers))
+        if following := set(filter(self.is_product, self._readers({product, *later}))):
+            chain = {product, *later, *following, *filter(self.is_product, self._producers(later))}
+            yield chain | _kernels(self._readers(following))
+            yield chain
+        for after in (later, _kernels(readers)):
+            feeding = filter(self.is_product, self._producers(after))
+            yield {product, *after, *(x for x in feeding if self._sources([x]) & sources)}
+            yield {product, *after}
+        yield {product}
 
     def merged(self, groups: Set[Group]) -> Group:
         """It stores nothing just because the library would have needed it, and reads no view."""
@@ -49,6 +64,19 @@ class Neighbourhoods:
     def _onward(self, kernels: set[Group]) -> set[Group]:
         more = kernels | _kernels(x for group in kernels for x in self._partition.consumers(group))
         return self._onward(more) if len(kernels) < len(more) <= _MOST_KERNELS else kernels
+
+    def _readers(self, groups: Iterable[Group]) -> set[Group]:
+        """Also those that read through a view."""
+        direct = {reader for group in groups for reader in self._partition.consumers(group)}
+        seen = {group for group in direct if group.sealed and min(group.outputs) in self._views}
+        return direct - seen | (self._readers(seen) if seen else set())
+
+    def _serves(self, kernel: Group, groups: Set[Group]) -> bool:
+        return self._readers([kernel]) <= groups and self._wanted.isdisjoint(kernel.outputs)
+
+    def _only_moves(self, kernel: Group) -> bool:
+        stages = between(self._math, kernel.outputs, kernel.reads)[0]
+        return all(views.moved(self._math.stages[number]) for number in stages)
 
     def _producers(self, groups: Iterable[Group]) -> set[Group]:
         return {producer for group in groups for producer in self._partition.producers(group)}

@@ -15,6 +15,7 @@ from fuser_dsl.primitives.editing import (
     next_number,
     plain_kind,
     require_computed,
+    with_output_moved,
     with_stages,
 )
 
@@ -88,12 +89,7 @@ def cache_fork(schedule: Schedule, stage: int) -> Schedule:
     copy = replace(copy_of(stage, old, fresh_name(schedule, f"{old.name}.fork")), layout=old.layout)
     placement = replace(_iteration_loops(schedule, stage), position=0)
     edited = with_stages(schedule, {stage: {stage: old, number: copy}}, {number: placement})
-    moved = {ref: ref._replace(stage=number) for ref in (*math.outputs, *math.updates.values())}
-    moved = {ref: new if ref.stage == stage else ref for ref, new in moved.items()}
-    outputs = tuple(moved[ref] for ref in math.outputs)
-    updates = {target: moved[ref] for target, ref in math.updates.items()}
-    forked = replace(edited.math, outputs=outputs, updates=updates)
-    return replace(edited.placed(stage, computed_with=0), math=forked)
+    return with_output_moved(edited.placed(stage, computed_with=0), stage, number)
 
 
 def name_tensor(schedule: Schedule, stage: int, name: str) -> Schedule:

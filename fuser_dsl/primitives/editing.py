@@ -137,6 +137,19 @@ def handing_over(schedule: Schedule, old: int, new: int) -> Schedule:
     return replace(schedule, sharing=sharing)
 
 
+def with_output_moved(schedule: Schedule, old: int, new: int) -> Schedule:
+    """Wherever `old` was an output, or the new value of an input, `new` is."""
+
+    def moved(ref: Ref) -> Ref:
+        return ref._replace(stage=new) if ref.stage == old else ref
+
+    math = schedule.math
+    updates = {target: moved(ref) for target, ref in math.updates.items()}
+    return replace(
+        schedule, math=replace(math, outputs=(*map(moved, math.outputs),), updates=updates)
+    )
+
+
 def with_stages(
     schedule: Schedule,
     replacements: Mapping[int, Mapping[int, Stage]],

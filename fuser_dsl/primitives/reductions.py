@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser_dsl.analysis.inlining import computed, fold
-from fuser_dsl.analysis.ordering import ties
+from fuser_dsl.analysis import masks
+from fuser_dsl.analysis.inlining import written_out
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index, scalar
-from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr
-from fuser_dsl.ir.math import Math, Reduction, Stage
+from fuser_dsl.ir.expr import find
+from fuser_dsl.ir.math import Reduction, Stage
+from fuser_dsl.ir.reducers import RESCALED, SUMS
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Placement, Schedule
@@ -81,7 +81,13 @@ def factor(schedule: Schedule, stage: int, chosen: Sequence[int]) -> Schedule:
         old.axes + kept_roots,
         tuple(value.dtype for value in old.values),
         rewrite.each(old.values),
-        Reduction(reduction.reducer, tuple(roots[d] for d in folded), guard, partial=True),
+        Reduction(
+            reduction.reducer,
+            tuple(roots[d] for d in folded),
+            guard,
+            True,
+            rewrite(reduction.support),
+        ),
         loops=(*outer, *((loops[d].name, roots[d]) for d in reducing)),
     )
     final = replace(
@@ -120,78 +126,18 @@ def group_reductions(schedule: Schedule, stages: Sequence[int]) -> Schedule:
     return replace(schedule, groups=(*others, members))
 
 
-def online(schedule: Schedule, maximum: int, total: int) -> Schedule:
-    """`total` keeps a running maximum beside its sum, and `maximum` becomes a copy of that."""
-    math = schedule.math
-    top, sum_ = math.stages[maximum], math.stages[total]
-    element = online_element(math, maximum, total)
-    if element is None:
-        raise ScheduleError(
-            f"{top.name} and {sum_.name} must be max(x) and sum(exp(x - {top.name})), over the "
-            f"same axes of the same floating-point x, with neither rfactored yet."
-        )
-    involved = math.downstream([maximum]) & math.upstream([total])
-    for tie in ties(computed(schedule), schedule):
-        for number in involved.intersection(tie[:2]):
-            raise ScheduleError(
-                f"{schedule.name(number)} already shares loops. Call online before compute_at, "
-                f"inlining and grouping."
-            )
-    assert sum_.reduction is not None
-    both = replace(
-        sum_,
-        dtypes=(*sum_.dtypes, element.dtype),
-        values=(scalar.const(1, element.dtype), element),
-        reduction=replace(sum_.reduction, reducer="online"),
-    )
-    # Up to axes of extent 1, the two have the same shape.
-    real = iter(axis for axis in top.axes if axes.extent(axis) is not index.ONE)
-    indices = tuple(index.ZERO if size is index.ONE else next(real) for size in sum_.shape)
-    value = scalar.cast(scalar.read(Ref(total, 1), element.dtype, indices), top.dtypes[0])
-    loops = tuple(pair for pair in top.named_loops if pair[1] in top.axes)
-    copy = replace(top, op="set", values=(value,), reduction=None, loops=loops)
-    unscheduled = replace(Placement.initial(copy), memory=schedule.placements[maximum].memory)
-    edits: dict[int, dict[int, Stage]] = {maximum: {total: both, maximum: copy}, total: {}}
-    edited = with_stages(schedule, edits, {maximum: unscheduled})
-    # The exponentials go too, unless something else needs them.
-    stages = dict(edited.math.stages)
-    for number in reversed(list(stages)):
-        read = any(reader in stages for reader in edited.math.consumers[number])
-        if number in involved - {maximum, total} - math.output_stages and not read:
-            del stages[number]
-    placements = {n: p for n, p in edited.placements.items() if n in stages}
-    return replace(edited, math=replace(edited.math, stages=stages), placements=placements)
-
-
-def online_element(math: Math, maximum: int, total: int) -> Expr | None:
-    """x on the axes of `total`, if the two stages are max(x) and sum(exp(x - max(x)))."""
-    top, sum_ = math.stages[maximum], math.stages[total]
-    reducers = [
-        s.reduction and not s.reduction.partial and s.reduction.reducer for s in (top, sum_)
-    ]
-    if reducers != ["max", "sum"] or not top.dtypes[0].is_float:
-        return None
-    if top.guard is not TRUE or sum_.guard is not TRUE:
-        return None
-
-    def real(roots: tuple[Expr, ...]) -> list[Expr]:
-        return [root for root in roots if axes.extent(root) is not index.ONE]
-
-    mine, theirs = real(top.axes) + real(top.reduced), real(sum_.axes) + real(sum_.reduced)
-    if list(map(axes.extent, mine)) != list(map(axes.extent, theirs)):
-        return None
-    units = {root: index.ZERO for root in top.roots if root not in mine}
-    translate = Rewriter(units | dict(zip(mine, theirs, strict=True)))
-    flatten = Rewriter({root: index.ZERO for root in sum_.roots if root not in theirs})
-
-    # Compare the two with all that is elementwise written out.
-    elementwise = {n for n, s in math.stages.items() if s.is_elementwise} - math.bases.keys()
-    whole = fold(math, frozenset(elementwise)).stages
-    peak = scalar.read(Ref(maximum), top.dtypes[0], translate.each(top.axes))
-    x = translate(whole[maximum].values[0])
-    expected = scalar.apply("exp", scalar.apply("sub", x, scalar.cast(peak, x.dtype)))
-    exact = x.dtype in (DataType.Float, DataType.Double)
-    same = exact and len(real(top.axes)) == len(real(sum_.axes))
-    return (
-        translate(top.values[0]) if same and flatten(whole[total].values[0]) is expected else None
-    )
+def skip_masked(schedule: Schedule, stages: Sequence[int]) -> Schedule:
+    """Notes in each sum where a mask of indices makes its terms zero."""
+    math, edits = schedule.math, {}
+    whole = written_out(math).stages
+    for number in stages:
+        reduction, stage = _reduction(schedule, number), math.stages[number]
+        if reduction.reducer not in SUMS:
+            raise ScheduleError(f"{stage.name} is not a sum. Call online on a maximum first.")
+        term = whole[number].values[0]
+        if reduction.reducer in RESCALED:  # where only the term is zero, the level may still rise
+            (level,) = find("read", whole[number].values[1])
+            term = next(x for x in find("exp", term) if level in find("read", x))
+        masked = replace(reduction, support=masks.support(term))
+        edits[number] = {number: replace(stage, reduction=masked)}
+    return with_stages(schedule, edits, {})

@@ -150,17 +150,56 @@ class Partition:
                     self._join(self.group_of[eldest.setdefault(when, node)], group)
 
     def _offer(self, product: Node) -> None:
+        if self.group_of[product].ours:
+            return
         readers = sorted(self.group_of[product].dependants, key=self.position.__getitem__)
         after = next((self.group_of[x] for x in readers if x in self._ours), None)
+        if after and (chain := self._chain(product, after)):
+            self._take(chain, [after, *(x for node in chain for x in self._copiers(node))])
+            return
         rows = self.source(product.all_input_nodes[-2:][0])
         before = self.group_of[rows] if rows in self._ours and rows in self.group_of else None
-        neighbours = (x.nodes if x else () for x in (after, before))
-        if reason := products.why_left(product, *neighbours):
+        if reason := products.why_left(product, *(x.nodes if x else () for x in (after, before))):
             self.left[product] = reason
-            return
-        self.group_of[product].ours = True
-        for other in filter(None, (after, products.has_one_row(product) and before)):
-            self._join(self.group_of[other.nodes[0]], self.group_of[product])
+        else:
+            self._take([product], [after, before if products.has_one_row(product) else None])
+
+    def _chain(self, product: Node, region: Group) -> list[Node]:
+        """The products on either side of a region, if nothing else needs what lies between."""
+
+        def large(node: Node) -> bool:
+            return _elements(node) == _elements(product)
+
+        feeding = (x for node in region.nodes for x in self._needs[node])
+        inner = [x for x in dict.fromkeys(feeding) if products.is_product(x) and large(x)]
+        held = [x for x in (*inner, *region.nodes) if large(x)]
+        outer = dict.fromkeys(
+            x for node in held for x in self._users(node) if x not in region.nodes
+        )
+        is_chain = outer and all(map(products.is_product, outer)) and products.joins_chain(product)
+        return [*inner, *outer] if is_chain else []
+
+    def _users(self, node: Node) -> Iterator[Node]:
+        for user in node.users:
+            if not self.is_free(user):
+                yield user
+            elif nodes.is_view(user):
+                yield from self._users(user)
+
+    def _copiers(self, product: Node) -> Iterator[Group]:
+        """The regions that only lay its factors out as the library wants them."""
+        for maker in (self.group_of[x] for x in self._needs[product] if x in self._ours):
+            if all(nodes.op_name(node) == "clone" for node in maker.nodes):
+                yield maker
+
+    def _take(self, taken: list[Node], regions: list[Group | None]) -> None:
+        for node in taken:
+            self.group_of[node].ours = True
+            self.left.pop(node, None)
+        members = [*(region.nodes[0] for region in regions[:1] if region), *taken]
+        members += (region.nodes[0] for region in regions[1:] if region)
+        for node in members[1:]:
+            self._join(self.group_of[members[0]], self.group_of[node])
 
     def _join(self, a: Group, b: Group) -> None:
         """Makes two regions one, unless a path between them leads through a third group."""

@@ -26,6 +26,8 @@ _HALVES = (torch.bfloat16, torch.float16)
 _LEAST_WORK = 2**33  # multiply-adds: some 20 microseconds, which hide the host's work
 _MOST_DEPTH = 4096  # beside a longer sum, a pass over the result costs next to nothing
 _LEAST_WEIGHTS = 2**22
+_MOST_FEATURES, _LEAST_KEYS = 256, 64
+_LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
 
 
 def is_product(node: Node) -> bool:
@@ -65,6 +67,17 @@ def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str |
     if any(map(_reduces, after)) and any(_elements(x) >= elements for x in leaving):
         return "what comes after it needs whole rows before it can begin"
     return None
+
+
+def joins_chain(node: Node) -> bool:
+    """Whether it is worth a region's while that its result, as scores, need never be stored."""
+    if (setting := settings.matmul()) != "auto":
+        return setting == "ours"
+    result, (*_, rows, columns, depth) = value(node), _sizes(node)
+    fits = depth <= _MOST_FEATURES and max(rows, columns) >= _LEAST_KEYS
+    return fits and (
+        result.dtype in _HALVES or (not result.is_cuda and _elements(node) >= _LEAST_SCORES)
+    )
 
 
 def has_one_row(node: Node) -> bool:

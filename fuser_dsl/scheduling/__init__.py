@@ -8,7 +8,9 @@ from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import CPU_CACHE_LINE, GPU_CACHE_LINE, WARP, Problem, Target
 from fuser_dsl.scheduling import recipes, siblings, sizing
 from fuser_dsl.scheduling.base import MAY_BE_ZERO, Scheduler, Space
-from fuser_dsl.scheduling.products import ProductProblem, Products, has_products, products_of
+from fuser_dsl.scheduling.chains import Chain, chain_of
+from fuser_dsl.scheduling.factors import count_products
+from fuser_dsl.scheduling.products import ProductProblem, Products, products_of
 from fuser_dsl.scheduling.reuse import Reused, reused_stages
 from fuser_dsl.scheduling.streams import Stream, Traffic, traffic
 from fuser_dsl.scheduling.structure import (
@@ -24,6 +26,7 @@ __all__ = [
     "GPU_CACHE_LINE",
     "MAY_BE_ZERO",
     "WARP",
+    "Chain",
     "Dimensions",
     "Expr",
     "Math",
@@ -37,8 +40,9 @@ __all__ = [
     "Structure",
     "Target",
     "Traffic",
+    "chain_of",
+    "count_products",
     "definition_of",
-    "has_products",
     "products_of",
     "recipes",
     "reused_stages",

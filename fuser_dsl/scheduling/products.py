@@ -6,30 +6,38 @@ comes before those caches is the *prologue*, and what comes after the sums is th
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
-from functools import cached_property, lru_cache
-from itertools import combinations, takewhile
+from collections.abc import Sequence, Set
+from functools import cached_property, lru_cache, reduce
+from itertools import combinations
 from math import prod
 from typing import NamedTuple
 
 from fuser_dsl.analysis import domains
 from fuser_dsl.analysis.axis_maps import counterparts
-from fuser_dsl.analysis.inlining import fold
 from fuser_dsl.analysis.instructions import factors
 from fuser_dsl.analysis.products import is_product
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr, find, postorder
-from fuser_dsl.ir.math import Math, Stage
-from fuser_dsl.ir.problem import MAX_ALIGNMENT, Problem
-from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.expr import Expr, find, postorder
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import TRANSCENDENTAL
 from fuser_dsl.language import schedule
 from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.primitives.decomposition import gathered_axis
-from fuser_dsl.primitives.reductions import online_element
+from fuser_dsl.primitives.online import online_element
 from fuser_dsl.scheduling import recipes
+from fuser_dsl.scheduling.factors import (
+    cached,
+    contiguous_axis,
+    decomposed,
+    factor_stages,
+    is_plain,
+    move,
+    sources,
+    strides_along,
+)
 from fuser_dsl.scheduling.structure import REPETITIVE, Structure, matching, tensor
 
 _COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | {
@@ -39,18 +47,6 @@ _COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | {
     "div": 4,
     "const": 0,
 }
-
-
-def has_products(math: Math) -> bool:
-    """A quick test: the library's, or a sum that may be of products of two different tensors."""
-    stages = math.stages
-
-    def multiplies(stage: Stage) -> bool:
-        read = [stages[number] for number in stage.producers]
-        return len(read) == 2 or any(x.op == "mul" and len(x.producers) == 2 for x in read)
-
-    sums = (x for x in stages.values() if x.reduction and x.reduction.reducer == "sum")
-    return any(map(is_product, stages.values())) or any(map(multiplies, sums))
 
 
 @lru_cache(maxsize=64)
@@ -63,19 +59,10 @@ class Products(Structure):
     """Its reference is the first product."""
 
     def _rewrite(self, fd: FusionDefinition) -> frozenset[int]:
-        library = [n for n, stage in self.math.stages.items() if is_product(stage)]
-        sums = [tensor(fd, number).decompose()._number for number in library]
+        found = decomposed(fd)
         math = fd._history.schedule.math
-        found = {n: _factors(math, n) for n in sums or math.stages}
-        found = {n: x for n, x in found.items() if x and (sums or _is_matrix_product(math, n, x))}
-        before, between = (
-            math.upstream(x for pair in found.values() for x in pair),
-            math.upstream(found),
-        )
-        self.tiles = []
-        for factor in dict.fromkeys(x for pair in found.values() for x in pair):
-            uses = [tensor(fd, n) for n in math.consumers[factor] if n in between - before]
-            self.tiles.append(tensor(fd, factor).cache_after(cached_uses=uses)._number)
+        each = dict.fromkeys(x for number in found for x in factor_stages(math, number))
+        self.tiles = [cached(fd, factor, found) for factor in each]
         outputs = math.output_stages
         self.sums = [tensor(fd, n).cache_before()._number if n in outputs else n for n in found]
         _in_one_pass(fd, math.downstream(found).difference(found))
@@ -136,9 +123,7 @@ class Products(Structure):
 
     def is_plain(self, tile: int) -> bool:
         """Whether it holds elements of an input, just as they are."""
-        value = self.skeleton.stages[tile].values[0]
-        is_read = value.op == "read" and value.args[0] is TRUE and not find("read", *value.args)
-        return is_read and self.skeleton.stages[value.value.stage].is_input
+        return is_plain(self.skeleton, tile)
 
     def dtype(self, number: int) -> DataType:
         return self.skeleton.stages[number].dtypes[0]
@@ -185,49 +170,6 @@ class Products(Structure):
                 ):
                     return f"{stage.name} needs all of a row of {first} before it can begin"
         return None
-
-
-def _move(stage: Stage) -> Expr | None:
-    """The read of a stage that only moves or widens one tensor."""
-    value = stage.values[0] if stage.is_elementwise else TRUE
-    if value.op == "cast" and value.dtype is DataType.Float and value.args[0].dtype.is_narrow:
-        value = value.args[0]
-    return value if value.op == "read" and value.args[0] is TRUE else None
-
-
-def _chain(math: Math, number: int) -> Iterator[int]:
-    yield number
-    if read := _move(math.stages[number]):
-        yield from _chain(math, read.value.stage)
-
-
-def _factors(math: Math, number: int) -> list[int]:
-    """The stages behind the broadcasts and casts of a sum of products, if it is one."""
-    stage = math.stages[number]
-    if len(stage.producers) == 1 and math.stages[stage.producers[0]].is_elementwise:
-        stage = fold(math, frozenset(stage.producers)).stages[number]
-
-    def repeats(n: int) -> bool:
-        moved, read = math.stages[n], _move(math.stages[n])
-        used = find("root", *read.args) if read else moved.axes
-        unused = any(x not in used and axes.extent(x) is not index.ONE for x in moved.axes)
-        return unused or (read is not None and read.dtype is not moved.dtypes[0])
-
-    def behind(read: Expr) -> int:
-        chain = list(_chain(math, read.value.stage))
-        return list(takewhile(lambda n: not repeats(n), reversed(chain)))[-1]
-
-    return list(map(behind, factors(stage) or ()))
-
-
-def _is_matrix_product(math: Math, number: int, sources: Sequence[int]) -> bool:
-    """Each factor lacks an axis of the result, so each of its elements is used many times."""
-    between = math.upstream([number]) & math.downstream(sources) - {number, *sources}
-    stage = fold(math, frozenset(n for n in between if math.stages[n].is_elementwise)).stages[
-        number
-    ]
-    real = {x for x in stage.axes if axes.extent(x) is not index.ONE}
-    return all(real - set(find("root", *read.args)) for read in factors(stage) or [stage.values[0]])
 
 
 def _in_one_pass(fd: FusionDefinition, after: Set[int]) -> None:
@@ -286,8 +228,8 @@ class ProductProblem:
         math, saved = self.problem.math, 0
         for number in (n for n, stage in math.stages.items() if is_product(stage)):
             later = math.downstream([number])
-            is_worked_on = any(not _move(math.stages[n]) for n in later - {number})
-            views = (n for n in later if number in _chain(math, n))
+            is_worked_on = any(not move(math.stages[n]) for n in later - {number})
+            views = (n for n in later if number in sources(math, n))
             passes = is_worked_on * (1 + math.output_stages.isdisjoint(views))
             saved += passes * self.problem.elements(number) * math.stages[number].dtypes[0].itemsize
         return saved
@@ -300,43 +242,19 @@ class ProductProblem:
                 return f"{structure.skeleton.stages[number].name} does not reduce whole rows"
         return None
 
-    def strides(self, number: int) -> dict[Expr, int] | None:
-        """Along each dimension, of the input behind a tile or of an output; None if they vary."""
-        structure, problem = self.structure, self.problem
-        stage, terms = structure.skeleton.stages[number], structure.terms[number]
-        sizes = {size: index.lift(n) for size, n in problem.sizes.items()}
-        along = {x: index.var(f"d{x.value}", self.size([x])) for x in terms}
-        plain = Rewriter(sizes, axes.arithmetic)
-        solved = axes.solve({term: along[x] for x, term in terms.items()})
-        roots = {root: plain(solved.get(root, index.ZERO)) for root in stage.axes}
-        at, indices, source = Rewriter(sizes | roots, axes.arithmetic), stage.axes, number
-        if number in structure.tiles:
-            if not structure.is_plain(number):
-                return None
-            indices, source = stage.values[0].args[1:], stage.values[0].value.stage
-        laid_out = Problem(structure.skeleton, problem.sizes, problem.layouts, problem.target)
-        steps = index.terms(index.add(*map(index.mul, at.each(indices), laid_out.strides(source))))
-        found = {x: steps.pop(variable, 0) for x, variable in along.items()}
-        start = steps.pop(index.ONE, 0) * stage.dtypes[0].itemsize
-        alignment = problem.layouts[source].alignment if source in problem.layouts else 0
-        return None if steps else found | {index.ONE: start | alignment % MAX_ALIGNMENT}
-
     def contiguous_part(self, number: int, *parts: list[Expr]) -> list[Expr] | None:
-        """Which of `parts` is contiguous in that tensor, if a bulk copy could take its tiles."""
-        strides, itemsize = self.strides(number), self.structure.dtype(number).itemsize
-        if strides is None or strides.pop(index.ONE) % MAX_ALIGNMENT:
-            return None
-        own = [part for part in parts if part and part[-1] in strides]
-        inner = next((part for part in own if strides[part[-1]] == 1), None)
-        others = (n for x, n in strides.items() if x not in (inner or ()))
-        long = (part for part in own if self.size(part) > 1)
-        is_regular = all(self._run(part, number) == part and strides[part[-1]] > 0 for part in long)
-        is_aligned = not any(n * itemsize % MAX_ALIGNMENT for n in others)
-        return inner if is_regular and is_aligned else None
+        """Which part is contiguous in a tile's input or in an output, if that suits bulk copies."""
+        terms = self.structure.terms[number]
+        own = [part for part in parts if part and part[-1] in terms]
+        merged = {reduce(axes.merge, (terms[x] for x in part)): part for part in own}
+        inner = contiguous_axis(self.problem, self.structure.skeleton, number, *merged)
+        return merged[inner] if inner else None
 
     def _run(self, dimensions: list[Expr], number: int) -> list[Expr]:
         """The last of them that lie in that tensor as one axis would."""
-        strides = self.strides(number)
+        structure = self.structure
+        terms = {x: structure.terms[number][x] for x in dimensions}
+        strides = strides_along(self.problem, structure.skeleton, number, terms)
         run = dimensions[-1:]
         for outer in reversed(dimensions[:-1]):
             if strides and strides.get(outer) != strides.get(run[0], 0) * self.size(run[:1]):

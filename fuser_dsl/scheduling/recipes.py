@@ -44,6 +44,13 @@ def merge_as(tv: TensorView, name: str, dimensions: Sequence[Expr]) -> None:
     rename(tv, tv._axis(merged), name)
 
 
+def merge_in_order(tv: TensorView, name: str, *names: str) -> None:
+    """Merges those of the named loops that exist into one, which goes first."""
+    for _ in range(arrange(tv, *names) - 1):
+        tv.merge(0)
+    rename(tv, 0, name)
+
+
 def rename(tv: TensorView, axis: int, name: str) -> None:
     """Names a loop. Another loop that has that name already gets a prime after it."""
     if name in tv.loop_names and tv.loop_names[axis] != name:  # the user chose this name too

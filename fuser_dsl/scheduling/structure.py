@@ -24,7 +24,7 @@ from fuser_dsl.language import schedule
 from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.history import scheduling
 from fuser_dsl.language.tensor import TensorView
-from fuser_dsl.primitives.reductions import online_element
+from fuser_dsl.primitives.online import online_element
 
 Dimensions = frozenset[Expr]
 

@@ -86,9 +86,9 @@ class Case:
             torch.testing.assert_close(ours.double(), theirs, rtol=error, atol=2 * error)
 
 
-def scheduled(fd, args, target, seed=None):
+def scheduled(fd, args, target, seed=None, name="matmul"):
     """A schedule and its problem: the heuristic's, or else with params drawn from the space."""
-    scheduler = registry.schedulers()["matmul"]
+    scheduler = registry.schedulers()[name]
     problem = replace(fd._problem(args, target), math=fd._needed())
     if reason := registry.refusal(scheduler, problem):
         raise ScheduleError(reason)

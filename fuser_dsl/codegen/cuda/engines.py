@@ -86,17 +86,15 @@ class Engines:
             case BulkCopy():
                 self._copy(statement)
             case nest.Batch(body):
-                self._pin(*dict.fromkeys(write.buffers[0] for write in nest.writes(body)))
+                products = [s for s in nest.walk(body) if isinstance(s, nest.Mma)]
+                held = (s.rows_factor for s in products if isinstance(s.rows_factor, nest.Fragment))
+                self._pin(*dict.fromkeys([*(s.sums for s in products), *(x.buffer for x in held)]))
                 self._emit(hopper.begin_batch())
                 function.body(body)
                 self._emit(hopper.end_batch())
             case nest.Mma():
-                a, b = (
-                    hopper.descriptor(x, self._at(x.buffer, x.offset)) for x in statement.factors
-                )
-                self._emit(
-                    hopper.multiply(statement, self._at(statement.sums, statement.offset), a, b)
-                )
+                sums = self._at(statement.sums, statement.offset)
+                self._emit(hopper.multiply(statement, sums, *map(self._factor, statement.factors)))
             case nest.Settle(pending, sums):
                 self._emit(hopper.settle(pending))
                 self._pin(*sums)
@@ -158,9 +156,13 @@ class Engines:
         barrier = None if copy.stores else self._filling
         self._emit(hopper.bulk(tile, tirx.address_of(tensor), corner, barrier))
 
+    def _factor(self, factor: nest.Matrix | nest.Fragment) -> Tir:
+        start = self._at(factor.buffer, factor.offset)
+        return hopper.descriptor(factor, start) if isinstance(factor, nest.Matrix) else start
+
     def _pin(self, *buffers: Buffer) -> None:
         for buffer in buffers:
-            self._emit(hopper.pin(self._at(buffer, index.ZERO), buffer.size.value))
+            self._emit(hopper.pin(self._at(buffer, index.ZERO), buffer))
 
     def _at(self, buffer: Buffer, offset: Expr) -> Tir:
         expressions = self._function.expressions()

@@ -9,7 +9,7 @@ from tvm import tirx
 from fuser_dsl.codegen.cuda import helpers
 from fuser_dsl.codegen.expressions import Tir
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.lowering.nest import Matrix, Mma
+from fuser_dsl.lowering.nest import Buffer, Matrix, Mma
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}  # in a matrix's descriptor
 _TYPES = {DataType.BFloat16: "bf16", DataType.Half: "f16"}
@@ -74,7 +74,7 @@ def bulk(tile: Tir, tensor: Tir, corner: Sequence[Tir], barrier: Tir | None) -> 
     rank = len(corner)
     parameters = ", ".join(["void* tile, uint64_t map", *(f"int c{n}" for n in range(rank))])
     inputs = [_shared("tile"), '"l"(map)', *(f'"r"(c{n})' for n in range(rank))]
-    box = f"[%1, {{{', '.join(f'%{2 + n}' for n in range(rank))}}}]"
+    box = f"[%1, {_listed(2, 2 + rank)}]"
     copy = f"cp.async.bulk.tensor.{rank}d"
     if barrier is None:
         text = f"{copy}.global.shared::cta.bulk_group {box}, [%0]; cp.async.bulk.commit_group;"
@@ -96,10 +96,13 @@ def settle(pending: int) -> Tir:
     return _do(f"settle{pending}", "", _asm(f"wgmma.wait_group.sync.aligned {pending};"))
 
 
-def pin(sums: Tir, count: int) -> Tir:
+def pin(start: Tir, buffer: Buffer) -> Tir:
     """Keeps the compiler from moving accesses to these registers across a fence or a wait."""
-    body = f'for (int n = 0; n < {count}; n++) asm volatile("" : "+f"(d[n]) :: "memory");'
-    return _do(f"pin{count}", "float* d", f"#pragma unroll\n  {body}", sums)
+    count = buffer.size.value * buffer.dtype.itemsize // 4
+    kind, constraint = ("uint", "r") if buffer.dtype.is_narrow else ("float", "f")
+    each = f'asm volatile("" : "+{constraint}"((({kind}*)p)[n]) :: "memory");'
+    body = f"#pragma unroll\n  for (int n = 0; n < {count}; n++) {each}"
+    return _do(f"pin_{kind}{count}", "void* p", body, start)
 
 
 def descriptor(matrix: Matrix, start: Tir) -> Tir:
@@ -112,13 +115,22 @@ def descriptor(matrix: Matrix, start: Tir) -> Tir:
 
 
 def multiply(mma: Mma, sums: Tir, rows: Tir, columns: Tir) -> Tir:
+    """`rows` is a descriptor, or else the address of a fragment."""
     count, dtype = mma.columns // 2, _TYPES[mma.columns_factor.buffer.dtype]
-    flags = [str(int(factor.transposed)) for factor in mma.factors]
-    registers = ", ".join(f"%{n}" for n in range(count))
+    flags = [str(int(x.transposed)) for x in mma.factors if isinstance(x, Matrix)]
+    if isinstance(mma.rows_factor, Matrix):
+        parameter, inputs, first = "uint64_t a", ['"l"(a)'], f"%{count}"
+    else:
+        parameter, inputs = "void* a", [f'"r"(((uint*)a)[{n}])' for n in range(4)]
+        first = _listed(count, count + 4)
     text = (
         f"wgmma.mma_async.sync.aligned.m64n{mma.columns}k16.f32.{dtype}.{dtype} "
-        f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, {', '.join(flags)};"
+        f"{_listed(0, count)}, {first}, %{count + len(inputs)}, 1, 1, 1, {', '.join(flags)};"
     )
-    body = _asm(text, '"l"(a)', '"l"(b)', outputs=", ".join(f'"+f"(d[{n}])' for n in range(count)))
+    body = _asm(text, *inputs, '"l"(b)', outputs=", ".join(f'"+f"(d[{n}])' for n in range(count)))
     name = f"multiply{mma.columns}_{dtype}_{''.join(flags)}"
-    return _do(name, "float* d, uint64_t a, uint64_t b", body, sums, rows, columns)
+    return _do(name, f"float* d, {parameter}, uint64_t b", body, sums, rows, columns)
+
+
+def _listed(start: int, stop: int) -> str:
+    return f"{{{', '.join(f'%{n}' for n in range(start, stop))}}}"

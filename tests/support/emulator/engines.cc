@@ -42,7 +42,10 @@ float element(const Product& product, int side, unsigned place, unsigned step) {
   unsigned line = product.transposed[side] ? step : place;
   unsigned offset = along % swizzle + along / swizzle * leading;
   offset += line % 8 * swizzle + line / 8 * stride;
-  unsigned bits = *(unsigned short*)(shared + swizzled(start + offset, swizzle));
+  unsigned word = product.quad[step % 8 / 2][step / 8 * 2 + place % 16 / 8];
+  unsigned bits = product.is_held && !side
+                      ? word >> step % 2 * 16 & 0xFFFF
+                      : *(unsigned short*)(shared + swizzled(start + offset, swizzle));
   if (!product.is_bfloat16) return widened(bits, 5, 10);
   float value;
   bits <<= 16;
@@ -91,6 +94,10 @@ void bulk_store(unsigned tile, const TensorMap* map, Corner corner) {
 void multiply(Product product) {
   Index t = place.thread, size = place.threads;
   product.thread = (t.x + size.x * (t.y + size.y * t.z)) % 128;
+  for (int n = 0; n < 4 * product.is_held; n++) {
+    const unsigned long long* words = exchange(~0u, product.fragment[n]);
+    for (int lane = 0; lane < 4; lane++) product.quad[lane][n] = words[place.lane / 4 * 4 + lane];
+  }
   auto work = [](const void* given) {
     const Product& p = *(const Product*)given;
     for (int n = 0; n < p.columns / 2; n++) {

@@ -52,7 +52,8 @@ struct Product {
   int columns, is_bfloat16;
   unsigned long long descriptors[2];
   int transposed[2];
-  unsigned thread;
+  bool is_held;  // the factor for the rows is in registers
+  unsigned fragment[4], thread, quad[4][4];
 };
 void initialise(unsigned barrier, int arrivals);
 void signal(unsigned barrier, int arrivals, int bytes);

@@ -56,10 +56,12 @@ def _engine_call(opcode, given, operands):
     """The instructions whose names and operands depend on their shapes."""
     named = [operands[int(n)] for n in re.findall(r"%(\d+)", given)]
     if product := re.match(r"wgmma.mma_async.*m64n(\d+)k16.f32.(b?)f16", opcode):
-        flags = ", ".join(given.split(", ")[-2:])
-        sums, factors = f"&{named[0]}", ", ".join(named[-2:])
-        kind = f"{product[1]}, {len(product[2])}"
-        return f"machine::multiply({{{sums}, {kind}, {{{factors}}}, {{{flags}}}}});"
+        flags, held = given.split(", ")[-2:], ""
+        sums, (*rows, columns) = named[0], named[int(product[1]) // 2 :]
+        if len(rows) > 1:
+            rows, held = ["0"], f", true, {{{', '.join(rows)}}}"
+        kind, factors = f"{product[1]}, {len(product[2])}", f"{{{rows[0]}, {columns}}}"
+        return f"machine::multiply({{&{sums}, {kind}, {factors}, {{{', '.join(flags)}}}{held}}});"
     if not opcode.startswith("cp.async.bulk.tensor"):
         return None
     if opcode.endswith("bulk_group"):

@@ -115,7 +115,16 @@ class Engines:
 
     def _finish(self, sums, offset, columns, rows_factor, columns_factor):
         warp, lane = divmod(self._thread % WARPGROUP, WARP)
-        rows = [_line(*rows_factor, 16 * warp + 8 * half + lane // 4) for half in range(2)]
+        if isinstance(rows_factor, list):  # by how each lane's number differs from this one's
+            rows = [
+                [
+                    rows_factor[k % 8 // 2 ^ lane % 4][k // 8 * 4 + 2 * half + k % 2]
+                    for k in range(16)
+                ]
+                for half in range(2)
+            ]
+        else:
+            rows = [_line(*rows_factor, 16 * warp + 8 * half + lane // 4) for half in range(2)]
         for octet, element in product(range(columns // 8), range(2)):
             column = _line(*columns_factor, 8 * octet + 2 * (lane % 4) + element)
             for half, row in enumerate(rows):

@@ -184,7 +184,7 @@ class _Translator:
                     self._emit(f"{'engines.store' if s.stores else 'bulk_load'}({near}, {far})")
             case nest.Mma():
                 with self._under(f"if {self._value(s.guard)}"):
-                    factors = ", ".join(map(self._factor, s.factors))
+                    factors = ", ".join([self._factor(x) for x in s.factors])
                     sums = f"{self._buffer(s.sums)}, {self._value(s.offset)}, {s.columns}"
                     self._emit(f"engines.multiply({sums}, {factors})")
             case nest.Batch():
@@ -196,6 +196,11 @@ class _Translator:
                 raise NotImplementedError(s)
 
     def _factor(self, matrix):
+        if isinstance(matrix, nest.Fragment):  # the four lanes of a quad pool what they hold
+            start = self._value(matrix.offset)
+            own = self._assign(f"{self._buffer(matrix.buffer)}[{start} : {start} + 8]")
+            others = (f"(yield {self._global(Site('shuffle', n))}, {own})" for n in (1, 2, 3))
+            return self._assign(f"[{own}, {', '.join(others)}]")
         return (
             f"({self._buffer(matrix.buffer)}, {self._value(matrix.offset)}, {self._global(matrix)})"
         )

@@ -1,0 +1,52 @@
+"""Attention of any kind, and its gradients: products that feed products, as one kernel.
+
+A block takes some rows, and goes through the keys a tile at a time. It makes that tile of scores,
+does to it whatever the math says, and adds its product with the values to the rows' sums. Tiles
+that a mask of indices rules out are skipped. With few rows, blocks also share out the keys.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from fuser_dsl import FusionDefinition
+from fuser_dsl.scheduling import Math, Problem, Scheduler, Space, chain_of, count_products
+
+from . import attention_panels, attention_tiles
+
+
+def _kind(problem: Problem) -> ModuleType:
+    return attention_tiles if problem.target.is_cuda else attention_panels
+
+
+class Attention(Scheduler[Any]):
+    name, priority = "attention", 6
+
+    def why_not(self, math: Math) -> str | None:
+        if count_products(math) < 2:
+            return "no matrix product feeds another"
+        return chain_of(math).irregularity
+
+    def why_not_for(self, problem: Problem) -> str | None:
+        chain = chain_of(problem.math)
+        sums = (*chain.inner, *chain.outer)
+        if not all(chain.size(problem, part, n) for part in ("n", "d") for n in sums):
+            return "a sum is over nothing"
+        reason: str | None = _kind(problem).why_not(problem, chain)
+        return reason
+
+    def why_slower(self, problem: Problem) -> str | None:
+        reason: str | None = _kind(problem).why_slower(problem, chain_of(problem.math))
+        return reason
+
+    def suggest(self, problem: Problem) -> Any:
+        return _kind(problem).suggest(problem, chain_of(problem.math))
+
+    def space(self, problem: Problem) -> Space:
+        space: Space = _kind(problem).space(problem, chain_of(problem.math))
+        return space
+
+    def schedule(self, problem: Problem, params: Any) -> FusionDefinition:
+        fd: FusionDefinition = _kind(problem).schedule(problem, params)
+        return fd
