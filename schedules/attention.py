@@ -13,11 +13,17 @@ from typing import Any
 from fuser_dsl import FusionDefinition
 from fuser_dsl.scheduling import Math, Problem, Scheduler, Space, chain_of, count_products
 
-from . import attention_panels, attention_tiles
+from . import attention_panels, attention_rows, attention_tiles
 
 
 def _kind(problem: Problem) -> ModuleType:
-    return attention_tiles if problem.target.is_cuda else attention_panels
+    if not problem.target.is_cuda:
+        return attention_panels
+    chain = chain_of(problem.math)
+    is_decoding = attention_tiles.why_not(problem, chain) and not attention_rows.why_not(
+        problem, chain
+    )
+    return attention_rows if is_decoding else attention_tiles
 
 
 class Attention(Scheduler[Any]):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fuser_dsl import FusionDefinition, ParallelType
-from fuser_dsl.scheduling import Chain, Problem, Space, chain_of, recipes, tensor
+from fuser_dsl.scheduling import Chain, Problem, Space, Tiling, chain_of, recipes, tensor
 from fuser_dsl.scheduling.sizing import ceil_div
 
 SERIAL, UNROLL = ParallelType.serial, ParallelType.unroll
@@ -48,10 +48,10 @@ def space(problem: Problem, chain: Chain) -> Space:
 
 
 def schedule(problem: Problem, params: AttentionPanelParams) -> FusionDefinition:
-    chain = chain_of(problem.math, params.keys)
+    chain = chain_of(problem.math, Tiling(params.keys))
     fd = chain.definition()
     inner, outer = (recipes.tensors_of(fd, x) for x in (chain.inner, chain.outer))
-    middle = recipes.tensors_of(fd, [*chain.between, *chain.along_keys[: -len(outer)]])
+    middle = recipes.tensors_of(fd, chain.middle)
     packed = {tile: n for tile, n in chain.tiles.items() if "m" in chain.tile_axes(tile)}
     for tile in chain.tiles.keys() - packed:
         tensor(fd, tile).compute_inline()
@@ -60,7 +60,6 @@ def schedule(problem: Problem, params: AttentionPanelParams) -> FusionDefinition
         chain.name_loops(tv := tensor(fd, number))
         lane = (_lanes(problem), ParallelType.vectorize)
         recipes.split_inner(tv, "m", lane=lane, vector=(params.vectors, UNROLL))
-        recipes.split_inner(tv, "n", columns=(params.keys, SERIAL))
         recipes.bind(tv, batch=ParallelType.grid_y, m=ParallelType.grid_x)
         order = ("columns", "d") if number in chain.inner else ("d", "columns")
         recipes.arrange(tv, "batch", "m", "n", *order, "vector", "lane")

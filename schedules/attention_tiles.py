@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fuser_dsl import DataType, FusionDefinition, ParallelType, TensorView
-from fuser_dsl.scheduling import Chain, Problem, Space, chain_of, recipes, tensor
+from fuser_dsl.scheduling import Chain, Problem, Space, Tiling, chain_of, recipes, tensor
 from fuser_dsl.scheduling.sizing import ceil_div, round_up
 
 LINE = 64  # halves in a line of a tile
@@ -28,6 +28,8 @@ class AttentionParams:
 def why_not(problem: Problem, chain: Chain) -> str | None:
     if not problem.target.has_tensor_cores:
         return f"we have no matrix instruction for {problem.target.name}"
+    if chain.rows is None:
+        return "it has one row"
     for tile in chain.tiles:
         stage = chain.skeleton.stages[tile]
         if stage.dtypes[0] not in (DataType.BFloat16, DataType.Half):
@@ -96,10 +98,10 @@ def space(problem: Problem, chain: Chain) -> Space:
 
 
 def schedule(problem: Problem, params: AttentionParams) -> FusionDefinition:
-    chain = chain_of(problem.math, params.keys, params.pieces)
+    chain = chain_of(problem.math, Tiling(params.keys, params.pieces))
     fd = chain.definition()
     inner, outer = (recipes.tensors_of(fd, x) for x in (chain.inner, chain.outer))
-    middle = recipes.tensors_of(fd, [*chain.between, *chain.along_keys[: -len(outer)]])
+    middle = recipes.tensors_of(fd, chain.middle)
     staged = _stageable(problem, chain) if params.staged else []
     staging = {number: tensor(fd, number).cache_before() for number in staged}
 
@@ -112,11 +114,7 @@ def schedule(problem: Problem, params: AttentionParams) -> FusionDefinition:
         recipes.fragments(tv, "rows", "columns")
     recipes.propagate(inner[0], -1, middle)
     for number, tv in zip(chain.outer, outer, strict=True):
-        own = [
-            n
-            for n in chain.epilogue
-            if chain.source(n) == number or (tv is outer[0] and chain.source(n) == chain.total)
-        ]
+        own = [n for n in chain.epilogue if chain.source(n) == number]
         _finish(tv, recipes.tensors_of(fd, own), [staging.get(n) for n in own], outside)
 
     sums, keys = recipes.tensors_of(fd, chain.along_keys), outer[0].loop_names.index("n") + 1
@@ -142,8 +140,7 @@ def schedule(problem: Problem, params: AttentionParams) -> FusionDefinition:
 def _share_out(tv: TensorView, problem: Problem, params: AttentionParams) -> int:
     """Makes the loops over tiles, binds them, and counts those outside the keys."""
     recipes.split_inner(tv, "m", rows=(params.rows, SERIAL))
-    recipes.split_inner(tv, "n", columns=(params.keys, SERIAL))
-    recipes.split_outer(tv, "n", "piece", params.pieces, ParallelType.grid_y)
+    recipes.bind(tv, piece=ParallelType.grid_y)
     recipes.split_inner(tv, "batch", member=(params.group, SERIAL))
     recipes.merge_in_order(tv, "tile", "batch", "m", "member")
     if params.persistent and params.pieces == 1:

@@ -43,7 +43,7 @@ def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = fr
 
     def accesses(statements: Iterable[Statement]) -> _Accesses:
         body = tuple(statements)
-        read = {load.value.buffer for load in nest.loads(body)} | nest.read_by_engines(body)
+        read = nest.reads(body)
         read |= {buffer for s in nest.stores(body) if s.atomic for buffer in s.buffers}
         return _Accesses(
             frozenset(read & exchanged),

@@ -10,7 +10,7 @@ from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.problem import dense_strides
 from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType
-from fuser_dsl.lowering import accumulators, bulk, updates
+from fuser_dsl.lowering import accumulators, bulk, nest, updates
 from fuser_dsl.lowering.accumulators import Accumulator
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.frames import Frame, Values
@@ -66,7 +66,7 @@ class Emitter:
         return Launch(tuple(hardware[kind] for kind in GRID), self._frame.threads, body)
 
     def _body(self, tree: Tree, outer: Values) -> Body:
-        """Bulk loads come first. All the rest runs while their slot is held."""
+        """Bulk loads come first. Their slot is held until its last reader is done."""
         context, members = self._context, [m for item in tree for m in members_of(item)]
         due = [m for m in members if m in context.bulk_loads and context.position(m) == len(outer)]
         if not due:
@@ -79,11 +79,13 @@ class Emitter:
             self._storage.buffer("ring", DataType.Int, MemoryType.shared, size), first.slots
         )
         tiles = [self._storage.allocations[stage].buffers[0] for stage in loads]
+        rest = self._body(restricted(tree, set(members) - set(loads)), outer)
+        readers = (n for n, s in enumerate(rest, 1) if not nest.reads([s]).isdisjoint(tiles))
+        done = max(readers, default=0)
         return (
             *map(Allocate, (ring.barriers, *tiles)),
             Fill(ring, slot, self._sequence(restricted(tree, loads), outer)),
-            Use(ring, slot, self._body(restricted(tree, set(members) - set(loads)), outer)),
-            Release(ring),
+            Use(ring, slot, (*rest[:done], Release(ring), *rest[done:])),
         )
 
     def _sequence(self, tree: Tree, outer: Values) -> Body:

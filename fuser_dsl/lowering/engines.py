@@ -137,8 +137,7 @@ def _released_late(body: Body) -> Body:
         allocations = tuple(s for s in turn if isinstance(s, Allocate))
         match statement, turn[len(allocations) :]:
             case For() as loop, (
-                Use(body=(Batch() as batch, Settle() as settle)) as use,
-                Release(ring) as release,
+                Use(ring, _, (Batch() as batch, Settle() as settle, Release() as release)) as use,
             ) if ring.slots > 2:
                 earlier = If(index.less(loop.start, loop.var), (release,))
                 late: Body = (*allocations, replace(use, body=(batch, Settle(1))), earlier)

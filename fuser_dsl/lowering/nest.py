@@ -16,7 +16,7 @@ A value is evaluated by the statement that holds it, so equal loads in two state
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, assert_never
@@ -211,7 +211,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class Use:
-    """Waits until the ring's next slot is full, and runs `body`. It stays held afterwards."""
+    """Waits until the ring's next slot is full, and runs `body`. It is held until released."""
 
     ring: Ring
     slot: Expr
@@ -501,6 +501,10 @@ def read_by_engines(body: Iterable[Statement]) -> set[Buffer]:
     tiles = {s.tile for s in every if isinstance(s, BulkCopy) and s.stores}
     factors = (x for s in every if isinstance(s, Mma) for x in s.factors)
     return tiles.union(x.buffer for x in factors if isinstance(x, Matrix))
+
+
+def reads(body: Sequence[Statement]) -> set[Buffer]:
+    return {load.value.buffer for load in loads(body)} | read_by_engines(body)
 
 
 def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from functools import cached_property, lru_cache
 from itertools import combinations
+from typing import NamedTuple
 
 from fuser_dsl.analysis import domains
 from fuser_dsl.analysis.axis_maps import to_producer
@@ -28,17 +29,33 @@ from fuser_dsl.scheduling.factors import cached, contiguous_axis, decomposed, fa
 from fuser_dsl.scheduling.structure import REPETITIVE, Structure, tensor
 
 
+class Tiling(NamedTuple):
+    """How the keys are divided."""
+
+    keys: int  # in a tile
+    pieces: int = 1  # runs of tiles, for different blocks
+    strands: int = 1  # that take turns at the tiles of a run, for different threads
+
+    def apply(self, tv: TensorView) -> None:
+        """Makes the loop "n" into "piece", "strand", "n" and "columns", in that order."""
+        serial = ParallelType.serial
+        recipes.split_inner(tv, "n", columns=(self.keys, serial), strand=(self.strands, serial))
+        recipes.split_outer(tv, "n", "piece", self.pieces, serial)
+        if self.strands > 1:
+            tv.reorder(["strand", "n"])
+
+
 @lru_cache(maxsize=64)
-def chain_of(math: Math, keys: int = 64, pieces: int = 1) -> Chain:
-    """With any softmax taken online, over tiles of so many keys, in so many runs of tiles."""
-    return Chain(math, keys, pieces)
+def chain_of(math: Math, tiling: Tiling | None = None) -> Chain:
+    """With any softmax taken online, over such tiles."""
+    return Chain(math, tiling or Tiling(64))
 
 
 class Chain(Structure):
     """Its reference is the first inner product, whose kept axes are the dimensions."""
 
-    def __init__(self, math: Math, keys: int, pieces: int) -> None:
-        self._tiling, self._fault = (keys, pieces), ""
+    def __init__(self, math: Math, tiling: Tiling) -> None:
+        self.tiling, self._fault = tiling, ""
         self.total: int | None = None  # of the softmax
         self.tiles: dict[int, int] = {}  # each with the sum that reads it
         super().__init__(math, frozenset())
@@ -73,15 +90,14 @@ class Chain(Structure):
         return frozenset({*stored, *self.tiles})
 
     def _take_softmax(self, fd: FusionDefinition, reductions: list[int]) -> None:
-        math, (keys, pieces) = fd._history.schedule.math, self._tiling
+        math = fd._history.schedule.math
         pair = next((x for x in combinations(reductions, 2) if online_element(math, *x)), None)
         if pair is None or reductions[2:] or math.stages[pair[1]].reduced[1:]:
             self._fault = "the reductions between its products are not one softmax"
             return
         maximum, total = recipes.tensors_of(fd, pair)
         recipes.merge_as(total, "n", math.stages[pair[1]].reduced)
-        recipes.split_inner(total, "n", columns=(keys, ParallelType.serial))
-        recipes.split_outer(total, "n", "piece", pieces, ParallelType.serial)
+        self.tiling.apply(total)
         try:
             schedule.online(maximum, total, *recipes.tensors_of(fd, self.outer), axis="n")
             self.total = pair[1]
@@ -109,7 +125,7 @@ class Chain(Structure):
 
     @cached_property
     def rows(self) -> Expr | None:
-        """The last dimension that the factor with the keys lacks."""
+        """The last dimension that the factor with the keys lacks; None if there is one row."""
         reads = factors(self.skeleton.stages[self.reference]) or ()
         with_keys = [
             x
@@ -132,6 +148,11 @@ class Chain(Structure):
         }
         return [n for n in self.stages if n in before]
 
+    @property
+    def middle(self) -> list[int]:
+        """What follows the loops of the inner products."""
+        return [*self.between, *self.along_keys[: -len(self.outer)]]
+
     @cached_property
     def epilogue(self) -> list[int]:
         """All of them are outputs."""
@@ -150,9 +171,13 @@ class Chain(Structure):
         return found | {"d": self.features(number)}
 
     def name_loops(self, tv: TensorView) -> None:
+        """Gives a product a loop for each part, with the keys in tiles."""
+        if self.rows is None and "m" in tv.loop_names:
+            tv.axis("m").named("single")
         for name, terms in self.parts(tv._number).items():
             recipes.merge_as(tv, name, terms)
         recipes.arrange(tv, "batch", "m", "n", "d")
+        self.tiling.apply(tv)
 
     def size(self, problem: Problem, part: str, number: int | None = None) -> int:
         terms = self.parts(self.reference if number is None else number)[part]
@@ -160,7 +185,9 @@ class Chain(Structure):
 
     def tile_axes(self, tile: int) -> dict[str, Expr]:
         """Its two terms: "d", and "m" or "n"."""
-        parts = {name: x[0] for name, x in self.parts(self.tiles[tile]).items() if name != "batch"}
+        parts = {
+            name: x[0] for name, x in self.parts(self.tiles[tile]).items() if x and name != "batch"
+        }
         terms = to_producer(self.skeleton, tile, self.tiles[tile], tuple(parts.values()))
         return {name: term for name, term in zip(parts, terms, strict=True) if term}
 
@@ -178,9 +205,9 @@ class Chain(Structure):
         )
 
     def source(self, number: int) -> int:
-        """The outer product that an output comes from, or else the total."""
+        """The outer product whose loops an output follows."""
         before = self.skeleton.upstream([number])
-        return next(n for n in (*self.outer, *self.along_keys) if n in before)
+        return next((n for n in self.outer if n in before), self.outer[0])
 
     @cached_property
     def irregularity(self) -> str | None:
@@ -188,7 +215,7 @@ class Chain(Structure):
         if self._fault or self.is_repetitive:
             return self._fault or REPETITIVE
         stages, sums = self.skeleton.stages, (*self.inner, *self.outer)
-        if not all(factors(stages[n]) for n in sums) or not self.keys or not self.rows:
+        if not all(factors(stages[n]) for n in sums) or not self.keys:
             return "its products do not make a matrix of rows by keys, and then sum over the keys"
         if len(self.tiles) != 2 * len(self.inner) + len(self.outer):
             return "both factors of a later product come from an earlier one"
