@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import product as every
 
 from fuser_dsl import DataType, FusionDefinition, ParallelType, ScheduleError, TensorView
-from fuser_dsl.scheduling import ProductProblem, Space, recipes, tensor
+from fuser_dsl.scheduling import ProductProblem, Space, Tiling, recipes, tensor
 from fuser_dsl.scheduling.sizing import ceil_div
 
 DEPTH = 64  # of a tile: 128 bytes of halves
@@ -139,6 +139,8 @@ def _cycles(product: ProductProblem, params: TileParams) -> float:
 
 
 def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
+    if product.structure.folds:
+        product = ProductProblem(product.problem, Tiling(params.columns, params.pieces))
     structure, fd = product.structure, product.structure.definition()
     if params.pieces > 1 and structure.sums[1:] and not structure.folds:
         raise ScheduleError("two products cannot be split along their sums.")
@@ -161,17 +163,15 @@ def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
     for tv in sums:
         recipes.fragments(tv, "rows", "line")
     recipes.propagate(first, -1, after)
-    for tv in (*after, *stores):
-        recipes.arrange(tv, *first.loop_names[:outside], "chunk", *recipes.FRAGMENT)
-    if structure.folds:
-        _reduce_rows(fd, product, outside)
+    for tv in recipes.tensors_of(fd, structure.folds):
+        tv.reorder(["warp", "row", "quad", "half", "chunk", "octet"])
     for store, tv in zip(stores, staging, strict=True):
-        store.parallelize("rows", ParallelType.bulk)
+        store.reorder(["chunk", "rows"]).parallelize("rows", ParallelType.bulk)
         tv.compute_at(store, "chunk")
         if params.columns > chunk:
             tv.circular_buffer(2)
-    recipes.sweep_together(recipes.tensors_of(fd, structure.whole), outside + 1)
-    recipes.inline(first, outside, sums)
+    recipes.sweep_together(recipes.tensors_of(fd, structure.whole), outside + (not structure.folds))
+    recipes.inline(first, outside, [*sums, *(tv for tv in after if tv not in staging)])
 
     if params.pieces > 1 and not structure.folds:
         sums = [_split_sum(first, params.pieces, outside)]
@@ -188,10 +188,10 @@ def _share_out_tiles(tv: TensorView, product: ProductProblem, params: TileParams
     """Makes the loops over tiles, binds them, and counts those outside the sum."""
     serial = ParallelType.serial
     recipes.split_inner(tv, "m", rows=(params.rows, serial))
-    recipes.split_inner(tv, "n", columns=(params.columns, serial))
+    Tiling(params.columns, params.pieces if product.structure.folds else 1).apply(tv)
     recipes.split_inner(tv, "k", step=(DEPTH, serial))
     if product.structure.folds:
-        recipes.split_inner(tv, "n", piece=(params.pieces, ParallelType.grid_y))
+        recipes.bind(tv, piece=ParallelType.grid_y)
         merged, inner = ["batch", "m"], ["piece", "n", "k"]
     else:
         recipes.split_inner(tv, "n", member=(params.group, serial))
@@ -203,13 +203,6 @@ def _share_out_tiles(tv: TensorView, product: ProductProblem, params: TileParams
         return tv.loop_names.index("k")
     recipes.split_inner(tv, "tile", block=(product.problem.target.processors, ParallelType.grid_x))
     return recipes.arrange(tv, "block", "tile")
-
-
-def _reduce_rows(fd: FusionDefinition, product: ProductProblem, outside: int) -> None:
-    """What is made of each row runs on the threads that hold it."""
-    structure = product.structure
-    rest = [n for n in structure.epilogue if n not in structure.whole or n in structure.folds]
-    recipes.inline(tensor(fd, structure.folds[0]), 1, recipes.tensors_of(fd, rest))
 
 
 def _split_sum(total: TensorView, pieces: int, outside: int) -> TensorView:

@@ -20,7 +20,7 @@ class Reduction:
     axes: tuple[Expr, ...]  # roots, numbered after the stage's own
     guard: Expr = TRUE  # the points that count: the user's condition, less any ragged tile's rest
     partial: bool = False  # made by rfactor: another stage will finish the job
-    support: Expr = TRUE  # outside it every term is zero, so points there may be left out
+    support: Expr = TRUE  # outside it no term changes the result, so points there may be left out
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = fr
         """`pending` is what may have happened since the last barrier."""
         result: list[Statement] = []
         for statement in body:
-            if isinstance(statement, nest.Write | For):
+            if isinstance(statement, nest.Write | For | If):
                 own = accesses([statement])
                 if pending.conflicts_with(own):
                     result.append(Barrier())
@@ -73,7 +73,10 @@ def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = fr
                     statement = replace(statement, body=place(statement.body, _Accesses())[0])
                 case Barrier():
                     pending = _Accesses()
-                case If() | Table() | nest.Roles() | nest.Batch() | nest.Settle():
+                case If():  # it skips terms of a sum, and holds no exchange of its own
+                    assert not own.conflicts_with(own)
+                    pending |= own
+                case Table() | nest.Roles() | nest.Batch() | nest.Settle():
                     raise AssertionError("these are made only after barriers are placed")
                 case Allocate() | Commit() | Wait() | nest.Fill() | nest.Release():
                     pass

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property
 
-from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.instructions import factors
 from fuser_dsl.analysis.legality import pipelined_loop
-from fuser_dsl.analysis.masks import on_indices
 from fuser_dsl.analysis.ordering import Tree, loop_tree, restricted
 from fuser_dsl.ir import axes
 from fuser_dsl.ir.expr import TRUE, Expr
@@ -16,6 +14,7 @@ from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import Loop, MemoryType, ParallelType, Schedule
+from fuser_dsl.lowering.values import evaluated
 from fuser_dsl.lowering.windows import Window
 
 
@@ -24,14 +23,13 @@ class Context:
         self.wanted = {stage: window.wanted for stage, window in windows.items()}
         self.slides = {stage: window.slide for stage, window in windows.items() if window.slide}
         self.schedule, self.problem, self.target = schedule, problem, problem.target
-        self.math = computed(schedule)
+        self.math = evaluated(schedule, self.target.platform)
         self.is_masked = any(stage.support is not TRUE for stage in self.math.stages.values())
         self.size = Rewriter(problem.compiled_sizes)
         self.platform = self.target.platform
         self.hardware = self.platform.hardware
         live = self.math.upstream(self.math.output_stages)
         self.stages = {n: s for n, s in self.math.stages.items() if n in live and not s.is_input}
-        self.tidied = on_indices() if self.is_masked else Rewriter()
 
     @cached_property
     def tree(self) -> Tree:

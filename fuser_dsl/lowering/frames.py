@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.expr import TRUE, Expr
-from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
@@ -77,23 +76,7 @@ class Frame:
         point.load(self.storage.allocations, owner)
         real = point.guard(reduction=False), point.guard(reduction=True)
         counts = index.all_of(*real, point.at(described.guard), owner)
-        return point, point.at.each(context.tidied.each(self._unrounded(described.values))), counts
-
-    def _unrounded(self, values: Sequence[Expr]) -> Sequence[Expr]:
-        """What is computed from a tensorized sum, or from that and a bias, takes it as it is."""
-        tensorized = self.context.tensorized
-
-        def is_sum(x: Expr) -> bool:
-            return x.op == "read" and x.value.stage in tensorized
-
-        def rule(x: Expr) -> Expr:
-            if x.op != "cast" or (half := x.args[0]).op != "cast" or not half.dtype.is_narrow:
-                return x
-            exact = half.args[0]
-            follows = is_sum(exact) or (exact.op == "add" and is_sum(exact.args[0]))
-            return exact if follows and exact.dtype is x.dtype and half.dtype.itemsize == 2 else x
-
-        return Rewriter(rule=rule).each(values) if tensorized else values
+        return point, point.at.each(described.values), counts
 
     def is_asynchronous(self, stage: int) -> bool:
         """Whether the stage is a circular buffer that the copy engine can fill."""

@@ -52,9 +52,12 @@ class Partition:
         kept = (ref for ref in made if ref in self._required or not self._readers[ref] <= groups)
         return Group(frozenset(kept), reads)
 
-    def merge(self, hull: Set[Group], merged: Group | None = None) -> None:
-        """Only the groups that stand among the hull's are moved, to either side of it."""
-        merged = merged or self.union(hull)
+    def merge(self, hull: Set[Group], *merged: Group) -> None:
+        """The hull becomes its union, or else `merged`, which do not read each other.
+
+        Only the groups that stand among the hull's are moved, to either side of it.
+        """
+        merged = merged or (self.union(hull),)
         before = self.in_order(self._reach(hull, self.producers) - hull)
         after = self.in_order(self._reach(hull, self.consumers) - hull)
         places = sorted(self.positions[group] for group in (*before, *hull, *after))
@@ -62,7 +65,8 @@ class Partition:
             self._remove(group)
         self.positions.update(zip(before, places, strict=False))
         self.positions.update(zip(reversed(after), reversed(places), strict=False))
-        self._add(merged, places[len(before)])
+        for group, place in zip(merged, places[len(before) :], strict=False):
+            self._add(group, place)
 
     def replace(self, old: Group, new: Group) -> None:
         """`new` reads only what is made before `old`. If it makes nothing, it is dropped."""

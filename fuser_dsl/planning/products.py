@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
 from fuser_dsl.analysis.products import is_product
 from fuser_dsl.ir.scalar import Ref
@@ -33,7 +33,7 @@ class Neighbourhoods:
             )
             copiers = {x for x in makers - core if self._only_moves(x) and self._serves(x, core)}
             own = _kernels(map(self._partition.maker.get, self._sources([product])))
-            for before in (own, copiers, set()):
+            for before in (own | copiers, copiers, set()):
                 chosen = core | before
                 chosen |= {x for x in self._producers(chosen) if self._is_view_for(x, chosen)}
                 hull = self._partition.hull(chosen)
@@ -60,6 +60,30 @@ class Neighbourhoods:
         made = {ref for group in groups for ref in group.outputs}
         kept = frozenset(ref for ref in made if self._is_needed(ref, groups))
         return Group(kept, frozenset(between(self._math, kept, self._sources(groups) - made)[1]))
+
+    def divided(self, whole: Group, is_taken: Callable[[Group], bool]) -> list[Group]:
+        """Kernels that between them make its outputs, each repeating what it needs; or none.
+
+        That is for outputs which are all products, as the gradients of attention are.
+        """
+
+        def making(outputs: frozenset[Ref]) -> Group:
+            return Group(outputs, frozenset(between(self._math, outputs, whole.reads)[1]))
+
+        stages = {ref.stage for ref in whole.outputs}
+        needs = (between(self._math, [ref], whole.reads)[0] for ref in whole.outputs)
+        if any(len(stages.intersection(each)) > 1 for each in needs) or len(stages) < 2:
+            return []
+        kernels: list[Group] = []
+        for ref in sorted(whole.outputs):
+            if not is_product(self._math.stages[ref.stage]) or not is_taken(
+                alone := making(frozenset([ref]))
+            ):
+                return []
+            pairs = ((n, making(kernel.outputs | {ref})) for n, kernel in enumerate(kernels))
+            place, kernel = next((x for x in pairs if is_taken(x[1])), (len(kernels), alone))
+            kernels[place : place + 1] = [kernel]
+        return kernels
 
     def _onward(self, kernels: set[Group]) -> set[Group]:
         more = kernels | _kernels(x for group in kernels for x in self._partition.consumers(group))

@@ -74,6 +74,7 @@ class Segmenter:
         self._retractions: dict[tuple[Group, str], str] = {}
         self._refused: set[tuple[Group, str]] = set()
         self._left: dict[Group, str] = {}  # the library's products, each with the reason
+        self._stored: dict[Ref, str] = {}  # products that a larger kernel would not have stored
         self._stretched: set[Ref] = set()  # tensors whose every element is read many times
 
     def parts(self) -> list[Part]:
@@ -127,7 +128,8 @@ class Segmenter:
             reason = self._retractions.get((group, scheduler.name))
             if (reason := reason or registry.refusal(scheduler, problem)) is None:
                 return Verdict(None, segment, problem, scheduler)
-            reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
+            if calls or not isinstance(scheduler, registry.Rival):
+                reasons.append(f"{scheduler.name}: {reason.removesuffix('.')}")
         return Verdict("; ".join(reasons) or "no scheduler is installed", segment)
 
     def _are_siblings(self, group: Group) -> bool:
@@ -157,17 +159,25 @@ class Segmenter:
         """Makes it part of a kernel, or says why not: at best, why a possible one is too slow."""
         if (setting := settings.matmul()) == "library":
             return "FUSER_DSL_MATMUL is library"
-        slower, refusal = "", ""
-        for groups in near.around(product):
-            verdict = self.verdict(merged := near.merged(groups))
+        slower, refusals, ref = [], [], min(product.outputs)
+
+        def is_taken(group: Group) -> bool:
+            verdict = self.verdict(group)
             if not (isinstance(verdict.scheduler, registry.Rival) and verdict.problem):
-                refusal = verdict.refusal or "it is empty"
-            elif setting == "auto" and (reason := why_slower(verdict.problem, verdict.scheduler)):
-                slower = slower or reason
-            else:
-                self._partition.merge(groups, merged)
+                refusals.append(verdict.refusal or "it is empty")
+                return False
+            if reason := setting == "auto" and why_slower(verdict.problem, verdict.scheduler):
+                slower.append(reason)
+            return not reason
+
+        for groups in near.around(product):
+            whole = near.merged(groups)
+            if kernels := [whole] if is_taken(whole) else near.divided(whole, is_taken):
+                self._partition.merge(groups, *kernels)
                 return ""
-        return slower or refusal
+            if ref not in whole.outputs and (reasons := slower or refusals):
+                self._stored.setdefault(ref, f"no kernel holds it with its readers ({reasons[-1]})")
+        return slower[0] if slower else self._stored.get(ref, refusals[-1])
 
     def _early_write(self, group: Group, segment: Segment) -> str | None:
         """An update can be in place only in a kernel that does not also read what it replaces."""
@@ -416,7 +426,9 @@ class Segmenter:
                 maker = next(iter(partition.producers(maker)), None)
             if maker is None:
                 continue
-            if earlier := self._call(maker):
+            if ref in self._stored and not maker.sealed:
+                reason = self._stored[ref]
+            elif earlier := self._call(maker):
                 reason = f"it comes from the library call {earlier.name}"
             elif call:
                 reason = f"the library call {call.name} reads it"

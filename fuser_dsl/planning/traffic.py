@@ -99,6 +99,8 @@ def _reached(
             reached[load.value.buffer, False] += count
         for buffer in statement.buffers if isinstance(statement, nest.Store) else ():
             reached[buffer, True] += count
+        if isinstance(statement, nest.BulkCopy):
+            reached[statement.tensor.buffer, statement.stores] += times * prod(statement.tensor.box)
         turns = evaluate(statement.var.args[0], sizes) if isinstance(statement, nest.For) else 1
         for inner in nest.bodies(statement):
             reached += _reached(inner, times * turns, sizes)
@@ -120,4 +122,6 @@ def elements_used(problem: Problem) -> dict[int, int]:
         folded = prod(problem.value(axes.extent(axis)) for axis in stage.reduced)
         for read in stage.reads:
             used[read.value.stage] += used[number] * folded
+        for operand in stage.producers if stage.library else ():
+            used[operand] += problem.elements(operand)
     return used

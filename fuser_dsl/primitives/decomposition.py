@@ -7,7 +7,7 @@ from math import inf
 
 from fuser_dsl.analysis import products
 from fuser_dsl.errors import ScheduleError
-from fuser_dsl.ir import axes, scalar
+from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.math import Reduction, Stage
@@ -55,7 +55,8 @@ def _as_search(gather: Stage, axis: int, name: str) -> Stage:
     value = scalar.cast(value, DataType.Float) if value.dtype.is_narrow else value
     is_wanted = scalar.apply("eq", *(scalar.cast(x, DataType.Int) for x in (each, wanted)))
     value = scalar.where(is_wanted, value, scalar.const(-inf, value.dtype))
-    return Stage(name, "max", gather.axes, (value.dtype,), (value,), Reduction("max", (each,)))
+    reduction = Reduction("max", (each,), support=index.equal(each, wanted))
+    return Stage(name, "max", gather.axes, (value.dtype,), (value,), reduction)
 
 
 def _whole(stage: Stage, number: int) -> Expr:

@@ -153,7 +153,8 @@ class _Tiler:
     ) -> None:
         self._schedule, self._maximum, self._total = schedule, maximum, total
         self._numbers, math = count(next_number(schedule), -1), schedule.math
-        self._folded = written_out(math, math.downstream([maximum])).stages
+        constants = {n for n, stage in math.stages.items() if stage.op == "full"}
+        self._folded = written_out(math, math.downstream([maximum]) | constants).stages
         self._made = self._levels(element, axis)
 
     def _name(self, number: int, suffix: str) -> str:
@@ -272,9 +273,15 @@ class _Tiler:
         late = self._schedule.math.downstream([self._maximum])
         if not any(read.value.stage in late for read in find("read", *others)):
             return rebuild(x, (*x.args[:place], inner, *x.args[place + 1 :]))
-        if is_mask or not set(find("root", *others)).isdisjoint(reduced):
+        if not set(find("root", *others)).isdisjoint(reduced):
             raise self._refusal(number)
-        moved.append(lambda y: scalar.apply(x.op, y, scalar.cast(others[0], y.dtype)))
+
+        def normalise(y: Expr) -> Expr:
+            args = [scalar.cast(arg, y.dtype) if arg.dtype.is_float else arg for arg in x.args]
+            args[place] = y
+            return scalar.where(*args) if is_mask else scalar.apply(x.op, *args)
+
+        moved.append(normalise)
         return inner
 
     def _with_factor_stored(self, number: int, term: Expr) -> tuple[Stages, Expr]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
-from math import pi, sqrt
+from math import inf, pi, sqrt
 from typing import Any, TypeVar
 
 import torch
@@ -35,7 +35,7 @@ _PYTORCH = """
     _batch_norm_no_update _batch_norm_with_update
     _batch_norm_with_update_functional _fused_rms_norm _fused_rms_norm_backward _log_softmax
     _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward _safe_softmax
+    _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward
     _softmax_backward_data addcdiv addcmul all aminmax batch_norm_backward binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits celu count_nonzero
     cudnn_batch_norm cudnn_batch_norm_backward deg2rad elu elu_backward glu glu_backward hardshrink
@@ -132,6 +132,16 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         weights = torch.exp(y - y.amax(dim, keepdim=True))
         y = weights * weights.sum(dim, keepdim=True).reciprocal()
     return (y if half_to_float else y.to(x.dtype)).clone(memory_format=torch.contiguous_format)
+
+
+@_spells(aten._safe_softmax.default)
+def safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Zeros where a whole row is -inf, which its maximum tells."""
+    y = _wide(x := x.to(dtype or x.dtype))
+    if not statically_known_true(x.numel() == 0):
+        weights = torch.exp(y - (peak := y.amax(dim, keepdim=True)))
+        y = torch.where(peak == -inf, 0, weights * weights.sum(dim, keepdim=True).reciprocal())
+    return y.to(x.dtype).clone(memory_format=torch.contiguous_format)
 
 
 def _before_copying(x: Tensor) -> Tensor:

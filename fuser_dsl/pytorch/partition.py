@@ -10,18 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
-from math import prod
 
 from torch.fx import Graph, Node
 
 from fuser_dsl.pytorch import chores, in_place, nodes, products, table
+from fuser_dsl.pytorch.products import elements
 
 _COSTLY = ("cos", "erf", "exp", "log", "sigmoid", "sin", "tan", "tanh")
 _REUSE = 8
-
-
-def _elements(node: Node) -> int:
-    return max((prod(map(nodes.example, x.shape)) for x in nodes.tensors(node)), default=0)
 
 
 @dataclass(eq=False)
@@ -114,7 +110,7 @@ class Partition:
                 self._join(self.group_of[producer], self.group_of[node])
 
     def _classify(self, node: Node, producers: list[Node]) -> None:
-        shrinks = any(_elements(x) > _elements(node) for x in node.all_input_nodes)
+        shrinks = any(elements(x) > elements(node) for x in node.all_input_nodes)
         if shrinks or not self._reduced.isdisjoint(producers):
             self._reduced.add(node)
         elif nodes.op_name(node) in _COSTLY or not self._costly.isdisjoint(producers):
@@ -123,7 +119,7 @@ class Partition:
     def _is_table_for(self, producer: Node, consumer: Node) -> bool:
         """Whether storing it beats computing it again at each use, as for rotary embeddings."""
         is_whole = nodes.op_name(consumer) not in in_place.UPDATES  # or it writes only a part
-        is_reused = is_whole and _elements(consumer) >= _REUSE * _elements(producer)
+        is_reused = is_whole and elements(consumer) >= _REUSE * elements(producer)
         return nodes.STORED in producer.meta or (producer in self._costly and is_reused)
 
     def _join_siblings(self) -> None:
@@ -168,7 +164,7 @@ class Partition:
         """The products on either side of a region, if nothing else needs what lies between."""
 
         def large(node: Node) -> bool:
-            return _elements(node) == _elements(product)
+            return elements(node) == elements(product)
 
         feeding = (x for node in region.nodes for x in self._needs[node])
         inner = [x for x in dict.fromkeys(feeding) if products.is_product(x) and large(x)]

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from fuser_dsl import settings
+from fuser_dsl.codegen.targets import cuda_target
 from fuser_dsl.language import ops
 from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.pytorch import nodes
@@ -26,7 +27,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 _LEAST_WORK = 2**33  # multiply-adds: some 20 microseconds, which hide the host's work
 _MOST_DEPTH = 4096  # beside a longer sum, a pass over the result costs next to nothing
 _LEAST_WEIGHTS = 2**22
-_MOST_FEATURES, _LEAST_KEYS = 256, 64
+_MOST_FEATURES, _LEAST_KEYS, _FEW_ROWS = 256, 64, 8
 _LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
 
 
@@ -56,15 +57,14 @@ def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str |
         return (
             None if is_worth else "with one row, only a norm before large weights is worth fusing"
         )
-    if result.dtype not in _HALVES:
-        return f"our matrix instruction takes bfloat16 and float16, not {result.dtype}"
+    if reason := _why_no_instruction(result):
+        return reason
     if not after:
         return "nothing is fused with it"
     if prod(_sizes(node)) < _LEAST_WORK or depth > _MOST_DEPTH:
         return "it is too small, or its sum too long, for fusing to pay"
-    elements = prod(_sizes(node)[:-1])
     leaving = (x for x in after if not set(x.users) <= set(after))
-    if any(map(_reduces, after)) and any(_elements(x) >= elements for x in leaving):
+    if any(map(_reduces, after)) and any(elements(x) >= elements(node) for x in leaving):
         return "what comes after it needs whole rows before it can begin"
     return None
 
@@ -75,9 +75,17 @@ def joins_chain(node: Node) -> bool:
         return setting == "ours"
     result, (*_, rows, columns, depth) = value(node), _sizes(node)
     fits = depth <= _MOST_FEATURES and max(rows, columns) >= _LEAST_KEYS
-    return fits and (
-        result.dtype in _HALVES or (not result.is_cuda and _elements(node) >= _LEAST_SCORES)
-    )
+    if not result.is_cuda:
+        return fits and elements(node) >= _LEAST_SCORES
+    return fits and (rows <= _FEW_ROWS or _why_no_instruction(result) is None)
+
+
+def _why_no_instruction(result: torch.Tensor) -> str | None:
+    if not (target := cuda_target(result.device.index or 0)).has_tensor_cores:
+        return f"we have no matrix instruction for {target.name}"
+    if result.dtype not in _HALVES:
+        return f"our matrix instruction takes bfloat16 and float16, not {result.dtype}"
+    return None
 
 
 def has_one_row(node: Node) -> bool:
@@ -89,9 +97,9 @@ def _sizes(node: Node) -> list[int]:
     return [*map(example, value(node).shape), example(value(node.args[-1]).shape[-2])]
 
 
-def _elements(node: Node) -> int:
+def elements(node: Node) -> int:
     return max((prod(map(example, x.shape)) for x in nodes.tensors(node)), default=0)
 
 
 def _reduces(node: Node) -> bool:
-    return any(_elements(x) > _elements(node) for x in node.all_input_nodes)
+    return any(elements(x) > elements(node) for x in node.all_input_nodes)

@@ -23,6 +23,7 @@ from fuser_dsl.pytorch import (
     opaque,
     regions,
     rewrites,
+    scores,
     sizes,
 )
 from fuser_dsl.pytorch.bindings import binding
@@ -79,6 +80,7 @@ class Program:
         convolutions.arrange(module.graph)
         alignment.pad_products(module.graph)
         rewrites.prepare(module)
+        scores.own_masks(module.graph)
         in_place.write_back_early(module.graph)
         self._boxed_call = True  # tells AOTAutograd about the list
         self.graph = module.graph

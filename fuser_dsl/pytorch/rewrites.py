@@ -47,6 +47,7 @@ def simplify(module: GraphModule) -> None:
     """What is worth doing before forward and backward are parted, since it saves less."""
     graph = module.graph
     for rewrite in (
+        _cast_number,
         _fill_directly,
         _drop_no_op,
         _cast_after_reshape,
@@ -119,6 +120,19 @@ def size_of(x: Node, axis: int) -> Node | int:
 
 def _shape(like: Node) -> list[Node | int]:
     return [size_of(like, axis) for axis in range(value(like).ndim)]
+
+
+def _cast_number(node: Node) -> Node | None:
+    """`vmap` promotes a Python number by casting it, as if it were a tensor."""
+    if node.target not in _CASTS or isinstance(node.args[0], Node) or not node.users:
+        return None
+    options = {
+        "dtype": value(node).dtype,
+        "device": nodes.tensors(next(iter(node.users)))[0].device,
+    }
+    made = node.graph.call_function(aten.scalar_tensor.default, node.args[:1], options)
+    made.meta["val"] = value(node).to(options["device"])
+    return made
 
 
 def _inline_constant(module: GraphModule, node: Node) -> None:

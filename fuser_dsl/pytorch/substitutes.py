@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn import functional
 
-from fuser_dsl.pytorch import foreach, interpolation
+from fuser_dsl.pytorch import attention, foreach, interpolation
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -33,15 +33,17 @@ def _assign(x: Tensor, key: Any, given: Any) -> None:
 SUBSTITUTES: dict[Any, Any] = {
     Tensor.__setitem__: _assign,
     functional.interpolate: interpolation.interpolate,
+    functional.scaled_dot_product_attention: attention.scaled_dot_product,
     **foreach.substitutes(),
 }
 
 
 def substitute(module: GraphModule) -> None:
     """Makes the substitutions in a graph that Dynamo captured, and in the graphs within it."""
+    substitutes = SUBSTITUTES | {torch.ops.higher_order.flex_attention: attention.flex}
     for part in (x for x in module.modules() if isinstance(x, GraphModule)):
-        calls = [node for node in part.graph.nodes if node.target in SUBSTITUTES]
+        calls = [node for node in part.graph.nodes if node.target in substitutes]
         for node in calls:
-            node.target = SUBSTITUTES[node.target]
+            node.target = substitutes[node.target]
         if calls:
             part.recompile()

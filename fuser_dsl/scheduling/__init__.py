@@ -8,7 +8,7 @@ from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import CPU_CACHE_LINE, GPU_CACHE_LINE, WARP, Problem, Target
 from fuser_dsl.scheduling import recipes, siblings, sizing
 from fuser_dsl.scheduling.base import MAY_BE_ZERO, Scheduler, Space
-from fuser_dsl.scheduling.chains import Chain, Tiling, chain_of
+from fuser_dsl.scheduling.chains import Chain, chain_of
 from fuser_dsl.scheduling.factors import count_products
 from fuser_dsl.scheduling.products import ProductProblem, Products, products_of
 from fuser_dsl.scheduling.reuse import Reused, reused_stages
@@ -20,6 +20,7 @@ from fuser_dsl.scheduling.structure import (
     structure_of,
     tensor,
 )
+from fuser_dsl.scheduling.tilings import Tiling
 
 __all__ = [
     "CPU_CACHE_LINE",

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from functools import cached_property, lru_cache
 from itertools import combinations
-from typing import NamedTuple
 
 from fuser_dsl.analysis import domains
 from fuser_dsl.analysis.axis_maps import to_producer
@@ -19,7 +18,6 @@ from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.schedule import ParallelType
 from fuser_dsl.language import schedule
 from fuser_dsl.language.definition import FusionDefinition
 from fuser_dsl.language.tensor import TensorView
@@ -27,22 +25,7 @@ from fuser_dsl.primitives.online import online_element
 from fuser_dsl.scheduling import recipes
 from fuser_dsl.scheduling.factors import cached, contiguous_axis, decomposed, factor_stages
 from fuser_dsl.scheduling.structure import REPETITIVE, Structure, tensor
-
-
-class Tiling(NamedTuple):
-    """How the keys are divided."""
-
-    keys: int  # in a tile
-    pieces: int = 1  # runs of tiles, for different blocks
-    strands: int = 1  # that take turns at the tiles of a run, for different threads
-
-    def apply(self, tv: TensorView) -> None:
-        """Makes the loop "n" into "piece", "strand", "n" and "columns", in that order."""
-        serial = ParallelType.serial
-        recipes.split_inner(tv, "n", columns=(self.keys, serial), strand=(self.strands, serial))
-        recipes.split_outer(tv, "n", "piece", self.pieces, serial)
-        if self.strands > 1:
-            tv.reorder(["strand", "n"])
+from fuser_dsl.scheduling.tilings import Tiling
 
 
 @lru_cache(maxsize=64)

@@ -39,6 +39,7 @@ from fuser_dsl.scheduling.factors import (
     strides_along,
 )
 from fuser_dsl.scheduling.structure import REPETITIVE, Structure, matching, tensor
+from fuser_dsl.scheduling.tilings import Tiling
 
 _COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | {
     "exp": 4,
@@ -50,13 +51,17 @@ _COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | {
 
 
 @lru_cache(maxsize=64)
-def products_of(math: Math) -> Products:
-    """The structure of `math`, worked out once."""
-    return Products(math, frozenset())
+def products_of(math: Math, tiling: Tiling | None = None) -> Products:
+    """The structure of `math`, worked out once. A softmax is taken over such tiles, if given."""
+    return Products(math, tiling)
 
 
 class Products(Structure):
     """Its reference is the first product."""
+
+    def __init__(self, math: Math, tiling: Tiling | None) -> None:
+        self._tiling = tiling
+        super().__init__(math, frozenset())
 
     def _rewrite(self, fd: FusionDefinition) -> frozenset[int]:
         found = decomposed(fd)
@@ -65,7 +70,7 @@ class Products(Structure):
         self.tiles = [cached(fd, factor, found) for factor in each]
         outputs = math.output_stages
         self.sums = [tensor(fd, n).cache_before()._number if n in outputs else n for n in found]
-        _in_one_pass(fd, math.downstream(found).difference(found))
+        _in_one_pass(fd, math.downstream(found).difference(found), self._tiling)
         return frozenset(self.tiles)
 
     @cached_property
@@ -172,7 +177,7 @@ class Products(Structure):
         return None
 
 
-def _in_one_pass(fd: FusionDefinition, after: Set[int]) -> None:
+def _in_one_pass(fd: FusionDefinition, after: Set[int], tiling: Tiling | None) -> None:
     """Rewrites what would otherwise go over the rows of a product a second time."""
     math = fd._history.schedule.math
     for number in sorted(after):
@@ -181,7 +186,11 @@ def _in_one_pass(fd: FusionDefinition, after: Set[int]) -> None:
             tensor(fd, number).decompose()
     for pair in combinations(sorted(n for n in after if math.stages[n].reduction), 2):
         if online_element(fd._history.schedule.math, *pair):
-            schedule.online(*(tensor(fd, number) for number in pair))
+            maximum, total = recipes.tensors_of(fd, pair)
+            if tiling:
+                recipes.merge_as(total, "n", math.stages[pair[1]].reduced)
+                tiling.apply(total)
+            schedule.online(maximum, total, axis="n" if tiling else None)
 
 
 class Geometry(NamedTuple):
@@ -196,8 +205,8 @@ class Geometry(NamedTuple):
 class ProductProblem:
     """A fusion around products, with sizes and strides."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.structure = problem, products_of(problem.math)
+    def __init__(self, problem: Problem, tiling: Tiling | None = None) -> None:
+        self.problem, self.structure = problem, products_of(problem.math, tiling)
         structure = self.structure
         reads = factors(structure.skeleton.stages[structure.reference])
         assert reads is not None

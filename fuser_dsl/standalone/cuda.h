@@ -3,8 +3,9 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdlib.h>
 
-enum { MOST_DEVICES = 64, DEFAULT_SHARED_BYTES = 48 * 1024 };
+enum { MOST_DEVICES = 64, MOST_AXES = 5, DEFAULT_SHARED_BYTES = 48 * 1024 };
 enum { PINNED = 1, ON_DEVICE = 1, RELEASE_THRESHOLD = 4, MAX_DYNAMIC_SHARED_BYTES = 8 };
 enum { BLOCKS_X, BLOCKS_Y, BLOCKS_Z, THREADS_X, THREADS_Y, THREADS_Z, SHARED_BYTES, SIZES };
 
@@ -34,11 +35,13 @@ DRIVER(AS_POINTER)
 struct function {
     const char *name, *cubin;
     int parameters;
+    uint64_t maps; /* a bit for each parameter that is the address of a tensor map */
     int sizes[SIZES + 1]; /* which of the launch's sizes follow the parameters, then SIZES */
     void *loaded[MOST_DEVICES];
     int shared_bytes[MOST_DEVICES]; /* that it has been allowed */
 };
 
+static void *driver;
 static struct function functions[FUNCTIONS + 1];
 static struct { void *context, *pool; _Atomic int is_ready; } devices[MOST_DEVICES];
 static pthread_mutex_t preparing = PTHREAD_MUTEX_INITIALIZER;
@@ -54,8 +57,7 @@ static int check(int status, const char *doing) {
 }
 
 static int open_driver(void) {
-    void *driver = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!driver) return fail("RuntimeError", "it needs NVIDIA's driver: %s.", dlerror());
+    if (!(driver = dlopen("libcuda.so.1", RTLD_NOW))) return fail("RuntimeError", "it needs NVIDIA's driver: %s.", dlerror());
 #define FIND(name, ...) \
     if (!(name = dlsym(driver, #name))) return fail("RuntimeError", "the driver has no " #name ".");
     DRIVER(FIND)
@@ -136,12 +138,31 @@ static int allow_shared(struct function *f, int device, int bytes) {
     return check(status, "give a kernel its shared memory");
 }
 
+/* It is given a map to fill, the name of an unsigned type, a rank and a tensor. Then come the shape,
+   the strides, the box, its steps, and four options. */
+static int encode_map(const TVMFFIAny *args) {
+    int (*encode)(void *, int, unsigned, void *, const uint64_t *, const uint64_t *, const unsigned *,
+                  const unsigned *, int, int, int, int) = dlsym(driver, "cuTensorMapEncodeTiled");
+    int rank = args[2].v_int64, bits = atoi(args[1].v_c_str + strlen("uint"));
+    const TVMFFIAny *given = args + 4, *options = given + 4 * rank - 1;
+    uint64_t sizes[2 * MOST_AXES];
+    unsigned box[2 * MOST_AXES];
+    for (int k = 0; k < 2 * rank - 1; k++) sizes[k] = given[k].v_int64;
+    for (int k = 0; k < 2 * rank; k++) box[k] = given[2 * rank - 1 + k].v_int64;
+    return check(encode(args[0].v_ptr, bits == 64 ? 4 : bits / 16, rank, args[3].v_ptr, sizes, sizes + rank,
+                        box, box + rank, options[0].v_int64, options[1].v_int64, options[2].v_int64,
+                        options[3].v_int64),
+                 "describe a tensor for bulk copies");
+}
+
 /* Each parameter is an address, a double or an integer, whose low bytes come first. */
 static int launch(void *function, TVMFFIAny *args, int32_t count, TVMFFIAny *result) {
     struct function *f = function;
+    if (!f->name) return encode_map(args); /* the one call that is no kernel */
     void *parameters[f->parameters + 1];
     unsigned n[SIZES] = {1, 1, 1, 1, 1, 1, 0};
-    for (int k = 0; k < f->parameters; k++) parameters[k] = &args[k].v_int64;
+    for (int k = 0; k < f->parameters; k++)
+        parameters[k] = k < 64 && f->maps >> k & 1 ? args[k].v_ptr : &args[k].v_int64;
     for (int k = 0; f->sizes[k] != SIZES; k++) n[f->sizes[k]] = args[f->parameters + k].v_int64;
     if (!n[BLOCKS_X] || !n[BLOCKS_Y] || !n[BLOCKS_Z]) return 0;
     /* The kernel's static shared memory counts towards the default limit as well. */
@@ -155,7 +176,7 @@ static int launch(void *function, TVMFFIAny *args, int32_t count, TVMFFIAny *res
 
 static int find_function(void *library, const char *name, void **found) {
     struct function *f = functions;
-    while (strcmp(f->name, name)) f++;
+    while (f->name && strcmp(f->name, name)) f++;
     __atomic_store_n(found, f, __ATOMIC_RELAXED);
     return 0;
 }

@@ -235,14 +235,16 @@ class Source:
 
 def _row(function: DeviceFunction, cubin: str) -> str:
     """The function's entry in the host's table."""
-    passed = ("pointer", "float64", "int", "uint")
+    passed = ("pointer", "tensormap", "float64", "int", "uint")
     unknown = [x for x in function.parameters if not x.startswith(passed)]
     if unknown := unknown + [tag for tag in function.tags if tag not in _LAUNCH_SIZES]:
         raise DefinitionError(
             f"export: a library cannot launch a kernel with {', '.join(unknown)}."
         )
     sizes = "".join(f"{_LAUNCH_SIZES[tag]}, " for tag in function.tags)
-    return f"{{{_string(function.name)}, {cubin}, {len(function.parameters)}, {{{sizes}SIZES}}}}, "
+    maps = sum(1 << n for n, kind in enumerate(function.parameters) if kind == "tensormap")
+    parameters = f"{len(function.parameters)}, {maps}ULL"
+    return f"{{{_string(function.name)}, {cubin}, {parameters}, {{{sizes}SIZES}}}}, "
 
 
 def _type_code(dtype: DataType) -> str:

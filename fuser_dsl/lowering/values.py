@@ -1,0 +1,42 @@
+"""The math as a kernel evaluates it. Two steps of a schedule bear on values as well as on loops."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import replace
+
+from fuser_dsl.analysis.inlining import computed
+from fuser_dsl.analysis.masks import on_indices
+from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.platforms import Platform
+from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.schedule import ParallelType, Schedule
+
+
+def evaluated(schedule: Schedule, platform: Platform) -> Math:
+    """Where turns are skipped, masks become inequalities, which full tiles then run without."""
+    math = computed(schedule)
+    rewrites = [on_indices()] if any(x.support is not TRUE for x in math.stages.values()) else []
+    tensorized = {n for n in math.stages if schedule.placements[n].binds(ParallelType.mma)}
+    if tensorized and platform.has_engines:
+        rewrites.append(_unrounded(tensorized))
+    for rewrite in rewrites:
+        math = replace(math, stages={n: x.evaluating(rewrite) for n, x in math.stages.items()})
+    return math
+
+
+def _unrounded(tensorized: Set[int]) -> Rewriter:
+    """What is computed from a tensorized sum, or from that and a bias, takes it in float32."""
+
+    def is_sum(x: Expr) -> bool:
+        return x.op == "read" and x.value.stage in tensorized
+
+    def rule(x: Expr) -> Expr:
+        if x.op != "cast" or (half := x.args[0]).op != "cast" or half.dtype.itemsize != 2:
+            return x
+        exact = half.args[0]
+        follows = is_sum(exact) or (exact.op == "add" and is_sum(exact.args[0]))
+        return exact if follows and half.dtype.is_narrow and exact.dtype is x.dtype else x
+
+    return Rewriter(rule=rule)
