@@ -123,7 +123,7 @@ def line(row):
 
 
 def main(options, cases=cases_of):
-    context, names = multiprocessing.get_context("fork"), list(cases(options))
+    context, names = multiprocessing.get_context("spawn"), list(cases(options))
     with context.Manager() as manager:
         rows = manager.list()
         shared = context.Barrier(options.jobs), context.Lock(), rows

@@ -159,7 +159,7 @@ class Segmenter:
         """Makes it part of a kernel, or says why not: at best, why a possible one is too slow."""
         if (setting := settings.matmul()) == "library":
             return "FUSER_DSL_MATMUL is library"
-        slower, refusals, ref = [], [], min(product.outputs)
+        slower, refusals, ref = list[str](), list[str](), min(product.outputs)
 
         def is_taken(group: Group) -> bool:
             verdict = self.verdict(group)

@@ -20,12 +20,9 @@ from fuser_dsl.pytorch.rewrites import RESHAPES, call, replace, size_of
 
 aten = torch.ops.aten
 
-_SAME_VALUES = (*RESHAPES, aten.expand.default, aten.clone.default, aten._to_copy.default)
-_SAME_VALUES += (
-    aten.detach.default,
-    aten.alias.default,
-    torch.ops.prims.convert_element_type.default,
-)
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_ALIASES = (aten.expand.default, aten.detach.default, aten.alias.default)
+_SAME_VALUES = (*RESHAPES, *_CASTS, *_ALIASES, aten.clone.default)
 _DEEPEST_MASK = 16  # ops
 
 

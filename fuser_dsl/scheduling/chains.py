@@ -7,6 +7,7 @@ be stored. Their other factors, the *tiles*, come from memory.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import combinations
 
@@ -149,7 +150,11 @@ class Chain(Structure):
     def parts(self, number: int) -> dict[str, list[Expr]]:
         """The terms of a product, by the names that schedulers give their loops."""
         terms = self.terms[number]
-        named = {"batch": self.batch, "m": [self.rows], "n": [self.keys]}
+        named: dict[str, Sequence[Expr | None]] = {
+            "batch": self.batch,
+            "m": [self.rows],
+            "n": [self.keys],
+        }
         found = {name: [terms[x] for x in part if x and x in terms] for name, part in named.items()}
         return found | {"d": self.features(number)}
 
