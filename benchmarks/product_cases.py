@@ -1,5 +1,6 @@
 """Matrix products and attention, at the sizes of today's language models."""
 
+import os
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from math import inf
 import torch
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import fuser_dsl
 
 LENGTH, WINDOW, CAP = 2048, 512, 30.0
 compiled = partial(torch.compile, dynamic=False, fullgraph=True)
@@ -40,6 +43,19 @@ def norm_linear(x, gain, w):
 
 def log_probs(x, w, wanted):
     return functional.cross_entropy((x @ w.T).float(), wanted, reduction="none")
+
+
+def feed_forward(x, w, b, v):
+    return x + functional.linear(functional.gelu(functional.linear(x, w, b)), v)
+
+
+def gated_feed_forward(x, gate, up, down):
+    return x + gated_mlp(x, gate, up) @ down.T
+
+
+def under(setting, function, *args):
+    os.environ["FUSER_DSL_MATMUL"] = setting
+    return function(*args)
 
 
 def attend(q, k, v, change=None, keeps=None):
@@ -89,6 +105,12 @@ def _against_library(keeps, arguments):
     return Case(attention, arguments, {"sdpa": lambda _: rival}, ("ours",))
 
 
+def _layer(function, arguments):
+    """A training step, against our own kernels around the library's products."""
+    rivals = {"library": lambda f: partial(under, "library", fuser_dsl.fuse(f))}
+    return Case(function, arguments, rivals, trains=True)
+
+
 def _weights(r, rows, columns):
     return r(rows, columns) * columns**-0.5
 
@@ -126,6 +148,18 @@ CASES = {
     ),
     "decode_norm_linear": Case(
         norm_linear, lambda r: [r(1, 4096), r(4096), _weights(r, 6144, 4096)]
+    ),
+    "feed_forward_training": _layer(
+        feed_forward,
+        lambda r: [r(6304, 768), _weights(r, 3072, 768), r(3072), _weights(r, 768, 3072)],
+    ),
+    "gated_training": _layer(
+        gated_feed_forward,
+        lambda r: [
+            r(8192, 1024),
+            *(_weights(r, 2816, 1024) for _ in "gu"),
+            _weights(r, 1024, 2816),
+        ],
     ),
     "attention": _against_library(causal, _heads),
     "softcap_attention": _against_flex(soft_cap, causal),

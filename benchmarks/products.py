@@ -10,14 +10,13 @@ rivals' errors against float64, and times them, interleaved.
 import argparse
 import json
 import multiprocessing
-import os
 import traceback
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from product_cases import CASES, random_products
+from product_cases import CASES, random_products, under
 from torch.utils._pytree import tree_leaves
 
 import fuser_dsl
@@ -59,11 +58,6 @@ def step(function, *args):
     leaves = [x.detach().requires_grad_() for x in args]
     result = function(*leaves)
     return result.detach(), *torch.autograd.grad(result, leaves, args[0])
-
-
-def under(setting, function, *args):
-    os.environ["FUSER_DSL_MATMUL"] = setting
-    return function(*args)
 
 
 def prepare(case, options):

@@ -48,9 +48,9 @@ def _along_features(problem: Problem, chain: Chain) -> tuple[int, int]:
 
 
 def suggest(problem: Problem, chain: Chain) -> DecodingParams:
-    batch, m, n = (chain.size(problem, part) for part in ("batch", "m", "n"))
-    keys, strands = 8 if m < 3 else 4, THREADS // _along_features(problem, chain)[1]
-    wanted = 4 * problem.target.processors // max(1, batch)
+    batch, n = (chain.size(problem, part) for part in ("batch", "n"))
+    keys, strands = 4, THREADS // _along_features(problem, chain)[1]
+    wanted = 8 * problem.target.processors // max(1, batch)
     return DecodingParams(
         keys, strands, max(1, min(wanted, floor_power(n // (2 * keys * strands)), 32))
     )

@@ -81,7 +81,7 @@ def suggest(problem: Problem, chain: Chain) -> AttentionParams:
     stages = max(2, min(4, (room - staged * staging) // (keys * each_key)))
     resident = max(1, problem.target.cache_bytes // 3 // (n * each_key))
     group = max(x for x in range(1, min(batch, resident, 1024) + 1) if batch % x == 0)
-    return AttentionParams(rows, keys, stages, pieces, group, pieces == 1, staged)
+    return AttentionParams(rows, keys, stages, pieces, group, False, staged)
 
 
 def space(problem: Problem, chain: Chain) -> Space:

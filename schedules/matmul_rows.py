@@ -58,10 +58,10 @@ def _weights(product: ProductProblem) -> list[int]:
 
 def suggest(product: ProductProblem) -> RowParams:
     vector = 16 // product.structure.dtype(product.right).itemsize
-    # So many that all blocks run at once, and the rows are made only a few times over.
-    each = ceil_div(product.n, 32 * product.problem.target.processors)
-    columns = min(each, max(1, 4 // len(product.structure.sums)))
-    unroll = min(floor_power(8 // columns), floor_power(product.k // (WARP * vector)))
+    # So that the rows are made only a few times over in each multiprocessor.
+    columns = min(ceil_div(product.n, 48 * product.problem.target.processors), 4)
+    loads = 8 // (columns * len(product.structure.sums))
+    unroll = min(floor_power(loads), floor_power(product.k // (WARP * vector)))
     return RowParams(8, columns, unroll, vector)
 
 

@@ -9,13 +9,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from itertools import product as every
+from math import gcd
+from typing import Any
 
 from fuser_dsl import DataType, FusionDefinition, ParallelType, ScheduleError, TensorView
 from fuser_dsl.scheduling import ProductProblem, Space, Tiling, recipes, tensor
-from fuser_dsl.scheduling.sizing import ceil_div
+from fuser_dsl.scheduling.sizing import ceil_div, round_up
 
 DEPTH = 64  # of a tile: 128 bytes of halves
 LINE = 128  # bytes
+COLUMNS = (256, 224, 192, 160, 128, 96, 64)
+SHARING = ("none", "rows", "columns")
 MOST_STAGES = 8
 MOST_COLUMNS = 256  # that a warpgroup's registers hold, over all products
 
@@ -31,11 +35,13 @@ LIBRARY_LEAD = 1.08  # the library's speed over the model's, with a margin for i
 @dataclass(frozen=True)
 class TileParams:
     rows: int = field(metadata={"choices": (64, 128)})
-    columns: int = field(metadata={"choices": (64, 128, 192, 256)})
+    columns: int = field(metadata={"choices": COLUMNS})
     stages: int  # of the ring
     group: int  # columns of tiles that are finished together, so that factors stay in the L2 cache
     pieces: int  # blocks that share a tile's sum, or else the reduction of a row
     staged: bool  # outputs leave by bulk stores
+    # Two blocks that are neighbours along this axis load the factor that they share together.
+    partners: str = field(default="none", metadata={"choices": SHARING})
 
 
 def why_not(product: ProductProblem) -> str | None:
@@ -68,7 +74,7 @@ def why_slower(product: ProductProblem) -> str | None:
 
 def suggest(product: ProductProblem) -> TileParams:
     options = space(product)
-    shapes = every(*(map(int, options[name]) for name in ("rows", "columns", "pieces")))
+    shapes: Any = every(*(options[name] for name in ("rows", "columns", "pieces", "partners")))
     return min((_params(product, *x) for x in shapes), key=lambda x: _cycles(product, x))
 
 
@@ -80,27 +86,51 @@ def space(product: ProductProblem) -> Space:
         pieces = range(1, 2 if structure.sums[1:] else min(ceil_div(product.k, 4 * DEPTH), 16) + 1)
     return {
         "rows": [128, 64],
-        "columns": [n for n in (256, 192, 128, 64) if n * len(structure.sums) <= MOST_COLUMNS],
+        "columns": [n for n in COLUMNS if n * len(structure.sums) <= MOST_COLUMNS],
         "stages": range(2, MOST_STAGES + 1),
         "group": range(1, 17),
         "pieces": pieces,
+        "partners": SHARING[: 2 if structure.folds else 3],
         "staged": [True, False] if _stageable(product) else [False],
     }
 
 
-def _params(product: ProductProblem, rows: int, columns: int, pieces: int) -> TileParams:
+def _params(
+    product: ProductProblem, rows: int, columns: int, pieces: int, partners: str
+) -> TileParams:
     """With as many stages as fit, and the group nearest to a square that leaves no tile over."""
-    staged, across = _stageable(product), ceil_div(product.n, columns)
-    room = product.problem.target.near_bytes - 1024 - len(staged) * 2 * rows * LINE
+    staged, wide = _stageable(product), columns * (2 if partners == "columns" else 1)
+    chunk, slots = _staging(product, columns)
+    staging = sum(slots * rows * chunk * product.structure.dtype(n).itemsize for n in staged)
+    room = product.problem.target.near_bytes - 1024 - staging
     stages = min(MOST_STAGES, room // _stage_bytes(product, rows, columns))
-    square = (product.problem.target.processors * rows / columns) ** 0.5
+    across, square = (
+        ceil_div(product.n, wide),
+        (product.problem.target.processors * rows * columns) ** 0.5 / wide,
+    )
     group = min(range(min(3, across), 17), key=lambda n: (-across % n, abs(n - square)))
-    return TileParams(rows, columns, max(2, stages), group, pieces, bool(staged))
+    return TileParams(rows, columns, max(2, stages), group, pieces, bool(staged), partners)
+
+
+def _staging(product: ProductProblem, columns: int) -> tuple[int, int]:
+    """The columns of a chunk, and enough slots that a tile's last is not the next tile's first."""
+    itemsize = max((product.structure.dtype(n).itemsize for n in _stageable(product)), default=2)
+    chunk = gcd(columns, LINE // itemsize)
+    return chunk, next((n for n in (2, 3, 4) if (columns // chunk - 1) % n), 1)
 
 
 def _stage_bytes(product: ProductProblem, rows: int, columns: int) -> int:
     structure, last = product.structure, product.geometry.rows[-1]
-    return sum(rows if last in structure.terms[n] else columns for n in structure.tiles) * LINE
+    across = (n for n in structure.tiles if last not in structure.terms[n])
+    # A factor whose columns are contiguous comes in whole lines.
+    lines = [
+        columns if _is_along_depth(product, n) else round_up(columns, LINE // 2) for n in across
+    ]
+    return (sum(lines) + rows * (len(structure.tiles) - len(lines))) * LINE
+
+
+def _is_along_depth(product: ProductProblem, tile: int) -> bool:
+    return product.contiguous_part(tile, *product.geometry[1:]) == product.geometry.depth
 
 
 def _stageable(product: ProductProblem) -> list[int]:
@@ -142,13 +172,15 @@ def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
     if product.structure.folds:
         product = ProductProblem(product.problem, Tiling(params.columns, params.pieces))
     structure, fd = product.structure, product.structure.definition()
+    if params.partners == "columns" and structure.folds:
+        raise ScheduleError("partners along the columns would share the reduction of a row.")
     if params.pieces > 1 and structure.sums[1:] and not structure.folds:
         raise ScheduleError("two products cannot be split along their sums.")
     staged = _stageable(product) if params.staged else []
     sums, stores = (recipes.tensors_of(fd, x) for x in (structure.sums, staged))
     staging = [store.cache_before() for store in stores]
     after = [*staging, *(tensor(fd, n) for n in structure.epilogue if n not in staged)]
-    first, chunk = sums[0], LINE // max((tv.dtype().itemsize for tv in stores), default=2)
+    first, (chunk, slots) = sums[0], _staging(product, params.columns)
 
     for number, tv in zip(structure.sums, sums, strict=True):
         product.name_loops(tv, number)
@@ -168,8 +200,8 @@ def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
     for store, tv in zip(stores, staging, strict=True):
         store.reorder(["chunk", "rows"]).parallelize("rows", ParallelType.bulk)
         tv.compute_at(store, "chunk")
-        if params.columns > chunk:
-            tv.circular_buffer(2)
+        if slots > 1:
+            tv.circular_buffer(slots)
     recipes.sweep_together(recipes.tensors_of(fd, structure.whole), outside + (not structure.folds))
     recipes.inline(first, outside, [*sums, *(tv for tv in after if tv not in staging)])
 
@@ -179,8 +211,7 @@ def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
         _tensorize(tv)
     for number, tv in zip(structure.sums, sums, strict=True):
         for tile in structure.tiles_of(number):
-            along = product.contiguous_part(tile, *product.geometry[1:])
-            _load(tensor(fd, tile), tv, along == product.geometry.depth, params.stages)
+            _load(tensor(fd, tile), tv, _is_along_depth(product, tile), params.stages)
     return fd
 
 
@@ -190,19 +221,23 @@ def _share_out_tiles(tv: TensorView, product: ProductProblem, params: TileParams
     recipes.split_inner(tv, "m", rows=(params.rows, serial))
     Tiling(params.columns, params.pieces if product.structure.folds else 1).apply(tv)
     recipes.split_inner(tv, "k", step=(DEPTH, serial))
+    if params.partners != "none":
+        recipes.split_inner(
+            tv, "m" if params.partners == "rows" else "n", partner=(2, ParallelType.cluster_x)
+        )
     if product.structure.folds:
         recipes.bind(tv, piece=ParallelType.grid_y)
-        merged, inner = ["batch", "m"], ["piece", "n", "k"]
+        merged, inner = ["batch", "m"], ["partner", "piece", "n", "k"]
     else:
         recipes.split_inner(tv, "n", member=(params.group, serial))
-        merged, inner = ["batch", "n", "m", "member"], ["k"]
+        merged, inner = ["batch", "n", "m", "member"], ["partner", "k"]
     recipes.merge_in_order(tv, "tile", *merged)
-    recipes.arrange(tv, "tile", *inner)
     if product.structure.folds or params.pieces > 1:
         recipes.bind(tv, tile=ParallelType.grid_x)
-        return tv.loop_names.index("k")
-    recipes.split_inner(tv, "tile", block=(product.problem.target.processors, ParallelType.grid_x))
-    return recipes.arrange(tv, "block", "tile")
+    else:
+        blocks = product.problem.target.processors // (1 + recipes.count(tv, "partner"))
+        recipes.split_inner(tv, "tile", block=(max(2, blocks), ParallelType.grid_x))
+    return recipes.arrange(tv, "block", "tile", *inner) - 1
 
 
 def _split_sum(total: TensorView, pieces: int, outside: int) -> TensorView:
@@ -210,9 +245,8 @@ def _split_sum(total: TensorView, pieces: int, outside: int) -> TensorView:
     recipes.split_outer(total, "k", "piece", pieces, ParallelType.serial)
     partial = total.rfactor(["k", "step"]).parallelize("piece", ParallelType.grid_y)
     left = partial.cache_after()
-    left.set_allocation_domain(
-        ["tile", "piece", "chunk", "octet", "half", "warp", "row", "quad", "pair"]
-    )
+    order = ["piece", "chunk", "octet", "half", "warp", "row", "quad", "pair"]
+    left.set_allocation_domain([*left.loop_names[:outside], *order])
     return partial.compute_at(left, outside + 1)
 
 

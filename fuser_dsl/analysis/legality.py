@@ -14,6 +14,7 @@ EXCLUSIVE = (
     *GRID,
     *BLOCK,
     *DISTRIBUTED,
+    ParallelType.cluster_x,
     ParallelType.vectorize,
 )  # a stage may have one loop of each
 

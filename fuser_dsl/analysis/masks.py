@@ -21,9 +21,18 @@ def on_indices() -> Rewriter:
     def rule(x: Expr) -> Expr:
         if x.op == "where" and _is_filler(*x.args[1:]) and (kept := _exactly(x.args[0], False)):
             return scalar.where(kept, x.args[2], x.args[1])
+        if x.op == "cast" and x.dtype is DataType.Float and x.args[0].dtype is DataType.Int:
+            return _as_float(x.args[0]) or x
         return (x.dtype is DataType.Bool and _exactly(x, True)) or x
 
     return Rewriter(rule=rule)
+
+
+def _as_float(x: Expr) -> Expr | None:
+    """A distance between positions, without the detour through 64 bits."""
+    if x.op == "abs":
+        return (signed := _as_float(x.args[0])) and scalar.apply("abs", signed)
+    return (position := _as_index(x)) and scalar.cast(position, DataType.Float)
 
 
 def _is_filler(x: Expr, other: Expr) -> bool:

@@ -35,7 +35,7 @@ def as_sum(math: Math, number: int, name: str) -> Stage:
     names = dict.fromkeys(m, "m") | dict.fromkeys(n, "n") | {k: "k"}
     loops = tuple((names.get(root, f"i{root.value}"), root) for root in (*stage.axes, k))
     reduction = Reduction("sum", (k,))
-    return Stage(name, "sum", stage.axes, (product.dtype,), (product,), reduction, loops=loops)
+    return Stage(name, "matmul", stage.axes, (product.dtype,), (product,), reduction, loops=loops)
 
 
 def finished(math: Math, number: int, total: Expr) -> Expr:

@@ -11,14 +11,14 @@ from fuser_dsl.analysis.sibling_problems import problem_of
 from fuser_dsl.analysis.siblings import families
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.ir.schedule import ParallelType, Schedule
 from fuser_dsl.lowering import limits, nest, report
 from fuser_dsl.lowering.barriers import with_barriers
 from fuser_dsl.lowering.bounds import shortened, without_idle_turns
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.emit import Emitter
 from fuser_dsl.lowering.engines import overlapped
-from fuser_dsl.lowering.grids import cut_grid_reductions, cut_grid_scans
+from fuser_dsl.lowering.grids import cut_grid_reductions, cut_grid_scans, with_clusters_in_grid
 from fuser_dsl.lowering.guards import unguard_full_tiles
 from fuser_dsl.lowering.names import kernel_name
 from fuser_dsl.lowering.nest import Program
@@ -58,9 +58,11 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
     cut = without_copied_bases(
         in_fixed_order(schedule) if problem.deterministic else schedule, problem
     )
+    is_clustered = any(x.binds(ParallelType.cluster_x) for x in schedule.placements.values())
+    cut = with_clusters_in_grid(cut) if is_clustered else cut
     cut = cut_grid_scans(cut_grid_reductions(cut, problem.target), problem.target)
     narrow, windows = narrowed(cut, problem.compiled_sizes, problem.target.platform.hardware)
-    context = Context(narrow, problem, windows)
+    context = Context(narrow, problem, windows, is_clustered)
     limits.check_loops(context)
     phases = Phases(context)
     storage = Allocator(context, phases, numbers)
@@ -69,9 +71,9 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
         emitter = Emitter(context, storage, run)
         launch = emitter.launch()
         body = with_barriers(launch.body, storage.exchanged, storage.rotating)
-        body = without_idle_turns(body, launch.threads) if context.bulk_loads else body
-        body = unguard_full_tiles(body, launch.threads)
-        body = shortened(body, launch.threads, emitter.conditional | storage.folded)
+        body = without_idle_turns(body, emitter.together) if context.bulk_loads else body
+        body = unguard_full_tiles(body, emitter.together)
+        body = shortened(body, emitter.together, emitter.conditional | storage.folded)
         launches.append(overlapped(replace(launch, body=widen(body, problem.target))))
         limits.check_launch(launches[-1], problem.target)
     tensors = report.tensors(cut, context, storage)

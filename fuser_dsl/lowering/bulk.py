@@ -8,6 +8,7 @@ else that moves the address, such as a batch or the start of a slice, is one mor
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import prod
 
 from fuser_dsl.analysis import domains
@@ -17,6 +18,7 @@ from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.problem import MAX_ALIGNMENT
 from fuser_dsl.ir.rewrite import Rewriter, substitute
 from fuser_dsl.ir.schedule import MemoryType, ParallelType
+from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
@@ -24,6 +26,7 @@ from fuser_dsl.lowering.nest import Buffer, BulkCopy, TensorMap
 
 MAX_BOX = 256  # along each axis
 MAX_RANK = 5
+CLUSTERS = (2, 4, 8)  # blocks
 
 
 def box(context: Context, stage: int) -> dict[Expr, Expr]:
@@ -68,7 +71,18 @@ class _Copier:
         self._check_ends()
         tile, offset, edges = self._tile()
         tensor, corner = self._tensor(edges)
-        return BulkCopy(tensor, corner, tile, offset, self._stores, self._guard())
+        made = BulkCopy(tensor, corner, tile, offset, self._stores, self._guard())
+        return replace(made, sharers=self._sharers(made, len(edges) - 1))
+
+    def _sharers(self, load: BulkCopy, outermost: int) -> int:
+        """A cluster shares a load that is the same in all its blocks, by its outermost edge."""
+        member = self._frame.hardware[ParallelType.grid_x]
+        count, box = index.constant(member.args[0]) or 0, load.tensor.box
+        if not self._context.is_clustered or load.stores or count not in CLUSTERS:
+            return 1
+        part = prod(box) * load.tile.dtype.itemsize // count
+        divides = box[outermost] % count == 0 and part % load.tile.alignment == 0
+        return count if divides and member not in find("var", *nest.expressions(load)) else 1
 
     def _refusal(self, reason: str) -> ScheduleError:
         return ScheduleError(f"{self._name} cannot be a bulk copy: {reason}")
@@ -192,6 +206,9 @@ class _Copier:
         context, point = self._context, self._point
         clipped = [index.less(point.at(x), context.extent(x)) for x in self._wholes.values()]
         rest = index.all_of(*(x for x in index.conjuncts(point.guard(False)) if x not in clipped))
+        has_room = set(self._wholes) <= set(self._frame.storage.allocations[self._stage].axes)
+        if has_room and not self._stores:  # it may load more than is needed
+            rest = index.all_of(*(x for x in index.conjuncts(rest) if self._at_corner(x) is x))
         if self._at_corner(rest) is not rest:
             raise self._refusal(
                 "the engine stops only at the end of the tensor. Make each split of the box's "

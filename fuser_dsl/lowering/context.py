@@ -19,11 +19,18 @@ from fuser_dsl.lowering.windows import Window
 
 
 class Context:
-    def __init__(self, schedule: Schedule, problem: Problem, windows: Mapping[int, Window]) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        problem: Problem,
+        windows: Mapping[int, Window],
+        is_clustered: bool = False,
+    ) -> None:
+        self.is_clustered = is_clustered  # the blocks along x are one cluster
         self.wanted = {stage: window.wanted for stage, window in windows.items()}
         self.slides = {stage: window.slide for stage, window in windows.items() if window.slide}
         self.schedule, self.problem, self.target = schedule, problem, problem.target
-        self.math = evaluated(schedule, self.target.platform)
+        self.math = evaluated(schedule)
         self.is_masked = any(stage.support is not TRUE for stage in self.math.stages.values())
         self.size = Rewriter(problem.compiled_sizes)
         self.platform = self.target.platform

@@ -8,6 +8,7 @@ from fuser_dsl.analysis.instructions import is_staging
 from fuser_dsl.analysis.ordering import Nest, Tree, members_of, restricted
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.problem import dense_strides
 from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType
 from fuser_dsl.lowering import accumulators, bulk, nest, updates
@@ -48,6 +49,10 @@ class Emitter:
     @property
     def conditional(self) -> Set[Buffer]:
         return self._frame.conditional
+
+    @property
+    def together(self) -> tuple[Expr, ...]:
+        return self._frame.together
 
     def launch(self) -> Launch:
         context, hardware = self._context, self._frame.hardware

@@ -34,6 +34,12 @@ class Frame:
     def threads(self) -> tuple[Expr, ...]:
         return tuple(self.hardware[kind] for kind in BLOCK)
 
+    @property
+    def together(self) -> tuple[Expr, ...]:
+        """The variables along which all must take the same way to what they do together."""
+        cluster = (self.hardware[GRID[0]],) if self.context.is_clustered else ()
+        return self.threads + cluster
+
     def variable(self, loop: Loop, depth: int) -> Expr:
         extent = self.context.extent(loop.axis)
         if loop.kind is ParallelType.vectorize:

@@ -187,6 +187,7 @@ class BulkCopy:
     offset: Expr
     stores: bool
     guard: Expr = TRUE
+    sharers: int = 1  # blocks, neighbours along x, that each load a part of the box for all
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -532,7 +533,8 @@ def rewritten(body: Body, rewrite: Callable[[Expr], Expr]) -> Body:
                     tuple(map(rewrite, x)) for x in (tensor.shape, tensor.strides, s.corner)
                 )
                 tensor = tensor._replace(shape=shape, strides=strides)
-                s = BulkCopy(tensor, corner, s.tile, rewrite(s.offset), s.stores, rewrite(s.guard))
+                offset, guard = rewrite(s.offset), rewrite(s.guard)
+                s = replace(s, tensor=tensor, corner=corner, offset=offset, guard=guard)
             case Mma():
                 first = s.rows_factor._replace(offset=rewrite(s.rows_factor.offset))
                 second = s.columns_factor._replace(offset=rewrite(s.columns_factor.offset))

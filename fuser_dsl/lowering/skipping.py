@@ -34,7 +34,7 @@ def skipping(frame: Frame, item: Nest, outer: Values, made: Body) -> Body:
     for stage in sums:
         inner = [frame.variable(x, d) for d, x in enumerate(context.loops(stage)) if d > depth]
         point, _, _ = frame.evaluate(stage, (*outer, variable, *inner))
-        moving = {*inner, *(frame.threads if is_together else ())}
+        moving = {*inner, *(frame.together if is_together else ())}
 
         def varies(node: Expr, moving: set[Expr] = moving) -> bool:
             return node in moving or (

@@ -1,4 +1,4 @@
-"""The math as a kernel evaluates it. Two steps of a schedule bear on values as well as on loops."""
+"""The math as a kernel evaluates it. Some steps of a schedule bear on its values too."""
 
 from __future__ import annotations
 
@@ -9,28 +9,27 @@ from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.masks import on_indices
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import Math
-from fuser_dsl.ir.platforms import Platform
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import ParallelType, Schedule
 
 
-def evaluated(schedule: Schedule, platform: Platform) -> Math:
+def evaluated(schedule: Schedule) -> Math:
     """Where turns are skipped, masks become inequalities, which full tiles then run without."""
     math = computed(schedule)
     rewrites = [on_indices()] if any(x.support is not TRUE for x in math.stages.values()) else []
-    tensorized = {n for n in math.stages if schedule.placements[n].binds(ParallelType.mma)}
-    if tensorized and platform.has_engines:
-        rewrites.append(_unrounded(tensorized))
+    products = {n for n, stage in math.stages.items() if stage.op == "matmul" and stage.reduction}
+    products.update(n for n in math.stages if schedule.placements[n].binds(ParallelType.mma))
+    rewrites += [_unrounded(products)] if products else []
     for rewrite in rewrites:
         math = replace(math, stages={n: x.evaluating(rewrite) for n, x in math.stages.items()})
     return math
 
 
-def _unrounded(tensorized: Set[int]) -> Rewriter:
-    """What is computed from a tensorized sum, or from that and a bias, takes it in float32."""
+def _unrounded(products: Set[int]) -> Rewriter:
+    """What is computed from a product's sum, or from that and a bias, takes it in float32."""
 
     def is_sum(x: Expr) -> bool:
-        return x.op == "read" and x.value.stage in tensorized
+        return x.op == "read" and x.value.stage in products
 
     def rule(x: Expr) -> Expr:
         if x.op != "cast" or (half := x.args[0]).op != "cast" or half.dtype.itemsize != 2:

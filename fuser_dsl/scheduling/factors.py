@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from math import gcd
 
@@ -129,6 +130,7 @@ def strides_along(
     return None if steps else found | {index.ONE: gcd(start, alignment)}
 
 
+@lru_cache(maxsize=256)
 def contiguous_axis(problem: Problem, math: Math, number: int, *terms: Expr) -> Expr | None:
     """Which of those terms is contiguous in memory, if a bulk copy could take tiles along them."""
     strides = strides_along(problem, math, number, {term: term for term in terms})

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache, reduce
 from itertools import combinations
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from fuser_dsl.analysis import domains
@@ -20,7 +20,7 @@ from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr, find, postorder
 from fuser_dsl.ir.math import Math
-from fuser_dsl.ir.problem import Problem
+from fuser_dsl.ir.problem import GPU_CACHE_LINE, Problem
 from fuser_dsl.ir.scalar import TRANSCENDENTAL
 from fuser_dsl.language import schedule
 from fuser_dsl.language.definition import FusionDefinition
@@ -258,6 +258,16 @@ class ProductProblem:
         merged = {reduce(axes.merge, (terms[x] for x in part)): part for part in own}
         inner = contiguous_axis(self.problem, self.structure.skeleton, number, *merged)
         return merged[inner] if inner else None
+
+    def row_alignment(self, tile: int) -> int:
+        """The bytes, up to a cache line, that divide the distance between a factor's rows."""
+        terms, skeleton = self.structure.terms[tile], self.structure.skeleton
+        own = {
+            part[-1]: terms[part[-1]] for part in self.geometry[1:] if part and part[-1] in terms
+        }
+        strides = strides_along(self.problem, skeleton, tile, own) or {}
+        steps = (strides[x] * self.structure.dtype(tile).itemsize for x in own if strides[x] > 1)
+        return gcd(GPU_CACHE_LINE, *steps)
 
     def _run(self, dimensions: list[Expr], number: int) -> list[Expr]:
         """The last of them that lie in that tensor as one axis would."""

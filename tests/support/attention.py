@@ -72,3 +72,14 @@ class Case:
         expected = self.function(*(x.double() if x.is_floating_point() else x for x in args))
         error = 2 * torch.finfo(self.dtype).eps + 1e-5
         torch.testing.assert_close(result.double(), expected, rtol=error, atol=error)
+
+    def check_gradients(self, args, function):
+        def step(run, q, k, v, *rest):
+            leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+            result = run(*leaves, *rest)
+            return result, *torch.autograd.grad(result, leaves, q)
+
+        precise = (x.double() if x.is_floating_point() else x for x in args)
+        error = 4 * torch.finfo(self.dtype).eps + 1e-5
+        for ours, exact in zip(step(function, *args), step(self.function, *precise), strict=True):
+            assert (ours - exact).abs().max() <= error * max(1, exact.abs().max())

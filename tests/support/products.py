@@ -94,7 +94,7 @@ def scheduled(fd, args, target, seed=None, name="matmul"):
         raise ScheduleError(reason)
     draw, suggested = random.Random(seed), scheduler.suggest(problem)
     for _ in range(20 * (seed is not None)):
-        point = {name: draw.choice(x[:5]) for name, x in scheduler.space(problem).items()}
+        point = {name: draw.choice(x[:7]) for name, x in scheduler.space(problem).items()}
         schedule = scheduler.apply(problem, replace(suggested, **point))
         try:
             lowering.lower(schedule, problem)

@@ -26,6 +26,17 @@ _L2_LINES_OF_128_BYTES = 2
 _BITS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64"}  # the engine only moves them
 
 
+def _outermost(copy: BulkCopy) -> int:
+    return max(axis for axis, extent in enumerate(copy.tensor.box) if extent > 1)
+
+
+def _part(copy: BulkCopy) -> nest.TensorMap:
+    """With the box that one of the sharers moves."""
+    box = list(copy.tensor.box)
+    box[_outermost(copy)] //= copy.sharers
+    return copy.tensor._replace(box=tuple(box))
+
+
 class Engines:
     """For one launch. It writes the host's part at once: a tensor map for each box and tensor."""
 
@@ -34,8 +45,9 @@ class Engines:
         self.staffing: Staffing = staffing(launch)
         self.thread = index.var("thread", self.staffing.threads)
         copies = [s for s in nest.walk(launch.body) if isinstance(s, BulkCopy)]
-        keys = dict.fromkeys((copy.tensor, copy.tile.swizzle) for copy in copies)
+        keys = dict.fromkeys((_part(copy), copy.tile.swizzle) for copy in copies)
         self._maps = {key: self._encode(*key) for key in keys}
+        self._cluster = max((copy.sharers for copy in copies), default=1)
         self._turns: dict[tuple[Ring, type], Tir] = {}  # how often each was filled, used or freed
         self._filling: Tir = None  # the barrier that loads now report to
 
@@ -82,7 +94,10 @@ class Engines:
             case nest.Release(ring):
                 empty = self._barrier(ring, self._next(ring, nest.Release)[0], 1)
                 self._emit(tirx.Evaluate(tirx.call_extern("void", "__syncwarp")))
-                self._when(index.less(index.mod(self.thread, WARP), 1), hopper.arrive(empty))
+                lane = index.mod(self.thread, WARP)
+                block = tirx.Cast("int32", function.scalar(lane))
+                tell = hopper.arrive_at(empty, block) if self._cluster > 1 else hopper.arrive(empty)
+                self._when(index.less(lane, self._cluster), tell)
             case BulkCopy():
                 self._copy(statement)
             case nest.Batch(body):
@@ -107,14 +122,16 @@ class Engines:
         fills = (s for s in nest.walk(roles.producer) if isinstance(s, nest.Fill))
         rings = list(dict.fromkeys(fill.ring for fill in fills))
         with function.block() as setup:
+            setup += (hopper.prefetch(tirx.address_of(x)) for x in self._maps.values())
             for ring in rings:
                 for place in range(2 * ring.slots):
-                    arrivals = count // WARP if place % 2 else 1
+                    arrivals = self._cluster * count // WARP if place % 2 else 1
                     barrier = self._at(ring.barriers, index.lift(place))
                     self._emit(hopper.initialise(barrier, number(arrivals, "int32")))
             self._emit(hopper.fence())
         self._when(index.less(self.thread, 1), sequence(setup))
-        self._emit(tirx.Evaluate(tirx.call_extern("void", "__syncthreads")))
+        everyone = tirx.Evaluate(tirx.call_extern("void", "__syncthreads"))
+        self._emit(hopper.meet_cluster(self._cluster) if self._cluster > 1 else everyone)
         shares = self.staffing.registers
         with function.block() as consumers:
             consumers += [hopper.limit_registers(shares[0], "inc")] if shares else []
@@ -124,7 +141,10 @@ class Engines:
         with function.block() as producer:
             producer += [hopper.limit_registers(shares[1], "dec")] if shares else []
             self._count(rings, nest.Fill)
-            self._when(index.less(self.thread, count + 1), function.nested(roles.producer))
+            # In a cluster, a block must outlast the others' last arrivals at its barriers.
+            slot, draining = index.var("slot", 1), rings if self._cluster > 1 else ()
+            rest = tuple(nest.Fill(ring, slot, ()) for ring in draining for _ in range(ring.slots))
+            self._when(index.less(self.thread, count + 1), function.nested(roles.producer + rest))
         is_consumer = function.scalar(index.less(self.thread, count))
         self._emit(tirx.IfThenElse(is_consumer, sequence(consumers), sequence(producer)))
 
@@ -148,13 +168,18 @@ class Engines:
         )
 
     def _copy(self, copy: BulkCopy) -> None:
-        tile, tensor = self._at(copy.tile, copy.offset), self._maps[copy.tensor, copy.tile.swizzle]
-        corner = [tirx.Cast("int32", self._function.scalar(x)) for x in copy.corner]
+        part, start, offset = _part(copy), list(copy.corner), copy.offset
+        if copy.sharers > 1:
+            axis, member = _outermost(copy), self._launch.blocks[0]
+            start[axis] = index.add(start[axis], index.mul(member, part.box[axis]))
+            offset = index.add(offset, index.mul(member, prod(part.box)))
+        tile, tensor = self._at(copy.tile, offset), self._maps[part, copy.tile.swizzle]
+        corner = [tirx.Cast("int32", self._function.scalar(x)) for x in start]
         if not copy.stores:
             size = prod(copy.tensor.box) * copy.tile.dtype.itemsize
             self._emit(hopper.expect(self._filling, number(size, "int32")))
         barrier = None if copy.stores else self._filling
-        self._emit(hopper.bulk(tile, tirx.address_of(tensor), corner, barrier))
+        self._emit(hopper.bulk(tile, tirx.address_of(tensor), corner, barrier, copy.sharers))
 
     def _factor(self, factor: nest.Matrix | nest.Fragment) -> Tir:
         start = self._at(factor.buffer, factor.offset)

@@ -55,6 +55,24 @@ def arrive(barrier: Tir) -> Tir:
     return _do("arrive", "void* barrier", body, barrier)
 
 
+def arrive_at(barrier: Tir, block: Tir) -> Tir:
+    """At the same barrier of a block in the cluster."""
+    find, tell = (
+        "mapa.shared::cluster.u32 r, %0, %1;",
+        "mbarrier.arrive.shared::cluster.b64 _, [r];",
+    )
+    return _on_barrier("arrive_at", f"{{ .reg .b32 r; {find} {tell} }}", barrier, block)
+
+
+def meet_cluster(blocks: int) -> Tir:
+    """A barrier for the threads of a cluster. Its name tells `nvrtc` to make the kernel one."""
+    return _do(f"meet_cluster{blocks}", "", _asm("barrier.cluster.arrive; barrier.cluster.wait;"))
+
+
+def prefetch(tensor: Tir) -> Tir:
+    return _do("prefetch", "uint64_t map", _asm("prefetch.tensormap [%0];", '"l"(map)'), tensor)
+
+
 def fence() -> Tir:
     """This thread's bulk stores have read their tiles, and the engines will see what it wrote."""
     return _do("fence", "", _asm("cp.async.bulk.wait_group.read 0; fence.proxy.async.shared::cta;"))
@@ -69,8 +87,8 @@ def limit_registers(count: int, direction: str) -> Tir:
     return _do(f"registers{count}", "", _asm(f"setmaxnreg.{direction}.sync.aligned.u32 {count};"))
 
 
-def bulk(tile: Tir, tensor: Tir, corner: Sequence[Tir], barrier: Tir | None) -> Tir:
-    """A load that reports to `barrier`, or else a store."""
+def bulk(tile: Tir, tensor: Tir, corner: Sequence[Tir], barrier: Tir | None, sharers: int) -> Tir:
+    """A load that reports to `barrier` in each of the sharers, or else a store."""
     rank = len(corner)
     parameters = ", ".join(["void* tile, uint64_t map", *(f"int c{n}" for n in range(rank))])
     inputs = [_shared("tile"), '"l"(map)', *(f'"r"(c{n})' for n in range(rank))]
@@ -79,9 +97,13 @@ def bulk(tile: Tir, tensor: Tir, corner: Sequence[Tir], barrier: Tir | None) -> 
     if barrier is None:
         text = f"{copy}.global.shared::cta.bulk_group {box}, [%0]; cp.async.bulk.commit_group;"
         return _do(f"bulk_store{rank}", parameters, _asm(text, *inputs), tile, tensor, *corner)
-    text = f"{copy}.shared::cluster.global.mbarrier::complete_tx::bytes [%0], {box}, [%{2 + rank}];"
-    body, parameters = _asm(text, *inputs, _shared("barrier")), f"{parameters}, void* barrier"
-    return _do(f"bulk_load{rank}", parameters, body, tile, tensor, *corner, barrier)
+    copy += ".shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands, inputs = f"[%0], {box}, [%{2 + rank}]", [*inputs, _shared("barrier")]
+    if sharers > 1:
+        copy, operands = f"{copy}.multicast::cluster", f"{operands}, %{3 + rank}"
+        inputs.append(f'"h"((ushort){2**sharers - 1})')
+    body, parameters = _asm(f"{copy} {operands};", *inputs), f"{parameters}, void* barrier"
+    return _do(f"bulk_load{rank}_{sharers}", parameters, body, tile, tensor, *corner, barrier)
 
 
 def begin_batch() -> Tir:

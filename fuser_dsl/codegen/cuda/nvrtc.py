@@ -13,6 +13,7 @@ from fuser_dsl.codegen.cuda.runtime import INSTALL
 from fuser_dsl.errors import FuserError
 
 _CALLBACK = "tvm_callback_cuda_compile"
+_KERNEL = re.compile(r'(?=extern "C" __global__)')
 _OURS = re.compile(r"\bfuser_dsl_(?:\w*_)?(sm_\d+[a-z]?)_kernel")
 
 # In place of TVM's, whose headers take ten times as long to compile as a kernel does.
@@ -40,7 +41,14 @@ def trimmed(source: str) -> str:
     """TVM's source from its first function on, under a preamble that needs no headers."""
     first = re.search(r'^(__device__ __forceinline__ \w+ fd_|extern "C")', source, re.MULTILINE)
     assert first is not None
-    return _PREAMBLE + source[first.start() :]
+    return _PREAMBLE + "".join(map(_with_cluster, re.split(_KERNEL, source[first.start() :])))
+
+
+def _with_cluster(function: str) -> str:
+    """TVM would set a cluster's size at each launch, which not every host of ours can."""
+    blocks = re.search(r"^ +fd_meet_cluster(\d+)\(\);", function, re.MULTILINE)
+    attribute = f"__cluster_dims__({blocks[1]}, 1, 1) " if blocks else ""
+    return function.replace("__launch_bounds__", f"{attribute}__launch_bounds__", 1)
 
 
 def version() -> tuple[int, int]:

@@ -6,6 +6,7 @@
 #define __global__
 #define __forceinline__ static inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __grid_constant__
 #define __align__(bytes) alignas(bytes)
 #define threadIdx machine::place.thread
@@ -155,6 +156,10 @@ inline void cp_async_wait_group(int pending) { machine::wait(pending); }
 
 inline void cp_async_bulk_commit_group() { machine::close(machine::STORES); }
 inline void cp_async_bulk_wait_group_read(int pending) { machine::finish(machine::STORES, pending); }
+// Blocks run one at a time, so each stands in for the rest of its cluster.
+inline void barrier_cluster_arrive() {}
+#define barrier_cluster_wait() barrier_of(machine::barrier(0))
+inline void prefetch_tensormap(unsigned long long) {}
 inline void fence_proxy_async_shared_cta() {}
 inline void setmaxnreg_inc_sync_aligned_u32(int) {}
 inline void setmaxnreg_dec_sync_aligned_u32(int) {}
@@ -186,3 +191,4 @@ inline void fd_arrive(void* barrier) { machine::signal(__cvta_generic_to_shared(
 inline void fd_await_phase(void* barrier, int parity) {
   machine::await(__cvta_generic_to_shared(barrier), parity);
 }
+inline void fd_arrive_at(void* barrier, int) { fd_arrive(barrier); }

@@ -16,7 +16,7 @@ unsigned swizzled(unsigned address, unsigned swizzle) {
 }
 
 // Calls `move` with each element of the box in shared memory, and its place in the tensor or null.
-template <class Move> int each(unsigned tile, const TensorMap& map, Corner corner, Move move) {
+template <class Move> void each(unsigned tile, const TensorMap& map, Corner corner, Move move) {
   if (tile % 128) fail("a bulk copy's tile is not aligned");
   unsigned count = 1;
   for (unsigned axis = 0; axis < map.rank; axis++) count *= map.box[axis];
@@ -31,7 +31,6 @@ template <class Move> int each(unsigned tile, const TensorMap& map, Corner corne
     if (far) access(far, map.itemsize, "copies");
     move(near, far);
   }
-  return count * map.itemsize;
 }
 
 float element(const Product& product, int side, unsigned place, unsigned step) {
@@ -73,11 +72,20 @@ void await(unsigned barrier, int parity) {
   progress();
 }
 
-void bulk_load(unsigned tile, const TensorMap* map, Corner corner, unsigned barrier) {
-  int bytes = each(tile, *map, corner, [&](void* near, void* far) {
-    far ? memcpy(near, far, map->itemsize) : memset(near, 0, map->itemsize);
-  });
-  signal(barrier, 0, -bytes);
+// With a mask of several blocks, it also does the others' parts.
+void bulk_load(unsigned tile, const TensorMap* map, Corner corner, unsigned barrier, unsigned mask) {
+  int sharers = __builtin_popcount(mask), axis = map->rank - 1, bytes = map->itemsize;
+  while (map->box[axis] == 1) axis--;
+  for (unsigned n = 0; n < map->rank; n++) bytes *= map->box[n];
+  for (int block = 0; block < sharers; block++) {
+    int apart = block - place.block.x % sharers;
+    Corner theirs = corner;
+    theirs.at[axis] += apart * map->box[axis];
+    each(tile + apart * bytes, *map, theirs, [&](void* near, void* far) {
+      far ? memcpy(near, far, map->itemsize) : memset(near, 0, map->itemsize);
+    });
+    signal(barrier, 0, -bytes);
+  }
 }
 
 void bulk_store(unsigned tile, const TensorMap* map, Corner corner) {

@@ -58,7 +58,7 @@ struct Product {
 void initialise(unsigned barrier, int arrivals);
 void signal(unsigned barrier, int arrivals, int bytes);
 void await(unsigned barrier, int parity);
-void bulk_load(unsigned tile, const TensorMap* map, Corner corner, unsigned barrier);
+void bulk_load(unsigned tile, const TensorMap* map, Corner corner, unsigned barrier, unsigned mask = 1);
 void bulk_store(unsigned tile, const TensorMap* map, Corner corner);
 void multiply(Product product);
 

@@ -67,7 +67,9 @@ def _engine_call(opcode, given, operands):
     if opcode.endswith("bulk_group"):
         tensor, *corner, tile = named
         return f"machine::bulk_store({tile}, *(Map*){tensor}, {{{', '.join(corner)}}});"
+    mask = named.pop() if "multicast" in opcode else "1"
     tile, tensor, *corner, barrier = named
+    barrier += f", {mask}"
     return f"machine::bulk_load({tile}, *(Map*){tensor}, {{{', '.join(corner)}}}, {barrier});"
 
 
