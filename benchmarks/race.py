@@ -27,10 +27,9 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 import fuser_dsl
 from fuser_dsl import settings, testing
 from fuser_dsl.codegen.targets import cpu_target
-from fuser_dsl.planning import variants
 from fuser_dsl.planning.choice import choose
 from fuser_dsl.pytorch.program import observing
-from fuser_dsl.runtime import timing
+from fuser_dsl.runtime import generalisation, timing
 from fuser_dsl.runtime.executor import recording
 from fuser_dsl.tuning import workloads
 from fuser_dsl.tuning.workloads import WORKLOADS
@@ -146,7 +145,7 @@ def configure():
     """The same in every process, or what one compiles is of no use to another."""
     inductor.compile_threads = 1
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-    variants.SPECIALISED = sys.maxsize
+    generalisation.SPECIALISED = generalisation.SPECIALISED_ROWS = sys.maxsize
     torch.set_grad_enabled(False)
 
 

@@ -89,7 +89,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         if not target.is_cuda:
             threads = 1 + sizing.is_worth_threads(problem)
             return InnerOuterParams(
-                sizing.cpu_lanes(problem, columns, registers=2),
+                sizing.cpu_lanes(problem, columns, registers=4),
                 threads,
                 2,
                 0,
@@ -120,7 +120,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             vectors = sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector})
             return {
                 "vector": vectors,
-                "threads": [1, 2],
+                "threads": powers(1, min(2, problem.target.processors)),
                 "blocks": [1, 2, 4, 8, 16],
                 "stream": sizing.stream_choices(problem),
             }

@@ -146,7 +146,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             return {
                 "vector": vectors,
                 "stream": sizing.stream_choices(problem),
-                "threads": [1, 2],
+                "threads": powers(1, min(2, problem.target.processors)),
                 "rows": [1, 2, 4, 8],
                 "unroll": [1, 2, 3, 4],
                 **choices,

@@ -48,7 +48,7 @@ class Pointwise(Scheduler[PointwiseParams]):
             inner = flow.contiguous_suffix(flow.order)
             if flow.size(inner) < 4:  # too short for a vector: gather instead
                 inner = flow.order
-            vector = sizing.cpu_lanes(problem, flow.size(inner), registers=2)
+            vector = sizing.cpu_lanes(problem, flow.size(inner), registers=4)
             threads, stream = 1 + sizing.is_worth_threads(problem), sizing.outgrows_cache(problem)
             return PointwiseParams(vector, 1, threads, len(inner), stream)
         elements = flow.size(flow.order)
@@ -72,7 +72,10 @@ class Pointwise(Scheduler[PointwiseParams]):
                 [64, 96, 128, 192, 256, 384, 512, 1024],
             )
         else:
-            vectors, threads = powers(1, 8 * sizing.register_lanes(problem)), [1, 2]
+            vectors, threads = (
+                powers(1, 8 * sizing.register_lanes(problem)),
+                powers(1, min(2, problem.target.processors)),
+            )
         unroll = [1, 2, 3, 4, 6, 8]
         return {
             "vector": vectors,

@@ -90,7 +90,7 @@ class Reduction(Scheduler[ReductionParams]):
             "vector": sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector}),
             "unroll": sorted({1, 2, 3, 4, 6, 8, suggested.unroll}),
             "threads": tiles,
-            "rows": [1, 2],
+            "rows": powers(1, min(2, problem.target.processors)),
             "stream": sizing.stream_choices(problem),
             "pieces": sorted(scaled),
         }
@@ -242,7 +242,7 @@ def _outer_on_cpu(problem: Problem) -> ReductionParams:
         structure_of(problem.math),
     )
     run = flow.size(flow.contiguous_suffix(flow.separate(structure.patterns[0])[0]))
-    vector = sizing.cpu_lanes(problem, run, registers=2)
+    vector = sizing.cpu_lanes(problem, run, registers=4 if structure.is_transcendental else 2)
     if reduced <= 8:  # few enough streams to read side by side, into registers
         threads = 1 + sizing.is_worth_threads(problem)
         vector = sizing.cpu_lanes(problem, run, registers=4)

@@ -79,10 +79,10 @@ class Transpose(Scheduler[TransposeParams]):
         flow = traffic(problem)
         if not problem.target.is_cuda:
             lanes, threads = 32, 1 + sizing.is_worth_threads(problem)
-            square = {4: 8, 8: 4}.get(flow.itemsize, 0)  # narrower types gain nothing by it
-            return TransposeParams(
-                64, 256, lanes, threads, 8, sizing.outgrows_cache(problem), square
-            )
+            square = min(16, problem.target.vector_bytes // flow.itemsize)  # a register for a row
+            square = square if square >= 4 and flow.itemsize > 1 else 0
+            stream = sizing.outgrows_cache(problem)
+            return TransposeParams(128, 128, lanes, threads, 16, stream, square)
         side = 64 if flow.itemsize <= 4 and flow.size(flow.order) > 1 << 20 else 32
         return TransposeParams(side, side, 16 // flow.itemsize, 256, max(1, 4 // flow.itemsize))
 
@@ -92,7 +92,7 @@ class Transpose(Scheduler[TransposeParams]):
             "tile_rows": powers(16, 128 if cuda else 256),
             "tile_columns": powers(16, 128 if cuda else 512),
             "vector": powers(2, 16 // traffic(problem).itemsize) if cuda else powers(4, 32),
-            "threads": powers(64, 512) if cuda else [1, 2],
+            "threads": powers(64, 512) if cuda else powers(1, min(2, problem.target.processors)),
             "padding": [0, 1, 2, 8] if cuda else [0, 8, 16],
             "square": [0] if cuda else [0, 4, 8, 16],
             "stream": sizing.stream_choices(problem),

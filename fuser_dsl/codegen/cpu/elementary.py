@@ -49,20 +49,6 @@ _ROUNDER = 1.5 * 2**_FRACTION_BITS  # adding it leaves the nearest integer in a 
 _LARGEST_REDUCED_ANGLE = 2.0**20
 
 
-def bfloat16_to_float(bits: Expr) -> Expr:
-    """The float32 value of a bfloat16, given as uint16."""
-    return bitcast(apply("shl", cast(bits, DataType.UInt32), 16), DataType.Float)
-
-
-def float_to_bfloat16(x: Expr) -> Expr:
-    """The nearest bfloat16, ties to even, as uint16."""
-    bits = bitcast(x, DataType.UInt32)
-    odd = apply("and", apply("shr", bits, 16), 1)
-    rounded = apply("shr", apply("add", apply("add", bits, 0x7FFF), odd), 16)
-    # Rounding would carry some NaNs into an infinity or a zero.
-    return cast(where(apply("eq", x, x), rounded, const(0x7FC0, bits.dtype)), DataType.UInt16)
-
-
 def _exp(x: Expr) -> Expr:
     """exp(x) = 2^n exp(r) 2^n, where x = 2n ln 2 + r.
 

@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm.ir import StringImm
 
 from fuser_dsl.codegen import float8
-from fuser_dsl.codegen.cpu import elementary, transposes
+from fuser_dsl.codegen.cpu import bfloat16, elementary, prefetches, transposes
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.codegen.targets import has_fma
@@ -31,6 +31,15 @@ _ON_THE_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
 _STREAM = """
 define void @stream#(ptr %p, <# x i32> %v) alwaysinline {
   store <# x i32> %v, ptr %p, align 16, !nontemporal !0
+  ret void
+}
+"""
+# For reading, into the second level of cache.
+_PREFETCH = """
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
+define void @prefetch(ptr %base, i64 %skip) alwaysinline {
+  %p = getelementptr i8, ptr %base, i64 %skip
+  call void @llvm.prefetch.p0(ptr %p, i32 0, i32 2, i32 1)
   ret void
 }
 """
@@ -67,10 +76,6 @@ def _in_vector_terms(x: Expr) -> Expr:
     """Spells out what has no vector instruction. Scalars get the same code, and the same bits."""
     if x.dtype is DataType.Float and x.op in elementary.EXPANSIONS:
         return elementary.EXPANSIONS[x.op](*x.args)
-    if x.op == "cast" and x.dtype is DataType.BFloat16:
-        return scalar.bitcast(elementary.float_to_bfloat16(x.args[0]), DataType.BFloat16)
-    if x.op == "cast" and x.args[0].dtype is DataType.BFloat16:
-        return elementary.bfloat16_to_float(scalar.bitcast(x.args[0], DataType.UInt16))
     return x
 
 
@@ -213,6 +218,10 @@ class CpuExpressions(Expressions):
         return arithmetic(op, a, b, wide, vector(dtype.value, lanes))
 
     def convert_narrow(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        if source is DataType.BFloat16:
+            return bfloat16.widened(x, lanes)
+        if dtype is DataType.BFloat16:
+            return bfloat16.rounded(x, lanes, self.named)
         half = vector("float16", lanes)
         if source is DataType.Half:
             return tirx.Cast(vector("float32", lanes), tirx.reinterpret(half, x))
@@ -228,6 +237,7 @@ class CpuFunction(Function):
         ]
         self._on_heap: list[Buffer] = []
         self._imported: set[str] = set()  # functions in LLVM's own language
+        self._prefetches: dict[Store | For, list[prefetches.Place]] = {}
         self.slots: dict[str, Tir] = {}
         self.columns: list[Tir] = []  # of transposed squares; a `column` node stands for each
 
@@ -261,7 +271,7 @@ class CpuFunction(Function):
         return made
 
     def launch(self, launch: Launch) -> None:
-        count = launch.block_count
+        count, self._prefetches = launch.block_count, prefetches.planned(launch)
         flat, task = index.var("block", count), tirx.Var("block", self.index_dtype)
         with self.block() as lines, self._own_slots():
             self.variables[flat] = task
@@ -290,6 +300,7 @@ class CpuFunction(Function):
     def loop(self, loop: For) -> None:
         if not (squares := transposes.squares(loop)):
             return super().loop(loop)
+        self._prefetch(loop)
         turns = [{loop.var: index.lift(turn)} for turn in range(loop.stop.value)]
         for load, rows in squares.items():
             expressions = self.expressions()
@@ -317,6 +328,7 @@ class CpuFunction(Function):
         self._on_heap.append(buffer)
 
     def store(self, store: Store) -> None:
+        self._prefetch(store)
         if store.atomic in COMBINERS:
             return self._combine_lanes(store, store.atomic)
         if store.guard is TRUE:
@@ -348,6 +360,16 @@ class CpuFunction(Function):
                     store.buffers[0], alone(store.offset), alone(store.values[0]), combiner
                 )
             self.lines.append(tirx.IfThenElse(real, sequence(lines), None))
+
+    def _prefetch(self, statement: Store | For) -> None:
+        """A place may lie past its buffer's end, since a prefetch never faults."""
+        expressions = self.expressions()
+        for buffer, offset in self._prefetches.get(statement, ()):
+            self._imported.add(_PREFETCH)
+            base = tirx.buffer_data(self.buffers[buffer])
+            elements = tirx.Cast("int64", expressions.scalar(offset))
+            skip = tirx.Mul(elements, number(buffer.dtype.itemsize, "int64"))
+            self.lines.append(tirx.Evaluate(tirx.call_extern("void", "prefetch", base, skip)))
 
     def _stream(self, address: Tir, value: Tir, words: int) -> None:
         self._imported.add(_STREAM.replace("#", str(words)))
