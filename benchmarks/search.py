@@ -1,10 +1,11 @@
 """How many measurements the tuner needs, beside Optuna alone and random search.
 
-    python benchmarks/search.py time spaces.json.gz --device cuda     # times every legal point
-    python benchmarks/search.py replay benchmarks/spaces/*.json.gz --plot search.png
+    python -m benchmarks.search time spaces.json.gz --device cuda     # times every legal point
+    python -m benchmarks.search time whole.json.gz --held-out
+    python -m benchmarks.search replay benchmarks/spaces/*.json.gz --plot search.png
 
-Replay measures nothing: each search looks its times up. The tuner's history holds only searches
-of other shapes on the same hardware, of the same length as the one being judged.
+Replay measures nothing: each search looks its times up. The tuner has the shipped prior, less any
+search of the same problem.
 """
 
 from __future__ import annotations
@@ -29,18 +30,17 @@ from statistics import median
 import numpy as np
 import torch
 
-from fuser_dsl import ScheduleError, fuse
+from benchmarks import problems
+from fuser_dsl import ScheduleError
 from fuser_dsl.planning.registry import schedulers
 from fuser_dsl.store.records import Trial, hardware
-from fuser_dsl.tuning.cli import reading
-from fuser_dsl.tuning.features import param_features
+from fuser_dsl.tuning import prior
+from fuser_dsl.tuning.features import is_of_params, param_features
 from fuser_dsl.tuning.pool import UNSCALED_SECONDS, pooled
 from fuser_dsl.tuning.runner import Job, Runner
-from fuser_dsl.tuning.session import BATCH, NEAR_STARTS
+from fuser_dsl.tuning.session import BATCH
 from fuser_dsl.tuning.spaces import Candidate, SchedulerSpace
-from fuser_dsl.tuning.tasks import tasks_of
 from fuser_dsl.tuning.workers import Crew, Failure, Workers
-from fuser_dsl.tuning.workloads import WORKLOADS
 
 VERSION = 1
 CLOSE = 1.03
@@ -63,6 +63,19 @@ PROBLEMS = {
         bias_gelu:1024x1600:bf16 bias_gelu_backward:256x768:f32 rope:4x12x512x64:f32
         softmax:1024x1600:f32 row_sum:2x1048576:f32 column_sum:1024x3001:bf16
         bias_gelu_backward:512x1600:bf16
+    """.split(),  # noqa: SIM905
+}
+# Whole spaces, which neither train the prior nor set the search's settings.
+HELD_OUT = {
+    "cuda": """
+        linear_gelu:3072x5120x1280:bf16 attention:8x12x1536x64:bf16 layer_norm:5000x1001:bf16
+        softmax:6144x2304:f32 column_sum:6000x3584:bf16 rms_norm_backward:3072x2304:bf16
+        silu_mul:1536x2816:bf16 transpose_add:3072x2304:bf16
+    """.split(),  # noqa: SIM905
+    "cpu": """
+        silu_mul:384x1408:f32 rms_norm_backward:640x896:f32 layer_norm:1536x640:f32
+        row_sum:768x1792:bf16 bias_gelu:448x2304:bf16 layer_norm_backward:320x2304:bf16
+        add_rms_norm:320x1792:bf16
     """.split(),  # noqa: SIM905
 }
 
@@ -91,7 +104,7 @@ class Builders:
     """Workers that take calls as they fall idle. A call that fails gives its `Failure`."""
 
     def __init__(self, count):
-        runner = f"{__spec__.name if __spec__ else Path(__file__).stem}:SpaceRunner"
+        runner = f"{__spec__.name}:SpaceRunner"
         self.crew = Crew(runner, count)
         self._threads, self._idle = ThreadPoolExecutor(count), SimpleQueue()
         for worker in self.crew.builders:
@@ -119,9 +132,7 @@ class Survey:
     """One problem's space. Making it lowers every point, and starts to compile every kernel."""
 
     def __init__(self, label, device, fewest_points, builders):
-        name, shape, dtype = label.split(":")
-        args = WORKLOADS[name].make_inputs(reading.shape(shape), reading.dtype(dtype), device)
-        task = tasks_of(fuse(WORKLOADS[name].function), args, None)[0]
+        task = problems.tasks(label, device)[0]
         problem, heuristic = replace(task.problem), task.heuristic()
         self.label, self.scheduler, self.first = label, task.scheduler.name, heuristic.params
         (binary,) = builders.map("build", [(problem, heuristic.steps)])
@@ -167,7 +178,7 @@ class Survey:
         timings = median(len(ratios[d]) for d in ratios if seconds[d] <= CLOSE * fastest)
         numbers = {digest: number for number, digest in enumerate(self.kernels)}
         features = [candidate.features for candidate in self.kernels.values()]
-        names = sorted({name for row in features for name in row if not name.startswith("param ")})
+        names = sorted({name for row in features for name in row if not is_of_params(name)})
         return {
             "hardware": hardware(self.job.problem.target),
             "scheduler": self.scheduler,
@@ -223,15 +234,15 @@ def standard_error(noise, timings):
 def time_spaces(options):
     """Saves after each problem, and skips those that the file already has."""
     spaces = read(options.file) if options.file.exists() else {}
-    labels = [label for label in options.problem or PROBLEMS[options.device] if label not in spaces]
+    wanted = options.problem or (HELD_OUT if options.held_out else PROBLEMS)[options.device]
+    labels = [label for label in wanted if label not in spaces]
+    points = math.inf if options.held_out else options.points
     started, ahead = time.monotonic(), ThreadPoolExecutor(1)
     with (
         closing(Builders(options.jobs)) as builders,
         pooled(Workers([], [builders.crew.timer])) as pool,
     ):
-        survey = partial(
-            Survey, device=options.device, fewest_points=options.points, builders=builders
-        )
+        survey = partial(Survey, device=options.device, fewest_points=points, builders=builders)
         try:
             for each in (ahead.map if options.device == "cuda" else map)(survey, labels):
                 spaces[each.label] = each.timed(pool)
@@ -242,7 +253,7 @@ def time_spaces(options):
                     break
         finally:
             ahead.shutdown(wait=False, cancel_futures=True)
-    if not options.problem and spaces.keys() >= set(PROBLEMS[options.device]):
+    if wanted is PROBLEMS[options.device] and spaces.keys() >= set(wanted):
         ranked = sorted(spaces, key=lambda label: -SavedSpace(label, spaces[label]).heuristic)
         kept = ranked[: KEPT[options.device]]
         write(options.file, {label: space for label, space in spaces.items() if label in kept})
@@ -254,8 +265,6 @@ class SavedSpace:
 
     def __init__(self, label, saved):
         self.label, self.saved = label, saved
-        self.workload, shape, self.dtype = label.split(":")
-        self.shape = reading.shape(shape)
         self.name, self.knobs = saved["scheduler"], saved["knobs"]
         self.first = {name: saved["first"][name] for name in self.knobs}
         points = itertools.product(*self.knobs.values())
@@ -269,7 +278,9 @@ class SavedSpace:
             raise ScheduleError("illegal")
         params = self.saved["first"] | point
         features = zip(self.saved["feature_names"], self.saved["features"][number], strict=True)
-        return Candidate(params, (), str(number), dict(features) | param_features(params))
+        return Candidate(
+            params, (), str(number), dict(features) | param_features(params, self.first)
+        )
 
     def measure(self, candidate):
         seconds = self.saved["seconds"][int(candidate.digest)]
@@ -286,13 +297,13 @@ class SavedSpace:
         )
 
 
-def searched(space, budget, seed, history=None, starts=(), batch=1):
+def searched(space, budget, seed, history=None, batch=1):
     """The trials of one search. With no history, not even an empty one, it uses no model."""
     from fuser_dsl.tuning.model import CostModel
     from fuser_dsl.tuning.search import Search
 
     model = None if history is None else CostModel(history, seed)
-    search, trials = Search(space, model, [space.first, *starts], seed), []
+    search, trials = Search(space, model, [space.first], seed), []
     while len(trials) < budget:
         size = min(batch, budget - len(trials)) if trials else 1
         if not (asked := list(filter(None, (search.ask() for _ in range(size))))):
@@ -313,30 +324,18 @@ def at_random(space, budget, seed):
 
 def replay_seed(budget, batch, spaces, seed):
     """For each strategy and space, the best time after each measurement, over the best of all."""
-    cold = {space: searched(space, budget, seed, [], batch=batch) for space in spaces}
 
-    def warm(space):
-        others = [other for other in spaces if other.shape != space.shape]
-        near = [o for o in others if (o.workload, o.dtype, o.name) == identity(space)]
-        near.sort(
-            key=lambda o: sum(
-                abs(math.log(a / b)) for a, b in zip(o.shape, space.shape, strict=True)
-            )
-        )
-        starts = [min(cold[o], key=lambda t: t.seconds or math.inf).params for o in near]
-        history = [cold[other] for other in others]
-        return searched(space, budget, seed, history, starts[:NEAR_STARTS], batch)
-
-    def identity(space):
-        return space.workload, space.dtype, space.name
+    def shipped(space):
+        found = prior.relevant(space.saved["hardware"], space.name)
+        return [past.trials for past in found if past.label != space.label]
 
     def curve(space, trials):
         ratios = [(trial.seconds or math.inf) / space.best for trial in trials]
         return list(itertools.accumulate(ratios + [math.inf] * (budget - len(ratios)), min))
 
     strategies = {
-        "tuner": warm,
-        "tuner, empty store": cold.get,
+        "tuner": lambda space: searched(space, budget, seed, shipped(space), batch),
+        "tuner, without the prior": lambda space: searched(space, budget, seed, [], batch),
         "Optuna alone": lambda space: searched(space, budget, seed),
         "random": lambda space: at_random(space, budget, seed),
     }
@@ -410,6 +409,7 @@ def main(argv=None):
     timer.add_argument("--device", choices=PROBLEMS, default=device)
     timer.add_argument("--problem", action="append", help="as in softmax:4096x768:bf16")
     timer.add_argument("--points", type=int, default=220, help="the fewest legal points")
+    timer.add_argument("--held-out", action="store_true", help="whole spaces, of other problems")
     timer.add_argument("--minutes", type=float, default=math.inf, help="start no problem after")
     replayer.add_argument("files", type=Path, nargs="+")
     replayer.add_argument("--measurements", type=int, default=24)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from math import ceil, log2
+from collections.abc import Mapping
+from math import asinh, ceil, log2
 
 from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import TRUE, Expr, postorder
@@ -16,6 +17,10 @@ from fuser_dsl.store.records import Point
 # What one multiprocessor holds, which has barely changed across generations.
 RESIDENT_THREADS, RESIDENT_BLOCKS, REGISTERS = 2048, 32, 65536
 SPARE_REGISTERS = 24  # a thread's, for addresses and temporaries
+
+Features = Mapping[str, float]
+PARAM, TURN = "param ", "turn "  # what begins the name of a param's value, and of its change
+_OF_THE_PROBLEM = frozenset({"bytes", "row", "itemsize", "tensors"})
 
 
 def io_bytes(problem: Problem) -> int:
@@ -81,14 +86,29 @@ def kernel_features(problem: Problem, program: nest.Program) -> dict[str, float]
     return {name: float(f"{value:.4g}") for name, value in found.items()}
 
 
-def param_features(params: Point) -> dict[str, float]:
-    found = {}
+def param_features(params: Point, first: Point) -> dict[str, float]:
+    """Each param's value, and how far it has been turned from where the search began."""
+    found, turned = {}, 0
     for name, value in params.items():
+        start = first.get(name, value)
+        turned += value != start
+        found[TURN + name] = float(value != start)
         if isinstance(value, int | float) and abs(value) < 2**63:
-            found[f"param {name}"] = float(value)
+            found[PARAM + name] = float(value)
+            if isinstance(start, int | float) and abs(start) < 2**63:
+                found[TURN + name] = round(asinh(value) - asinh(start), 3)
         else:
-            found[f"param {name}={value}"] = 1
-    return found
+            found[f"{PARAM}{name}={value}"] = 1
+    return found | {TURN: turned}
+
+
+def is_of_params(name: str) -> bool:
+    return name.startswith((PARAM, TURN))
+
+
+def is_of_outline(name: str) -> bool:
+    """Whether a feature is known before a candidate is lowered."""
+    return is_of_params(name) or name in _OF_THE_PROBLEM
 
 
 class _Tally:

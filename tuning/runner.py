@@ -137,6 +137,9 @@ class Loaded:
             torch.cuda.set_device(self._device.index or 0)
         else:
             torch.set_num_threads(job.problem.target.processors)
+        # A lone thread's own clock stops while other processes have its core.
+        is_alone = job.problem.target.processors == 1 and not _ticks_coarsely()
+        self._clock = time.thread_time if is_alone else time.perf_counter
         args = [x.unpacked(self._device) if isinstance(x, Packed) else x for x in job.arguments]
         # The empty tensor tells a stopwatch the device, even of math that reads no tensor.
         self._sets = timing.rotation([torch.empty(0, device=self._device), *args])
@@ -183,12 +186,19 @@ class Loaded:
         return self._stopwatch(executor, round_seconds)
 
     def _limit(self) -> timing.Stopwatch:
-        return timing.limit_stopwatch(io_bytes(self._job.problem), self._device, ROUND_SECONDS)
+        return timing.limit_stopwatch(
+            io_bytes(self._job.problem), self._device, ROUND_SECONDS, self._clock
+        )
 
     def _stopwatch(
         self, run: Callable[[Sequence[Any]], object], round_seconds: float = ROUND_SECONDS
     ) -> timing.Stopwatch:
-        return timing.Stopwatch(lambda _, *args: run(args), self._sets, round_seconds)
+        return timing.Stopwatch(lambda _, *args: run(args), self._sets, round_seconds, self._clock)
+
+
+def _ticks_coarsely() -> bool:
+    """Whether a thread's clock does, as it does in some sandboxes."""
+    return len({time.thread_time() for _ in range(64)}) < 8
 
 
 def _ratios(rival: timing.Timing, heuristic: timing.Timing) -> list[float]:

@@ -1,4 +1,4 @@
-"""Which candidate to time next. The cost model picks among Optuna's proposals and others.
+"""Which candidate to time next. The cost model picks among its own favourites and Optuna's.
 
 A search measures nothing itself, so the same code drives real workers and replays saved timings.
 """
@@ -8,27 +8,25 @@ from __future__ import annotations
 import itertools
 import random
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import inf, log
 from typing import NamedTuple
 
-import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
 from fuser_dsl import ScheduleError
-from fuser_dsl.store.records import Point, Trial
+from fuser_dsl.store.records import Point, Trial, Value
 
+from .features import is_of_outline, is_of_params, param_features
 from .model import CostModel
 from .spaces import Candidate, Space
 
-BREADTH = 4  # proposals lowered for each candidate that is timed: the search's main cost
+BREADTH = 3  # proposals lowered for each candidate that is timed: the search's main cost
 LEADERS = 2  # how many of the best trials have their neighbours proposed
-NEAR_TURNS = 2  # neighbours proposed for each far point
-CURIOSITY = 0.07  # what a value that is new to a knob adds to a score, where the leader's is 1
+OUTLINES = 256  # random points that the model judges for each candidate, beside those neighbours
 FAILED = 10.0  # Optuna minimises log seconds, and is told this of a failure
 
 Position = tuple[int, ...]  # for each knob, the number of its value
@@ -58,7 +56,7 @@ class Search:
         self._proposed: dict[Candidate, _Proposal] = {}
         self._waiting: list[Candidate] = []
         self._trials: list[Trial] = []
-        self._tried: Counter[tuple[int, int]] = Counter()  # how often each knob had each value
+        self._pending: list[Candidate] = []  # asked for, and not yet told of
         self.illegal = self.duplicates = 0
 
     def remember(self, trial: Trial) -> None:
@@ -66,7 +64,6 @@ class Search:
         position = self._position(trial.params)
         if position not in self._visited:
             self._visited.add(position)
-            self._tried.update(enumerate(position))
             self._report(_Proposal(position), trial)
         if trial.features:
             self._trials.append(trial)
@@ -79,7 +76,7 @@ class Search:
         Once it has a choice, it looks for more for at most `patience` seconds.
         """
         if candidate := self._choice(patience, deadline):
-            self._tried.update(enumerate(self._proposed[candidate].position))
+            self._pending.append(candidate)
         return candidate
 
     def _choice(self, patience: float, deadline: float) -> Candidate | None:
@@ -98,49 +95,65 @@ class Search:
             return None
         if self._model is None:
             return self._waiting.pop()
-        scores = self._model.scores([c.features for c in self._waiting], self._trials)
-        novelties = [self._novelty(self._proposed[c].position) for c in self._waiting]
-        return self._waiting.pop(int((scores + CURIOSITY * np.array(novelties)).argmax()))
-
-    def _novelty(self, position: Position) -> float:
-        """Trees cannot foresee a knob's value that no trial has had, so that is worth a look."""
-        return sum(0.5 ** self._tried[turn] for turn in enumerate(position))
+        waiting, pending = ([c.features for c in cs] for cs in (self._waiting, self._pending))
+        return self._waiting.pop(int(self._model.scores(waiting, self._trials, pending).argmax()))
 
     def tell(self, candidate: Candidate, trial: Trial) -> None:
         self._report(self._proposed.pop(candidate), trial)
+        self._pending.remove(candidate)
         self._trials.append(trial)
 
     def _proposals(self) -> Iterator[_Proposal]:
-        """Optuna's, then the leaders' neighbours in turn with far points, until none is left."""
+        """Optuna's, the model's favourites and the leaders' neighbours, until none is left.
+
+        Favourites may be illegal by the hundred where no trial has been, and neighbours seldom are.
+        """
+        if self._model:
+            yield from filter(None, [self._suggestion()])
+            favourites, neighbours = iter(self._favourites(self._model)), self._neighbours()
+            while some := list(itertools.islice(favourites, 2 * BREADTH)):
+                yield from map(_Proposal, some)
+                yield from map(_Proposal, itertools.islice(neighbours, BREADTH))
         while proposal := self._suggestion():
             yield proposal
-            if self._model:
-                break
-        neighbours = self._neighbours()
-        while True:
-            for position in itertools.islice(neighbours, NEAR_TURNS):
-                yield _Proposal(position)
-            anywhere = tuple(map(self._random.randrange, self._counts()))
-            if (far := self._unvisited_near(anywhere)) is None:
-                return
-            yield _Proposal(far)
+
+    def _favourites(self, model: CostModel) -> list[Position]:
+        """Unvisited points, the most promising first, judged without being lowered."""
+        first, counts = self._space.first, self._counts()
+        centres, positions = self._leaders() or [self._position(first)], [*self._neighbours()]
+        for _ in range(OUTLINES):
+            centre, chance = self._random.choice(centres), self._random.uniform(0.3, 1)
+            turned = (
+                self._random.randrange(n) if self._random.random() < chance else k
+                for k, n in zip(centre, counts, strict=True)
+            )
+            positions.append(tuple(turned))
+        if not (positions := [p for p in dict.fromkeys(positions) if p not in self._visited]):
+            return []
+        known = self._trials[0].features if self._trials else {}
+        problem = {x: known[x] for x in known if is_of_outline(x) and not is_of_params(x)}
+        fixed = dict(self._trials[0].params) if self._trials else {}
+        outlines = [problem | param_features(fixed | self._point(p), first) for p in positions]
+        pending = [candidate.features for candidate in self._pending]
+        scores = model.scores(outlines, self._trials, pending, lowered=False)
+        return [positions[number] for number in (-scores).argsort()]
 
     def _suggestion(self) -> _Proposal | None:
         asked = self._study.ask(ranges := self._ranges())
         params = asked.params
         if (position := tuple(params[name] for name in ranges)) not in self._visited:
             return _Proposal(position, asked)
-        self._study.tell(
-            asked, state=TrialState.FAIL
-        )  # any sampler repeats itself in a small space
+        self._study.tell(asked, state=TrialState.FAIL)  # in a small space, it repeats itself
         other = self._unvisited_near(position)
         return None if other is None else _Proposal(other)
 
+    def _leaders(self) -> list[Position]:
+        timed = sorted((t for t in self._trials if t.seconds), key=lambda t: t.seconds or inf)
+        return [self._position(trial.params) for trial in timed[:LEADERS]]
+
     def _neighbours(self) -> Iterator[Position]:
         """The unvisited points that differ from a leader in one knob, small turns first."""
-        timed = sorted((t for t in self._trials if t.seconds), key=lambda t: t.seconds or inf)
-        for leader in timed[:LEADERS]:
-            centre = self._position(leader.params)
+        for centre in self._leaders():
             turns = [(k, n) for k, count in enumerate(self._counts()) for n in range(count)]
             turns.sort(key=lambda turn: (abs(turn[1] - centre[turn[0]]), self._random.random()))
             for knob, number in turns:
@@ -166,8 +179,7 @@ class Search:
         position, candidate = proposal.position, None
         if position not in self._visited:
             self._visited.add(position)
-            knobs = self._space.knobs.items()
-            point = {name: values[n] for (name, values), n in zip(knobs, position, strict=False)}
+            point = self._point(position)
             try:
                 candidate = self._space.candidate(point)
             except ScheduleError as error:
@@ -199,6 +211,10 @@ class Search:
 
     def _counts(self) -> list[int]:
         return [len(values) for values in self._space.knobs.values()]
+
+    def _point(self, position: Position) -> dict[str, Value]:
+        knobs = self._space.knobs.items()
+        return {name: values[n] for (name, values), n in zip(knobs, position, strict=False)}
 
     def _position(self, point: Point) -> Position:
         """The position nearest to `point`, which may come from another shape's space."""

@@ -15,7 +15,7 @@ from fuser_dsl.runtime import binaries as kernel_cache
 from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import MANUAL, Point, Trial, Winner, show_shapes
 
-from . import budget
+from . import budget, prior
 from .binaries import Binary
 from .model import cost_model
 from .pool import UNSCALED_SECONDS, Pool, outcome
@@ -138,7 +138,8 @@ class _KernelSearch:
         history.pop((task.key, task.space.name), None)
         near = choice.nearest_first(task.key, choice.known_winners(task.key.math)[0])
         starts = [w.params for w in near if w.space == task.space.name][:NEAR_STARTS]
-        model = cost_model(history.values(), seed)
+        shipped = [past.trials for past in prior.relevant(task.key.hardware, task.space.name)]
+        model = cost_model([*shipped, *history.values()], seed)
         search = Search(task.space, model, [task.space.first, *starts], seed, self._refused)
         for trial in self._trials:
             search.remember(trial)

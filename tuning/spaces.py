@@ -30,9 +30,9 @@ class Candidate:
     features: Mapping[str, float]
 
     @staticmethod
-    def of(problem: Problem, schedule: Schedule, params: Point) -> Candidate:
+    def of(problem: Problem, schedule: Schedule, params: Point, first: Point) -> Candidate:
         program = lowering.lower(schedule, problem)
-        features = kernel_features(problem, program) | param_features(params)
+        features = kernel_features(problem, program) | param_features(params, first)
         return Candidate(params, schedule.steps, program.digest, features)
 
 
@@ -59,9 +59,8 @@ class SchedulerSpace:
         if unknown := point.keys() - vars(self._suggested).keys():  # an older version's trial
             raise ScheduleError(f"{self.name} has no param {min(unknown)!r}.")
         params = replace(self._suggested, **point)
-        return Candidate.of(
-            self._problem, self._scheduler.apply(self._problem, params), vars(params)
-        )
+        schedule = self._scheduler.apply(self._problem, params)
+        return Candidate.of(self._problem, schedule, vars(params), self.first)
 
 
 class KnobSpace:
@@ -86,7 +85,7 @@ class KnobSpace:
         self.first: Point = {name: values[0] for name, values in self.knobs.items()}
 
     def candidate(self, point: Point) -> Candidate:
-        return Candidate.of(self._problem, *self._schedule(point))
+        return Candidate.of(self._problem, *self._schedule(point), self.first)
 
     def _schedule(self, point: Point) -> tuple[Schedule, Point]:
         definition = FusionDefinition._of(self._problem.math)
