@@ -47,7 +47,7 @@ CLOSE = 1.03
 TIMEOUT = 20  # seconds, to compile a point or to time it
 LEADERS, LEADER_TIMINGS = 8, 4  # these show how noisy one timing is
 PRECISION = 0.003  # the standard error at which a time is good enough
-RETIMING_SECONDS = {"cuda": 4, "cpu": 15}  # the most for one space
+RETIMING_SECONDS = {"cuda": 4, "cpu": 10}  # the most for one space
 KEPT = {"cuda": 12, "cpu": 6}  # of PROBLEMS: those whose heuristic is farthest from the best
 PROBLEMS = {
     "cuda": """
@@ -73,8 +73,8 @@ HELD_OUT = {
         silu_mul:1536x2816:bf16 transpose_add:3072x2304:bf16
     """.split(),  # noqa: SIM905
     "cpu": """
-        silu_mul:384x1408:f32 rms_norm_backward:640x896:f32 layer_norm:1536x640:f32
-        row_sum:768x1792:bf16 bias_gelu:448x2304:bf16 layer_norm_backward:320x2304:bf16
+        silu_mul:192x704:f32 rms_norm_backward:640x896:f32 layer_norm:384x640:f32
+        row_sum:768x1792:bf16 bias_gelu:448x2304:bf16 layer_norm_backward:96x2304:bf16
         add_rms_norm:320x1792:bf16
     """.split(),  # noqa: SIM905
 }

@@ -34,7 +34,7 @@ from fuser_dsl.tuning.spaces import Candidate
 from fuser_dsl.tuning.workers import Failure, Workers
 
 MOST_BYTES = 500_000
-TRIALS = {"cuda": 48, "cpu": 16}  # for each kernel
+TRIALS = {"cuda": 48, "cpu": 24}  # for each kernel
 ADOPTED = 80  # points of each saved space
 DRAWS = 6  # attempts to fill a round with points that are legal and new
 # Every scheduler comes early, in case time runs out.

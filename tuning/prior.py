@@ -32,9 +32,12 @@ class Past(NamedTuple):
 
 
 def relevant(hardware: str, scheduler: str) -> list[Past]:
-    """Those of this scheduler on this model of GPU, or on CPUs with this instruction set."""
-    wanted = family(hardware), scheduler
-    return [_past(x) for x in _entries(FILE) if (family(x["hardware"]), x["scheduler"]) == wanted]
+    """Those on this model of GPU, or on CPUs with this instruction set, if one had this scheduler.
+
+    What was learned elsewhere might mislead, so other searches go without.
+    """
+    alike = [entry for entry in _entries(FILE) if family(entry["hardware"]) == family(hardware)]
+    return list(map(_past, alike)) if any(x["scheduler"] == scheduler for x in alike) else []
 
 
 def family(hardware: str) -> str:

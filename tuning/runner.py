@@ -33,6 +33,8 @@ from .workers import Failure, describe
 
 ROUND_SECONDS, TRIAL_ROUND_SECONDS = 0.008, 0.002
 ROUNDS, FINAL_ROUNDS = 5, 15
+# The CPU's rounds are cut into slices this short, most of which no other process interrupts.
+SLICE_SECONDS = 0.0002
 # A trial's rounds, in stages. It ends once it takes this many times as long as the heuristic.
 STAGES = (1, 2.0), (2, 1.2), (4, inf)
 
@@ -151,49 +153,71 @@ class Loaded:
         watches = [self._heuristic(), self._limit()]
         binary = self._job.heuristic
         build_seconds = binary.build_seconds if binary else time.monotonic() - started
-        heuristic, limit = timing.interleaved([watch.sample for watch in watches], ROUNDS)
+        heuristic, limit = self._in_turn(watches, ROUNDS)
         return Baseline(heuristic.seconds, limit.seconds, time.monotonic() - started, build_seconds)
 
     def time(self, binary: Binary) -> float:
         """Its time over the heuristic's. They take turns, so that the machine's drift cancels."""
         kernel = Kernel(binary, self._job.problem, self._device)
         self.judge.check(kernel)
-        samplers = [self._stopwatch(kernel, TRIAL_ROUND_SECONDS).sample, self._yardstick.sample]
+        watches = [self._stopwatch(kernel, TRIAL_ROUND_SECONDS), self._yardstick]
         ratios: list[float] = []
         for rounds, hopeless in STAGES:
-            ratios += _ratios(*timing.interleaved(samplers, rounds))
-            if min(ratios) > hopeless:
+            ratios += _ratios(*self._in_turn(watches, rounds, TRIAL_ROUND_SECONDS))
+            if sorted(ratios)[len(ratios) // 4] > hopeless:
                 break
         return median(ratios)
 
     def final(self, binaries: Sequence[Binary]) -> Final:
         kernels = [Kernel(binary, self._job.problem, self._device) for binary in binaries]
         watches = [*map(self._stopwatch, kernels), self._heuristic(), self._limit()]
-        *rivals, heuristic, limit = timing.interleaved([w.sample for w in watches], FINAL_ROUNDS)
+        *rivals, heuristic, limit = self._in_turn(watches, FINAL_ROUNDS)
+        seconds = [heuristic.seconds * median(_ratios(rival, heuristic)) for rival in rivals]
         noises = [_noise(rival, heuristic) for rival in rivals]
-        return Final([rival.seconds for rival in rivals], noises, heuristic.seconds, limit.seconds)
+        return Final(seconds, noises, heuristic.seconds, limit.seconds)
+
+    def _in_turn(
+        self, watches: Sequence[timing.Stopwatch], rounds: int, round_seconds: float = ROUND_SECONDS
+    ) -> list[timing.Timing]:
+        if self._device.type == "cuda" or self._slice_seconds > ROUND_SECONDS / 2:
+            return timing.interleaved([watch.sample for watch in watches], rounds)
+        slices = max(1, int(round_seconds / (2 * self._slice_seconds)))
+        return timing.interleaved([partial(_warmed, watch) for watch in watches], rounds * slices)
+
+    @cached_property
+    def _slice_seconds(self) -> float:
+        return max(SLICE_SECONDS, min(self._yardstick.sample() for _ in range(3)))
 
     @cached_property
     def _yardstick(self) -> timing.Stopwatch:
         return self._heuristic(TRIAL_ROUND_SECONDS)
 
     def _heuristic(self, round_seconds: float = ROUND_SECONDS) -> timing.Stopwatch:
-        job = self._job
-        if self._kernel:
-            return self._stopwatch(self._kernel, round_seconds)
-        os.environ.update(FUSER_DSL_CACHE=str(job.cache), FUSER_DSL_TUNING="off")
-        executor = partial(Executor(job.problem.math), device=self._device)
-        return self._stopwatch(executor, round_seconds)
+        return self._stopwatch(self._kernel or self._executor, round_seconds)
+
+    @cached_property
+    def _executor(self) -> Callable[[Sequence[Any]], object]:
+        os.environ.update(FUSER_DSL_CACHE=str(self._job.cache), FUSER_DSL_TUNING="off")
+        return partial(Executor(self._job.problem.math), device=self._device)
 
     def _limit(self) -> timing.Stopwatch:
-        return timing.limit_stopwatch(
-            io_bytes(self._job.problem), self._device, ROUND_SECONDS, self._clock
-        )
+        traffic, seconds = io_bytes(self._job.problem), self._sample_seconds(ROUND_SECONDS)
+        return timing.limit_stopwatch(traffic, self._device, seconds, self._clock)
 
     def _stopwatch(
         self, run: Callable[[Sequence[Any]], object], round_seconds: float = ROUND_SECONDS
     ) -> timing.Stopwatch:
-        return timing.Stopwatch(lambda _, *args: run(args), self._sets, round_seconds, self._clock)
+        seconds = self._sample_seconds(round_seconds)
+        return timing.Stopwatch(lambda _, *args: run(args), self._sets, seconds, self._clock)
+
+    def _sample_seconds(self, round_seconds: float) -> float:
+        return round_seconds if self._device.type == "cuda" else SLICE_SECONDS
+
+
+def _warmed(watch: timing.Stopwatch) -> float:
+    """Or a rival that writes past the cache would leave it cold for the next."""
+    watch.sample()
+    return watch.sample()
 
 
 def _ticks_coarsely() -> bool:

@@ -38,6 +38,7 @@ def test_a_long_sweep_asks_a_fixed_distance_ahead():
 
 def test_a_lone_stream_is_left_to_the_cpu_but_several_rows_at_once_are_not():
     assert first_requests(lambda x: x.sum(1), torch.randn(512, 1024)) == []
+    assert first_requests(lambda x: x.sum(1), torch.randn(16, 20011)) == []
     assert first_requests(lambda x: x.sum(0), torch.randn(512, 1024))
 
 

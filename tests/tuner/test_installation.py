@@ -32,7 +32,7 @@ def test_nothing_that_is_required_shares_files_with_another_package():
 
 def test_the_tuner_says_so_when_it_does_without_xgboost(monkeypatch):
     monkeypatch.setattr(model, "find_spec", lambda _: None)
-    with pytest.warns(UserWarning, match="without its cost model"):
+    with pytest.warns(UserWarning, match="learns nothing from past searches"):
         result = tuning.tune(plus_one(), [torch.ones(4096)], schedule=tiled(2, 4, 8), trials=2)
     assert result.measured == 2
 

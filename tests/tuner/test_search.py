@@ -1,5 +1,6 @@
 """The search and the cost model, on a made-up space whose times are a formula."""
 
+from dataclasses import replace
 from math import log2
 
 import pytest
@@ -8,7 +9,7 @@ from tuner_support import launch_of, plus_one, row_sums
 
 from fuser_dsl import ScheduleError
 from fuser_dsl.store.records import Trial
-from fuser_dsl.tuning.features import io_bytes
+from fuser_dsl.tuning.features import io_bytes, param_features
 from fuser_dsl.tuning.inputs import Packed
 from fuser_dsl.tuning.model import CostModel
 from fuser_dsl.tuning.search import Search
@@ -29,7 +30,8 @@ class Bowl:
         a, b, c, _ = point.values()
         if a < b:
             raise ScheduleError("a < b")
-        return Candidate(point, (), f"{a} {b} {c}", {"size": a * b, "a": a, f"c={c}": 1})
+        features = {"size": a * b} | param_features(point, self.first)
+        return Candidate(point, (), f"{a} {b} {c}", features)
 
 
 def run(search, count=10**6):
@@ -78,6 +80,14 @@ def test_other_searches_teach_the_model():
     for seed in range(3):
         search = Search(space, CostModel(history, seed), [space.first], seed)
         assert min(trial.seconds for trial in run(search, 6)) == 1
+
+
+def test_a_history_that_is_all_wrong_is_soon_disbelieved():
+    history = [[replace(t, seconds=1 / t.seconds) for t in run(Search(Bowl(5), None))]]
+    space = Bowl()
+    for seed in range(3):
+        search = Search(space, CostModel(history, seed), [space.first], seed)
+        assert min(trial.seconds for trial in run(search, 16)) == 1
 
 
 def test_knobs_are_found_behind_other_knobs_and_name_the_space():

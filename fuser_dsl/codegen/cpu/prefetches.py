@@ -92,8 +92,10 @@ def _loop_to_run_ahead(sweep: _Sweep, peers: Sequence[_Sweep]) -> int | None:
 def _row_depth(a: _Sweep, b: _Sweep) -> int | None:
     """Of the loop in which they are different passes. A loop's tail is not another pass."""
     common = sum(x is y for x, y in zip(a.loops, b.loops, strict=False))
-    are_apart = 0 < common < min(len(a.loops), len(b.loops))
-    return common - 1 if are_apart and a.loops[common].start is b.loops[common].start else None
+    if not 0 < common < min(len(a.loops), len(b.loops)):
+        return None
+    ours, theirs = a.loops[common], b.loops[common]
+    return common - 1 if (ours.start, ours.stop) == (theirs.start, theirs.stop) else None
 
 
 def _sweeps(body: Body, loops: tuple[For, ...]) -> Iterator[_Sweep]:
