@@ -139,9 +139,6 @@ class Loaded:
             torch.cuda.set_device(self._device.index or 0)
         else:
             torch.set_num_threads(job.problem.target.processors)
-        # A lone thread's own clock stops while other processes have its core.
-        is_alone = job.problem.target.processors == 1 and not _ticks_coarsely()
-        self._clock = time.thread_time if is_alone else time.perf_counter
         args = [x.unpacked(self._device) if isinstance(x, Packed) else x for x in job.arguments]
         # The empty tensor tells a stopwatch the device, even of math that reads no tensor.
         self._sets = timing.rotation([torch.empty(0, device=self._device), *args])
@@ -202,13 +199,13 @@ class Loaded:
 
     def _limit(self) -> timing.Stopwatch:
         traffic, seconds = io_bytes(self._job.problem), self._sample_seconds(ROUND_SECONDS)
-        return timing.limit_stopwatch(traffic, self._device, seconds, self._clock)
+        return timing.limit_stopwatch(traffic, self._device, seconds)
 
     def _stopwatch(
         self, run: Callable[[Sequence[Any]], object], round_seconds: float = ROUND_SECONDS
     ) -> timing.Stopwatch:
         seconds = self._sample_seconds(round_seconds)
-        return timing.Stopwatch(lambda _, *args: run(args), self._sets, seconds, self._clock)
+        return timing.Stopwatch(lambda _, *args: run(args), self._sets, seconds)
 
     def _sample_seconds(self, round_seconds: float) -> float:
         return round_seconds if self._device.type == "cuda" else SLICE_SECONDS
@@ -218,11 +215,6 @@ def _warmed(watch: timing.Stopwatch) -> float:
     """Or a rival that writes past the cache would leave it cold for the next."""
     watch.sample()
     return watch.sample()
-
-
-def _ticks_coarsely() -> bool:
-    """Whether a thread's clock does, as it does in some sandboxes."""
-    return len({time.thread_time() for _ in range(64)}) < 8
 
 
 def _ratios(rival: timing.Timing, heuristic: timing.Timing) -> list[float]:

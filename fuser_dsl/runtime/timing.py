@@ -33,7 +33,6 @@ _STRAY_FAULTS = 4  # more page faults than this in a round mean that a tensor go
 _RETAKES = 16  # of such rounds, in a stopwatch's life: a rival that always faults pays for it
 
 Rival = Callable[..., object]
-Clock = Callable[[], float]  # for the CPU
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,9 @@ class Stopwatch:
     """Times `function(*args)` over the sets that `rotation` gives. Making one warms it up."""
 
     def __init__(
-        self,
-        function: Rival,
-        sets: Sequence[Sequence[Any]],
-        round_seconds: float = 0.02,
-        clock: Clock = time.perf_counter,
+        self, function: Rival, sets: Sequence[Sequence[Any]], round_seconds: float = 0.02
     ) -> None:
-        self._function, self._sets, self._clock = function, sets, clock
+        self._function, self._sets = function, sets
         self._graph: torch.cuda.CUDAGraph | None = None
         self._device = _device(sets[0])
         self._calls = self._repeats = 1
@@ -95,10 +90,10 @@ class Stopwatch:
 
     def _run(self) -> float:
         function, args = self._function, self._sets[0]
-        start = self._clock()
+        start = time.perf_counter()
         for _ in range(self._repeats):
             function(*args)
-        return self._clock() - start
+        return time.perf_counter() - start
 
     def _capture(self) -> None:
         self._calls = len(self._sets) * -(-_FEWEST_CALLS // len(self._sets))
@@ -176,14 +171,11 @@ def interleaved(samplers: Sequence[Callable[[], float]], rounds: int) -> list[Ti
 
 
 def limit_stopwatch(
-    traffic: int,
-    device: torch.device | str,
-    round_seconds: float = 0.02,
-    clock: Clock = time.perf_counter,
+    traffic: int, device: torch.device | str, round_seconds: float = 0.02
 ) -> Stopwatch:
     """The copy limit: `torch.neg`, reading and writing `traffic` bytes in all."""
     x = torch.randn(max(1, traffic // 8), dtype=torch.float32, device=device)
-    return Stopwatch(torch.neg, rotation([x]), round_seconds, clock)
+    return Stopwatch(torch.neg, rotation([x]), round_seconds)
 
 
 def traffic(inputs: object, outputs: object) -> int:

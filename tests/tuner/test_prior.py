@@ -32,11 +32,11 @@ def test_hardware_and_schedulers_that_it_has_not_seen_get_none_of_it():
 
 def test_what_the_script_times_teaches_a_search_beside_the_users_trials(tmp_path, monkeypatch):
     monkeypatch.setattr(prior, "FILE", file := tmp_path / "prior.json.gz")
-    words = "time --device cpu --jobs 1 --trials 4 --problem row_sum:8x512:f32".split()
-    script.main(words)
+    words = "time --device cpu --jobs 1 --trials 4 --problem row_sum:8x512:f32"
+    script.main(words.split())
     (past,) = prior.read(file)
     assert (past.scheduler, len({str(t.params) for t in past.trials})) == ("reduction", 5)
-    script.main(words)
+    script.main(words.split())
     assert prior.read(file) == [past]
 
     cost_model, taught = session.cost_model, []

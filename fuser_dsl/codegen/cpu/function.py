@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import gcd
 
 from tvm import tirx
 from tvm.ir import StringImm
@@ -27,9 +28,19 @@ from fuser_dsl.lowering.nest import Body, Buffer, For, Launch, Program, Store
 STACK_BYTES = 128 * 1024  # for one buffer; a larger one goes on the heap
 
 _ON_THE_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
-# TIR cannot mark a store as non-temporal. The launcher fences once each thread is done.
+# TIR cannot mark a store as non-temporal. The launcher fences once each thread is done. Such a
+# store is only as wide as it is aligned. The empty assembly keeps LLVM from merging the two.
 _STREAM = """
 define void @stream#(ptr %p, <# x i32> %v) alwaysinline {
+  %address = ptrtoint ptr %p to i64
+  %past = urem i64 %address, WIDEST
+  %is_aligned = icmp eq i64 %past, 0
+  br i1 %is_aligned, label %wide, label %narrow
+wide:
+  store <# x i32> %v, ptr %p, align WIDEST, !nontemporal !0
+  call void asm sideeffect "", ""()
+  ret void
+narrow:
   store <# x i32> %v, ptr %p, align 16, !nontemporal !0
   ret void
 }
@@ -372,7 +383,8 @@ class CpuFunction(Function):
             self.lines.append(tirx.Evaluate(tirx.call_extern("void", "prefetch", base, skip)))
 
     def _stream(self, address: Tir, value: Tir, words: int) -> None:
-        self._imported.add(_STREAM.replace("#", str(words)))
+        widest = gcd(4 * words, CPU_CACHE_LINE)
+        self._imported.add(_STREAM.replace("#", str(words)).replace("WIDEST", str(widest)))
         bits = tirx.reinterpret(vector("uint32", words), value)
         self.lines.append(tirx.Evaluate(tirx.call_extern("void", f"stream{words}", address, bits)))
 
