@@ -41,7 +41,8 @@ def upper_bounds(
     weights = np.linalg.solve(inner[:timed, :timed], speeds - means[:timed])
     explained = (outer * np.linalg.solve(inner, outer.T).T).sum(1)
     variances = SPREAD**2 + 1 + SLOPE_VARIANCE * forecasts[known:] ** 2 - explained
-    return means[known:] + outer[:, :timed] @ weights + OPTIMISM * np.sqrt(variances.clip(0))
+    expected = means[known:] + outer[:, :timed] @ weights
+    return np.asarray(expected + OPTIMISM * np.sqrt(variances.clip(0)))
 
 
 def _by_params(rows: Sequence[Features], known: int) -> Array:

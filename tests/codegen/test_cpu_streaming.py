@@ -14,4 +14,4 @@ def test_rows_that_begin_on_a_cache_line_and_rows_that_do_not(lanes):
     y.bypass_cache()
     x = torch.randn(9, 132)
     assert torch.equal(fd.execute([x])[0], x + 1)
-    assert "nontemporal" in str(fd.explain([x]).kernels[0].tir)
+    assert f"stream{lanes}" in str(fd.explain([x]).kernels[0].tir)
