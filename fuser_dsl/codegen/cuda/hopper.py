@@ -128,11 +128,11 @@ def pin(start: Tir, buffer: Buffer) -> Tir:
 
 
 def descriptor(matrix: Matrix, start: Tir) -> Tir:
-    """Addresses and strides are in units of 16 bytes."""
+    """It counts in 16 bytes. In a cluster, the high bits of an address say whose it is."""
     per_unit = 16 // matrix.buffer.dtype.itemsize
     layout = _SWIZZLE_CODES[matrix.buffer.swizzle] << 62 | matrix.group_stride // per_unit << 32
     layout |= (matrix.line_stride // per_unit if matrix.transposed else 1) << 16
-    body = f"return {layout:#x}ULL | (uint)__cvta_generic_to_shared(start) >> 4;"
+    body = f"return {layout:#x}ULL | ((uint)__cvta_generic_to_shared(start) & 0x3ffff) >> 4;"
     return helpers.define(f"describe_{layout:x}", "uint64", "uint64_t", "void* start", body, start)
 
 

@@ -2,6 +2,10 @@
 
 #include "machine.h"
 
+#ifndef RANK
+#define RANK 0
+#endif
+
 #define __device__
 #define __global__
 #define __forceinline__ static inline
@@ -96,8 +100,9 @@ template <class T, class U, class V> T atomicCAS(T* address, U expected, V x) {
   return atomicExch(address, *address == T(expected) ? T(x) : *address);
 }
 
+// In a cluster the high bits of an address say which block it is in. Instructions ignore ours.
 inline unsigned long __cvta_generic_to_shared(const void* p) {
-  return (const unsigned char*)p - machine::shared;
+  return ((const unsigned char*)p - machine::shared) | RANK << 24;
 }
 
 // Each takes the operands of its instruction, in their order.

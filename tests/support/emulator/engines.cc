@@ -8,6 +8,8 @@
 namespace machine {
 namespace {
 
+constexpr unsigned OWN = (1 << 24) - 1;  // the bits of an address within its block
+
 struct Barrier { int bytes; unsigned char arrivals, pending, phase; };
 struct Store { unsigned tile; TensorMap map; Corner corner; };
 
@@ -26,7 +28,7 @@ template <class Move> void each(unsigned tile, const TensorMap& map, Corner corn
       unsigned long long at = corner.at[axis] + rest % map.box[axis];
       far = at < map.shape[axis] ? far + at * map.strides[axis] : nullptr;
     }
-    unsigned char* near = shared + swizzled(tile + n * map.itemsize, map.swizzle);
+    unsigned char* near = shared + swizzled((tile & OWN) + n * map.itemsize, map.swizzle);
     access(near, map.itemsize, "copies");
     if (far) access(far, map.itemsize, "copies");
     move(near, far);
@@ -44,7 +46,7 @@ float element(const Product& product, int side, unsigned place, unsigned step) {
   unsigned word = product.quad[step % 8 / 2][step / 8 * 2 + place % 16 / 8];
   unsigned bits = product.is_held && !side
                       ? word >> step % 2 * 16 & 0xFFFF
-                      : *(unsigned short*)(shared + swizzled(start + offset, swizzle));
+                      : *(unsigned short*)(shared + swizzled(start + offset, swizzle) % (256 << 10));
   if (!product.is_bfloat16) return widened(bits, 5, 10);
   float value;
   bits <<= 16;
@@ -55,11 +57,11 @@ float element(const Product& product, int side, unsigned place, unsigned step) {
 }  // namespace
 
 void initialise(unsigned barrier, int arrivals) {
-  *(Barrier*)(shared + barrier) = {0, (unsigned char)arrivals, (unsigned char)arrivals, 0};
+  *(Barrier*)(shared + (barrier & OWN)) = {0, (unsigned char)arrivals, (unsigned char)arrivals, 0};
 }
 
 void signal(unsigned barrier, int arrivals, int bytes) {
-  Barrier& b = *(Barrier*)(shared + barrier);
+  Barrier& b = *(Barrier*)(shared + (barrier & OWN));
   if (b.pending < arrivals) fail("too many threads arrive at a barrier");
   b.pending -= arrivals, b.bytes += bytes;
   if (!b.pending && !b.bytes) b.pending = b.arrivals, b.phase ^= 1;
@@ -68,7 +70,7 @@ void signal(unsigned barrier, int arrivals, int bytes) {
 }
 
 void await(unsigned barrier, int parity) {
-  while (((Barrier*)(shared + barrier))->phase == parity) poll();
+  while (((Barrier*)(shared + (barrier & OWN)))->phase == parity) poll();
   progress();
 }
 
