@@ -11,6 +11,14 @@ from fuser_dsl.scheduling.sizing import ceil_div, round_up
 LINE = 64  # halves in a line of a tile
 MOST_FEATURES = 256
 REGISTERS = 200  # of a thread, for sums and fragments
+TILES = (
+    (128, 128),
+    (128, 64),
+    (64, 128),
+    (64, 64),
+    (128, 32),
+    (64, 32),
+)  # rows and keys, best first
 SERIAL, UNROLL = ParallelType.serial, ParallelType.unroll
 
 
@@ -69,12 +77,20 @@ def _stageable(problem: Problem, chain: Chain) -> list[int]:
 
 def suggest(problem: Problem, chain: Chain) -> AttentionParams:
     batch, m, n = (chain.size(problem, part) for part in ("batch", "m", "n"))
-    processors, along_rows = problem.target.processors, _bytes(problem, chain, "m")
-    rows = 128 if m > 64 and batch * ceil_div(m, 128) >= processors // 2 else 64
-    blocks, each_key = batch * ceil_div(m, rows), _bytes(problem, chain, "n")
-    room = problem.target.near_bytes - 1024 - rows * along_rows
-    fitting = (x for x in (128, 64) if _registers(problem, chain, x) <= REGISTERS and x < 2 * n)
-    keys = next((x for x in fitting if 2 * x * each_key <= room), 32)
+    processors, each_key = problem.target.processors, _bytes(problem, chain, "n")
+
+    def room_beside(rows: int) -> int:
+        return problem.target.near_bytes - 1024 - rows * _bytes(problem, chain, "m")
+
+    def suits(rows: int, keys: int) -> bool:
+        fills = rows == 64 or (m > 64 and batch * ceil_div(m, rows) >= processors // 2)
+        fits = _registers(problem, chain, keys) <= REGISTERS and 2 * keys * each_key <= room_beside(
+            rows
+        )
+        return fills and fits and keys < 2 * n
+
+    rows, keys = next((tile for tile in TILES if suits(*tile)), TILES[-1])
+    blocks, room = batch * ceil_div(m, rows), room_beside(rows)
     pieces = max(1, min(processors // max(1, blocks), n // (4 * keys)))
     staging = len(_stageable(problem, chain)) * 2 * rows * 2 * LINE
     staged = pieces == 1 and m >= rows and 2 * keys * each_key <= room - staging

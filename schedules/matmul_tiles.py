@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from itertools import product as every
 from math import gcd
-from typing import Any
 
 from fuser_dsl import DataType, FusionDefinition, ParallelType, ScheduleError, TensorView
 from fuser_dsl.scheduling import ProductProblem, Space, Tiling, recipes, tensor
@@ -23,13 +22,14 @@ SHARING = ("none", "rows", "columns")
 MOST_STAGES = 8
 MOST_COLUMNS = 256  # that a warpgroup's registers hold, over all products
 
-# The model that chooses tiles counts a multiprocessor's cycles.
-MULTIPLY_ADDS = 2048  # in a cycle
-LOADED_BYTES = 56  # in a cycle, from the L2 cache
-STORED_BYTES = 12  # in a cycle, to or from memory, while every multiprocessor is at it
-INSTRUCTIONS = 100  # of an epilogue in a cycle, over all threads
-TILE_CYCLES, LAUNCH_CYCLES = 700, 3000
-LIBRARY_LEAD = 1.08  # the library's speed over the model's, with a margin for its errors
+# The model that chooses tiles. Its rates are for a multiprocessor of an H100, in a nanosecond.
+MULTIPLY_ADDS, LIBRARY_MULTIPLY_ADDS = 3330, 3050  # the second includes all that else it does
+LOADED_BYTES = 88  # from the L2 cache, in whole lines
+MEMORY_BYTES = 22
+INSTRUCTIONS = 200  # of an epilogue, over all threads
+STORED_ELEMENTS, EXCHANGED_SUMS = 17, 26
+WAIT, LAUNCH = 22, 2400  # nanoseconds: in each step along the sum, and in each kernel
+MARGIN = 1.04  # for the model's errors, in the library's favour
 
 
 @dataclass(frozen=True)
@@ -64,18 +64,19 @@ def why_not(product: ProductProblem) -> str | None:
 def why_slower(product: ProductProblem) -> str | None:
     if not (saved := product.bytes_saved()):
         return "nothing is fused with it"
-    processors, count = product.problem.target.processors, len(product.structure.sums)
-    work = count * product.batch * product.m * product.n * product.k / MULTIPLY_ADDS
-    apart = (work + saved / STORED_BYTES) / processors + (count + 1) * LAUNCH_CYCLES
-    if (ratio := _cycles(product, suggest(product)) * LIBRARY_LEAD / apart) > 1:
-        return f"fused, it is expected to take {ratio:.2f} times as long"
+    target, count = product.problem.target, len(product.structure.sums)
+    work = count * product.batch * product.m * product.n * product.k / LIBRARY_MULTIPLY_ADDS
+    passes = saved / (LOADED_BYTES if saved < target.cache_bytes else MEMORY_BYTES)
+    apart = (work + passes) / target.processors + (count + 1) * LAUNCH
+    if (ratio := _nanoseconds(product, suggest(product)) / apart) * MARGIN > 1:
+        return f"fused, it is expected to take {ratio:.2f} times as long, which is no clear gain"
     return None
 
 
 def suggest(product: ProductProblem) -> TileParams:
     options = space(product)
-    shapes: Any = every(*(options[name] for name in ("rows", "columns", "pieces", "partners")))
-    return min((_params(product, *x) for x in shapes), key=lambda x: _cycles(product, x))
+    shapes = every(*(map(int, options[name]) for name in ("rows", "columns", "pieces")))
+    return min((_params(product, *x) for x in shapes), key=lambda x: _nanoseconds(product, x))
 
 
 def space(product: ProductProblem) -> Space:
@@ -95,21 +96,17 @@ def space(product: ProductProblem) -> Space:
     }
 
 
-def _params(
-    product: ProductProblem, rows: int, columns: int, pieces: int, partners: str
-) -> TileParams:
+def _params(product: ProductProblem, rows: int, columns: int, pieces: int) -> TileParams:
     """With as many stages as fit, and the group nearest to a square that leaves no tile over."""
-    staged, wide = _stageable(product), columns * (2 if partners == "columns" else 1)
+    staged = _stageable(product)
     chunk, slots = _staging(product, columns)
     staging = sum(slots * rows * chunk * product.structure.dtype(n).itemsize for n in staged)
     room = product.problem.target.near_bytes - 1024 - staging
-    stages = min(MOST_STAGES, room // _stage_bytes(product, rows, columns))
-    across, square = (
-        ceil_div(product.n, wide),
-        (product.problem.target.processors * rows * columns) ** 0.5 / wide,
-    )
+    stages = min(MOST_STAGES, room // sum(_tile_bytes(product, rows, columns).values()))
+    across = ceil_div(product.n, columns)
+    square = (product.problem.target.processors * rows / columns) ** 0.5
     group = min(range(min(3, across), 17), key=lambda n: (-across % n, abs(n - square)))
-    return TileParams(rows, columns, max(2, stages), group, pieces, bool(staged), partners)
+    return TileParams(rows, columns, max(2, stages), group, pieces, bool(staged))
 
 
 def _staging(product: ProductProblem, columns: int) -> tuple[int, int]:
@@ -119,14 +116,15 @@ def _staging(product: ProductProblem, columns: int) -> tuple[int, int]:
     return chunk, next((n for n in (2, 3, 4) if (columns // chunk - 1) % n), 1)
 
 
-def _stage_bytes(product: ProductProblem, rows: int, columns: int) -> int:
-    structure, last = product.structure, product.geometry.rows[-1]
-    across = (n for n in structure.tiles if last not in structure.terms[n])
-    # A factor whose columns are contiguous comes in whole lines.
-    lines = [
-        columns if _is_along_depth(product, n) else round_up(columns, LINE // 2) for n in across
-    ]
-    return (sum(lines) + rows * (len(structure.tiles) - len(lines))) * LINE
+def _tile_bytes(product: ProductProblem, rows: int, columns: int) -> dict[int, int]:
+    """Of each factor in one stage. One whose columns are contiguous comes in whole lines."""
+
+    def lines(tile: int) -> int:
+        if product.geometry.rows[-1] in product.structure.terms[tile]:
+            return rows
+        return columns if _is_along_depth(product, tile) else round_up(columns, LINE // 2)
+
+    return {tile: lines(tile) * LINE for tile in product.structure.tiles}
 
 
 def _is_along_depth(product: ProductProblem, tile: int) -> bool:
@@ -142,30 +140,30 @@ def _stageable(product: ProductProblem) -> list[int]:
     return [n for n in sized if product.contiguous_part(n, rows, columns) == columns][:2]
 
 
-def _cycles(product: ProductProblem, params: TileParams) -> float:
-    structure, (rows, columns, pieces) = (
-        product.structure,
-        (params.rows, params.columns, params.pieces),
-    )
+def _nanoseconds(product: ProductProblem, params: TileParams) -> float:
+    structure, rows, columns, pieces = product.structure, params.rows, params.columns, params.pieces
     down, across = product.batch * ceil_div(product.m, rows), ceil_div(product.n, columns)
     steps, elements = ceil_div(product.k, DEPTH), rows * columns
     # With one warpgroup, nothing runs while it waits.
-    multiplying = len(structure.sums) * elements * DEPTH / MULTIPLY_ADDS + 40 * (128 // rows) ** 2
-    step = max(multiplying, _stage_bytes(product, rows, columns) / LOADED_BYTES)
-    step *= 1.05 if params.stages < 4 else 1
-    finishing = TILE_CYCLES + elements * structure.epilogue_cost / INSTRUCTIONS
+    multiplying = len(structure.sums) * elements * DEPTH / MULTIPLY_ADDS + WAIT * (128 // rows) ** 2
+    # A row of a tile that begins in the middle of a cache line takes two.
+    tiles = _tile_bytes(product, rows, columns).items()
+    loading = sum(size * (2 - product.row_alignment(n) / LINE) for n, size in tiles) / LOADED_BYTES
+    finishing = elements * structure.epilogue_cost / INSTRUCTIONS
+    finishing += 0 if structure.folds else elements / STORED_ELEMENTS
     if structure.folds:
-        blocks, each = down * pieces, ceil_div(across, pieces) * (steps * step + finishing)
-        each += LAUNCH_CYCLES
-    elif pieces > 1:
-        blocks, each = down * across * pieces, ceil_div(steps, pieces) * step + finishing
-        each += LAUNCH_CYCLES + (pieces + 1) * elements * 4 / (LOADED_BYTES / 2)
+        blocks, turns, last = down * pieces, ceil_div(across, pieces), LAUNCH
     else:
-        blocks, each = (
-            down * ceil_div(across, params.group) * params.group,
-            steps * step + finishing,
-        )
-    return LAUNCH_CYCLES + ceil_div(blocks, product.problem.target.processors) * each
+        blocks, turns = down * round_up(across, params.group) * pieces, 1
+        steps, last = ceil_div(steps, pieces), 0
+        last += LAUNCH + (pieces + 1) * elements // EXCHANGED_SUMS if pieces > 1 else 0
+
+    def wave(share: float) -> float:
+        """Fewer blocks find the cache a little less busy."""
+        return turns * (steps * max(multiplying, loading * max(share, 0.75)) + finishing) + last
+
+    full, rest = divmod(blocks, processors := product.problem.target.processors)
+    return LAUNCH + full * wave(1) + (wave(rest / processors) if rest else 0)
 
 
 def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:

@@ -66,7 +66,10 @@ class Update(Scheduler[UpdateParams]):
         fd = structure.definition()
         for number in structure.stages:
             stage, tv = structure.skeleton.stages[number], tensor(fd, number)
-            order = [stage.axes[n] for n in stage.layout] if stage.layout else list(stage.roots)
+            is_like_result = stage.layout and len(stage.roots) == len(stage.axes)
+            order = (
+                [stage.roots[n] for n in stage.layout or ()] if is_like_result else [*stage.roots]
+            )
             colliding = [x for x in order if stage.update and x in stage.update.colliding]
             inner = list(takewhile(lambda x: x not in colliding, reversed(order)))[::-1]  # noqa: B023
             lanes = max(1, params.vector_bytes // stage.dtypes[0].itemsize)

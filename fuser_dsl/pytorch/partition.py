@@ -6,7 +6,7 @@ expression, PyTorch for free.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
@@ -35,7 +35,8 @@ class Group:
 class Partition:
     """Grows regions from producer to consumer, for as long as the groups can run in some order."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, left: Mapping[Node, str] | None = None) -> None:
+        self.left = dict(left or {})  # the products that stay plain calls, each with the reason
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self._ours = {node for node in graph.nodes if table.covers(node)}
         self._needs: dict[Node, list[Node]] = {}
@@ -48,9 +49,9 @@ class Partition:
             if node.op == "call_function" and not self.is_free(node):
                 self._place(node)
         self._join_siblings()
-        self.left: dict[Node, str] = {}  # the products that stay plain calls, each with the reason
         for node in filter(products.is_product, graph.nodes):
-            self._offer(node)
+            if not (self.group_of[node].ours or node in (left or ())):
+                self._offer(node)
         for first, *others in chores.batches(graph, list(self._groups)):
             for group in others:
                 self._join(self.group_of[first.nodes[0]], group)
@@ -61,6 +62,10 @@ class Partition:
     @cached_property
     def calls_library(self) -> bool:
         return not all(group.ours for group in self._groups)
+
+    @property
+    def with_products(self) -> list[Group]:
+        return [x for x in self._groups if x.ours and any(map(products.is_product, x.nodes))]
 
     def is_free(self, node: Node) -> bool:
         """Whether it does no work, and is made again wherever it is needed."""
@@ -146,8 +151,6 @@ class Partition:
                     self._join(self.group_of[eldest.setdefault(when, node)], group)
 
     def _offer(self, product: Node) -> None:
-        if self.group_of[product].ours:
-            return
         readers = sorted(self.group_of[product].dependants, key=self.position.__getitem__)
         after = next((self.group_of[x] for x in readers if x in self._ours), None)
         if after and (chain := self._chain(product, after)):

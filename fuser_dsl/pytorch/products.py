@@ -74,7 +74,7 @@ def joins_chain(node: Node) -> bool:
     if (setting := settings.matmul()) != "auto":
         return setting == "ours"
     result, (*_, rows, columns, depth) = value(node), _sizes(node)
-    fits = depth <= _MOST_FEATURES and max(rows, columns) >= _LEAST_KEYS
+    fits = depth <= _MOST_FEATURES and depth % 8 == 0 and max(rows, columns) >= _LEAST_KEYS
     if not result.is_cuda:
         return fits and elements(node) >= _LEAST_SCORES
     return fits and (rows <= _FEW_ROWS or _why_no_instruction(result) is None)

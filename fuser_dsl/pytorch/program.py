@@ -34,6 +34,7 @@ from fuser_dsl.pytorch.partition import Group, Partition
 from fuser_dsl.pytorch.regions import Region
 from fuser_dsl.pytorch.replays import TRACED, Replays
 from fuser_dsl.pytorch.translate import translate
+from fuser_dsl.pytorch.trials import partitioned
 from fuser_dsl.runtime import evaluator, executor, preparation
 from fuser_dsl.runtime.executor import Executor
 
@@ -93,7 +94,9 @@ class Program:
         self.runners: dict[str, Runner] = {}  # the layers of a model share theirs
         self._maths: dict[str, Math] = {}  # by the outlines of regions
         self._symbols = rewrites.symbols(self.graph)
-        self._partition = Partition(self.graph)
+        self._partition = (
+            Partition(self.graph) if undivided else partitioned(self.graph, self._symbols)
+        )
         self.products_left = {} if undivided else self._partition.left
         self._host = Graph()
         self._seeds: dict[torch.device, Node] = {}

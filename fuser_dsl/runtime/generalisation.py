@@ -81,7 +81,8 @@ class _History:
         general, model = (None, None) if choice.origin == "tuned" else self._generalised(problem)
         params = choice.params
         if model and scheduler and choice.origin == "heuristic":
-            params = scheduler.suggest(model)
+            longest = scheduler.suggest(model)  # which may want another kind of kernel altogether
+            params = longest if type(longest) is type(params) else params
         recipe = steps if params is None else params
         if general and (known := self.variants.get((general.signature, recipe))):
             return known

@@ -68,7 +68,9 @@ class Chain(Structure):
         math = fd._history.schedule.math
         for number in math.output_stages.intersection(self.outer):
             self.outer[self.outer.index(number)] = tensor(fd, number).cache_before()._number
-        folding = [n for n in math.upstream(self.outer) - set(sums) if math.stages[n].reduction]
+        math = fd._history.schedule.math
+        before = math.upstream(self.outer) - {*self.inner, *self.outer}
+        folding = [n for n in before & math.downstream(self.inner) if math.stages[n].reduction]
         stored.update(p for n in folding for p in math.stages[n].producers)
         schedule.skip_masked(recipes.tensors_of(fd, self.along_keys))
         return frozenset({*stored, *self.tiles})

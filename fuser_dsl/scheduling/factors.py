@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from math import gcd
@@ -101,12 +101,13 @@ def is_plain(math: Math, number: int) -> bool:
     return is_read and math.stages[value.value.stage].is_input
 
 
+@lru_cache(maxsize=256)
 def strides_along(
-    problem: Problem, math: Math, number: int, terms: Mapping[Expr, Expr]
-) -> dict[Expr, int] | None:
+    problem: Problem, math: Math, number: int, terms: tuple[Expr, ...]
+) -> tuple[list[int], int] | None:
     """Of an output, or of the input behind a plain stage, along each of its `terms`; or None.
 
-    The key `index.ONE` has a number of bytes that divides each address at which all those are zero.
+    They come with a number of bytes that divides each address at which those terms are all zero.
     """
     stage, sizes = math.stages[number], {x: index.lift(n) for x, n in problem.sizes.items()}
     indices, source = stage.axes, number
@@ -115,27 +116,25 @@ def strides_along(
             return None
         indices, source = stage.values[0].args[1:], stage.values[0].value.stage
     plain = Rewriter(sizes, axes.arithmetic)
-    along = {
-        key: index.var(f"d{n}", plain(axes.extent(x))) for n, (key, x) in enumerate(terms.items())
-    }
-    solved = axes.solve({term: along[key] for key, term in terms.items()})
+    along = {x: index.var(f"d{n}", plain(axes.extent(x))) for n, x in enumerate(terms)}
+    solved = axes.solve(along)
     at = Rewriter(sizes | {x: plain(solved.get(x, x)) for x in stage.axes}, axes.arithmetic)
     strides = Problem(math, problem.sizes, problem.layouts, problem.target).strides(source)
     offset = index.add(*map(index.mul, at.each(indices), strides))
     rest = substitute(offset, dict.fromkeys(along.values(), index.ZERO))
     steps = index.terms(index.sub(offset, rest))
-    found = {key: steps.pop(variable, 0) for key, variable in along.items()}
+    found = [steps.pop(variable, 0) for variable in along.values()]
     start = index.alignment(rest) * stage.dtypes[0].itemsize
     alignment = problem.layouts[source].alignment if source in problem.layouts else MAX_ALIGNMENT
-    return None if steps else found | {index.ONE: gcd(start, alignment)}
+    return None if steps else (found, gcd(start, alignment))
 
 
-@lru_cache(maxsize=256)
 def contiguous_axis(problem: Problem, math: Math, number: int, *terms: Expr) -> Expr | None:
     """Which of those terms is contiguous in memory, if a bulk copy could take tiles along them."""
-    strides = strides_along(problem, math, number, {term: term for term in terms})
-    if strides is None or strides.pop(index.ONE) % MAX_ALIGNMENT:
+    found = strides_along(problem, math, number, terms)
+    if found is None or found[1] % MAX_ALIGNMENT:
         return None
+    strides = dict(zip(terms, found[0], strict=True))
     inner = next((term for term in reversed(terms) if strides[term] == 1), None)
     others = (strides[x] for x in terms if x is not inner and problem.value(axes.extent(x)) > 1)
     unit = MAX_ALIGNMENT // math.stages[number].dtypes[0].itemsize

@@ -262,21 +262,21 @@ class ProductProblem:
     def row_alignment(self, tile: int) -> int:
         """The bytes, up to a cache line, that divide the distance between a factor's rows."""
         terms, skeleton = self.structure.terms[tile], self.structure.skeleton
-        own = {
-            part[-1]: terms[part[-1]] for part in self.geometry[1:] if part and part[-1] in terms
-        }
-        strides = strides_along(self.problem, skeleton, tile, own) or {}
-        steps = (strides[x] * self.structure.dtype(tile).itemsize for x in own if strides[x] > 1)
-        return gcd(GPU_CACHE_LINE, *steps)
+        own = tuple(terms[part[-1]] for part in self.geometry[1:] if part and part[-1] in terms)
+        strides, _ = strides_along(self.problem, skeleton, tile, own) or ((), 0)
+        itemsize = self.structure.dtype(tile).itemsize
+        return gcd(GPU_CACHE_LINE, *(n * itemsize for n in strides if n > 1))
 
     def _run(self, dimensions: list[Expr], number: int) -> list[Expr]:
         """The last of them that lie in that tensor as one axis would."""
-        structure = self.structure
-        terms = {x: structure.terms[number][x] for x in dimensions}
-        strides = strides_along(self.problem, structure.skeleton, number, terms)
-        run = dimensions[-1:]
+        terms, skeleton = self.structure.terms[number], self.structure.skeleton
+        found = strides_along(self.problem, skeleton, number, tuple(terms[x] for x in dimensions))
+        strides, run = (
+            dict(zip(dimensions, found[0] if found else (), strict=False)),
+            dimensions[-1:],
+        )
         for outer in reversed(dimensions[:-1]):
-            if strides and strides.get(outer) != strides.get(run[0], 0) * self.size(run[:1]):
+            if strides and strides[outer] != strides[run[0]] * self.size(run[:1]):
                 break
             run.insert(0, outer)
         return run
