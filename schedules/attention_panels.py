@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fuser_dsl import FusionDefinition, ParallelType
+from fuser_dsl import DataType, FusionDefinition, ParallelType
 from fuser_dsl.scheduling import Chain, Problem, Space, Tiling, chain_of, recipes, tensor
 from fuser_dsl.scheduling.sizing import ceil_div
 
@@ -27,6 +27,8 @@ def why_not(problem: Problem, chain: Chain) -> str | None:
 
 
 def why_slower(problem: Problem, chain: Chain) -> str | None:
+    if any(chain.skeleton.stages[tile].dtypes[0] is not DataType.Float for tile in chain.tiles):
+        return "on the CPU, the library has better instructions for that type"
     m, n = (chain.size(problem, part) for part in ("m", "n"))
     if m < _lanes(problem) or 4 * chain.size(problem, "batch") * m * n < problem.target.cache_bytes:
         return "its rows are few, or its scores fit in the cache"

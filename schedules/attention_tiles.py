@@ -46,7 +46,8 @@ def why_not(problem: Problem, chain: Chain) -> str | None:
             name = stage.name.removesuffix(".cache")
             return f"{name} must be in memory, in rows that begin at multiples of 16 bytes"
     widths = [_width(problem, chain, n) for n in (*chain.inner, *chain.outer)]
-    if max(widths) > MOST_FEATURES or _registers(problem, chain, 64) > REGISTERS:
+    fewest = 64 if chain.outer[1:] else 32  # rather than share smaller tiles, two sums go apart
+    if max(widths) > MOST_FEATURES or _registers(problem, chain, fewest) > REGISTERS:
         return f"heads of {max(widths)} do not fit in registers"
     return None
 

@@ -35,7 +35,7 @@ def why_not(product: ProductProblem) -> str | None:
 
 
 def why_slower(product: ProductProblem) -> str | None:
-    return "on the CPU, the library's products are faster than ours"
+    return "on the CPU, ours are used only when asked for"
 
 
 def _lanes(product: ProductProblem) -> int:

@@ -51,7 +51,7 @@ def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str |
         return "FUSER_DSL_MATMUL is library" if setting == "library" else None
     result, (*_, columns, depth) = value(node), _sizes(node)
     if not result.is_cuda:
-        return "on the CPU, the library's products are faster than ours"
+        return "on the CPU, ours are used only when asked for"
     if has_one_row(node):
         is_worth = any(map(_reduces, before)) and columns * depth >= _LEAST_WEIGHTS
         return (
@@ -76,7 +76,7 @@ def joins_chain(node: Node) -> bool:
     result, (*_, rows, columns, depth) = value(node), _sizes(node)
     fits = depth <= _MOST_FEATURES and depth % 8 == 0 and max(rows, columns) >= _LEAST_KEYS
     if not result.is_cuda:
-        return fits and elements(node) >= _LEAST_SCORES
+        return fits and result.dtype is torch.float32 and elements(node) >= _LEAST_SCORES
     return fits and (rows <= _FEW_ROWS or _why_no_instruction(result) is None)
 
 
