@@ -5,11 +5,15 @@ from itertools import count
 
 import numpy as np
 import pytest
+import torch
+from tuner_support import launch_of, plus_one
 
 from fuser_dsl import FuserError
 from fuser_dsl.runtime.timing import Stopwatch
 from fuser_dsl.tuning.budget import Prospect, shares
-from fuser_dsl.tuning.workers import Crew
+from fuser_dsl.tuning.pool import pooled
+from fuser_dsl.tuning.runner import Job
+from fuser_dsl.tuning.workers import Crew, Gone, Workers
 
 
 def calls_to_warm_up(faulting_calls):
@@ -60,3 +64,29 @@ def test_a_worker_that_cannot_start_says_why():
     with pytest.raises(FuserError, match=r"did not start.*No module named 'no_such_module'"):
         crew.builders[0].ready()
     crew.stop()
+
+
+class Echo:
+    """A worker that answers with itself, unless its machine has left."""
+
+    holding = None
+
+    def __init__(self, is_gone=False):
+        self._is_gone = is_gone
+
+    def ready(self):
+        if self._is_gone:
+            raise Gone
+
+    def call(self, method, arguments, timeout):
+        return self
+
+
+def test_the_work_of_a_lost_worker_goes_to_another():
+    problem, _, args = launch_of(plus_one(), [torch.randn(64)])
+    builder, timer = Echo(), Echo()
+    with pooled(Workers([Echo(is_gone=True), builder], [Echo(is_gone=True), timer])) as pool:
+        builds = [pool.build(problem, (), timeout=1) for _ in range(3)]
+        assert [build.result() for build in builds] == [builder] * 3
+        assert sorted(pool.time(Job.of(problem, args, None), "ab", 1)) == [(0, timer), (1, timer)]
+        assert pool.width == 1
