@@ -14,11 +14,13 @@ DUMPS = ("segments", "params", "loops", "tir", "code")
 MATMUL = ("auto", "ours", "library")
 
 tuning_override: ContextVar[str | None] = ContextVar("tuning_override", default=None)
+# The tuner's own setting of FUSER_DSL_MATMUL. With "offered" it is auto, but trusts no estimate.
+matmul_override: ContextVar[str | None] = ContextVar("matmul_override", default=None)
 
 # A miss in `os.environ` costs a microsecond, which is too much for every call. Its table does not.
 _variable = os.environ._data.get  # type: ignore[attr-defined]
 _is_deterministic = torch._C._get_deterministic_algorithms
-_generation = 0
+_generation = _verdicts = 0
 
 
 def cache_dir() -> Path:
@@ -50,18 +52,21 @@ def matmul() -> str:
     asked = os.environ.get("FUSER_DSL_MATMUL", "")
     if (chosen := asked.strip().lower() or "auto") not in MATMUL:
         raise FuserError(f"FUSER_DSL_MATMUL is {asked!r}. Choose from {', '.join(MATMUL)}.")
-    return chosen
+    return "library" if matmul_override.get() == "library" else chosen
 
 
-def matmul_variable() -> object:
-    """What `matmul` depends on. It is cheap enough for every call."""
-    return _variable(b"FUSER_DSL_MATMUL")
+def product_state() -> object:
+    """What decides which products a trace takes. It is cheap enough for every call."""
+    return _variable(b"FUSER_DSL_MATMUL"), matmul_override.get(), _verdicts
 
 
-def invalidate() -> None:
-    """Makes every fusion plan anew at its next call, as it must when tuned results change."""
-    global _generation
-    _generation += 1
+def invalidate(traces: bool = False) -> None:
+    """Makes every fusion plan anew at its next call, as it must when tuned results change.
+
+    When a product changes hands, fused functions must also make new `traces`.
+    """
+    global _generation, _verdicts
+    _generation, _verdicts = _generation + 1, _verdicts + traces
 
 
 def state() -> tuple[object, ...]:
@@ -76,4 +81,5 @@ def state() -> tuple[object, ...]:
         _variable(b"FUSER_DSL_DUMP"),
         _variable(b"FUSER_DSL_CHECK"),
         _variable(b"FUSER_DSL_MATMUL"),
+        matmul_override.get(),
     )

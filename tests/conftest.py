@@ -5,7 +5,13 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-SETTINGS = ("FUSER_DSL_CHECK", "FUSER_DSL_DUMP", "FUSER_DSL_TUNED", "FUSER_DSL_TUNING")
+SETTINGS = (
+    "FUSER_DSL_CHECK",
+    "FUSER_DSL_DUMP",
+    "FUSER_DSL_MATMUL",
+    "FUSER_DSL_TUNED",
+    "FUSER_DSL_TUNING",
+)
 
 
 def pytest_collection_modifyitems(items):

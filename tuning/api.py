@@ -19,6 +19,7 @@ from fuser_dsl.store.records import Trial
 from . import progress
 from .interrupts import after_imports
 from .pool import pooled
+from .products import has_products, race_library
 from .results import KernelResult, Result, Results
 from .spaces import HandSchedule
 from .tasks import Task, Tunable, tasks_of
@@ -83,6 +84,9 @@ def tune(
     answered = [(task, results[task.key]) for task in tasks if task.key in results]
     for task, result in answered:
         kernels.precompile(choice.replayed(result._winner, task.problem), task.problem)
+        is_due = result.measured or not choice.library_race(task.problem)
+        if has_products(task.problem.math) and is_due and ray is None:
+            race_library(task.problem, task.args, result._winner, store)
     return Result([result for _, result in answered])
 
 

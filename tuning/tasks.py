@@ -17,11 +17,13 @@ from fuser_dsl.planning import choice, concrete
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.pytorch.options import automatic
+from fuser_dsl.pytorch.program import observing
 from fuser_dsl.runtime.evaluator import Run
 from fuser_dsl.runtime.executor import recording
 from fuser_dsl.runtime.timing import replica
 from fuser_dsl.store.records import Key, Winner
 
+from .products import has_products, overriding
 from .spaces import Candidate, HandSchedule, KnobSpace, SchedulerSpace, Space
 
 Tunable = FusionDefinition | Callable[..., Any]
@@ -119,7 +121,14 @@ def _tasks(tunable: Tunable, args: Sequence[Any], schedule: HandSchedule | None)
         tunable.reset_schedule()
     # With tuned results on, a call that the store answers compiles nothing. But a tuned hand
     # schedule hides the kernels that it stands in for.
-    launched, fusions = _record(tunable, args, "on")
+    with observing() as programs:
+        launched, fusions = _record(tunable, args, "on")
+    are_left = any(program.products_left for program in programs)
+    if not schedule and (are_left or any(has_products(run.problem.math) for run in fusions)):
+        with overriding("offered"):
+            offered = _record(tunable, args, "on")[0]
+        seen = {Key.of(run.problem) for run in launched}
+        launched += (run for run in offered if Key.of(run.problem) not in seen)
     if any(run.scheduler is None for run in launched):
         launched, fusions = _record(tunable, args, "off")
     if not launched:

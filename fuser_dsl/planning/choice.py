@@ -17,10 +17,10 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
 from fuser_dsl.planning import concrete
 from fuser_dsl.planning.registry import Params, Rival, Scheduler
-from fuser_dsl.settings import tuning_override
+from fuser_dsl.settings import matmul_override, tuning_override
 from fuser_dsl.store import export
 from fuser_dsl.store.database import Store
-from fuser_dsl.store.records import MANUAL, Key, Point, StoreError, Winner, show_shapes
+from fuser_dsl.store.records import LIBRARY, MANUAL, Key, Point, StoreError, Winner, show_shapes
 
 MODES = ("on", "off", "require")
 NEAR = 1  # doublings by which each size of a near shape may differ
@@ -41,6 +41,7 @@ def choose(problem: Problem, scheduler: Scheduler) -> Choice:
         return _heuristic(problem, scheduler, "heuristic", "FUSER_DSL_TUNING is off")
     key = Key.of(problem)
     winners, faults = known_winners(key.math)
+    winners = [winner for winner in winners if winner.space != LIBRARY]
     ranked = nearest_first(key, winners)
     for winner in (w for w in ranked if w.key == key):
         try:
@@ -86,7 +87,20 @@ def choose_whole(problem: Problem) -> Choice | None:
 
 def why_slower(problem: Problem, scheduler: Rival) -> str | None:
     """Why the library should keep the products of a kernel that the scheduler accepts."""
-    return scheduler.why_slower(problem)
+    if matmul_override.get() == "offered":
+        return None
+    if not (race := library_race(problem)):
+        return scheduler.why_slower(problem)
+    ratio = f"{race.speedup:.2f}"
+    return f"tuned, the fused kernel took {ratio} times as long" if race.beat_heuristic else None
+
+
+def library_race(problem: Problem) -> Winner | None:
+    """How the library did against this kernel, which stands in the heuristic's place there."""
+    if mode() == "off" or not may_have_winners():
+        return None
+    key = Key.of(problem)
+    return next((w for w in known_winners(key.math)[0] if (w.key, w.space) == (key, LIBRARY)), None)
 
 
 def may_have_winners() -> bool:

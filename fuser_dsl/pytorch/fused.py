@@ -231,7 +231,7 @@ def _described(args: Any, kwargs: Any) -> tuple[list[Tensor], list[Any], list[An
     tensors: list[Tensor] = []
     objects: list[Any] = []
     kind: list[Any] = [torch.is_grad_enabled(), torch.get_default_dtype(), len(args)]
-    kind.append(settings.matmul_variable())
+    kind.append(settings.product_state())
     hints: list[Any] = []
     describe(args, tensors, objects, kind, hints)
     if kwargs:

@@ -17,6 +17,7 @@ import torch
 from fuser_dsl import settings
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.planning import choice
+from fuser_dsl.planning.host import Call
 from fuser_dsl.planning.planner import Planner
 from fuser_dsl.runtime import binaries, builders, saved_plans
 from fuser_dsl.runtime.executor import Executor
@@ -53,7 +54,9 @@ def prepare(wanted: Iterable[tuple[Executor, Problem]]) -> None:
         executor, problem = missing[place]
         if built and (program := saved_plans.loads(built.plan)):
             binaries.built_ahead.update(built.kernels)
-            binaries.write_whole(saved_plans.path_of(problem), built.plan)
+            if not any(isinstance(x, Call) and x.reason for x in program.statements):
+                # A product that the library keeps may yet be won by the tuner.
+                binaries.write_whole(saved_plans.path_of(problem), built.plan)
             executor.expect(problem, program)
 
 

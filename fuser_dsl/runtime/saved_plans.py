@@ -34,7 +34,12 @@ def can_be_saved() -> bool:
 def path_of(problem: Problem) -> Path:
     sizes = sorted((size.value, extent) for size, extent in problem.sizes.items())
     given = problem.math.digest, sizes, sorted(problem.layouts.items()), problem.target
-    modes = choice.mode(), settings.matmul(), torch.are_deterministic_algorithms_enabled()
+    modes = (
+        choice.mode(),
+        settings.matmul(),
+        settings.matmul_override.get(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
     key = hashlib.sha256(repr((_version(), given, modes, problem.math.name)).encode()).hexdigest()
     return settings.cache_dir() / "plans" / f"{key[:40]}.pickle"
 

@@ -13,6 +13,7 @@ from fuser_dsl.ir.problem import MAX_ALIGNMENT, Layout, Problem, Target
 from fuser_dsl.ir.schedule import Step
 
 MANUAL = "manual"  # in place of a scheduler's name, for a user's own schedule
+LIBRARY = "library"  # the "space" of a race between a tuned kernel and the library's products
 
 Value = bool | int | float | str | None
 Point = Mapping[str, Value]  # params or knobs, by name
