@@ -17,6 +17,7 @@ from fuser_dsl.pytorch import chores, in_place, nodes, products, table
 from fuser_dsl.pytorch.products import elements
 
 _COSTLY = ("cos", "erf", "exp", "log", "sigmoid", "sin", "tan", "tanh")
+_COPIES = ("clone", "index", "index_select")
 _REUSE = 8
 
 
@@ -186,9 +187,9 @@ class Partition:
                 yield from self._users(user)
 
     def _copiers(self, product: Node) -> Iterator[Group]:
-        """The regions that only lay its factors out as the library wants them."""
+        """The regions that only gather its factors, or lay them out as the library wants them."""
         for maker in (self.group_of[x] for x in self._needs[product] if x in self._ours):
-            if all(nodes.op_name(node) == "clone" for node in maker.nodes):
+            if all(nodes.op_name(node) in _COPIES for node in maker.nodes):
                 yield maker
 
     def _take(self, taken: list[Node], regions: list[Group | None]) -> None:

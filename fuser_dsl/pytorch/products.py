@@ -10,14 +10,15 @@ from math import prod
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from fuser_dsl import settings
 from fuser_dsl.codegen.targets import cuda_target
 from fuser_dsl.language import ops
 from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.pytorch import nodes
-from fuser_dsl.pytorch.nodes import example, value
+from fuser_dsl.pytorch.nodes import example, operand, value
+from fuser_dsl.pytorch.rewrites import RESHAPES
 from fuser_dsl.pytorch.table.entries import has_plain_operands
 
 aten = torch.ops.aten
@@ -43,6 +44,17 @@ def is_product(node: Node) -> bool:
 def translate(*operands: Any) -> TensorView:
     *bias, left, right = operands
     return ops.linear(left, ops.permute(right, [1, 0]), *bias) if bias else ops.matmul(left, right)
+
+
+def share_factors(graph: Graph) -> None:
+    """Layers that read one tensor each flatten it for themselves. One view will do for all."""
+    first: dict[tuple[Node, str], Node] = {}
+    for product in list(filter(is_product, graph.nodes)):
+        if (rows := operand(product, -2)).target in RESHAPES:
+            product.replace_input_with(
+                rows, first.setdefault((operand(rows), str(value(rows).shape)), rows)
+            )
+    graph.eliminate_dead_code()
 
 
 def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str | None:

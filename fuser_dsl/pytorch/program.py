@@ -21,6 +21,7 @@ from fuser_dsl.pytorch import (
     in_place,
     nodes,
     opaque,
+    products,
     regions,
     rewrites,
     scores,
@@ -82,6 +83,7 @@ class Program:
         alignment.pad_products(module.graph)
         rewrites.prepare(module)
         scores.own_masks(module.graph)
+        products.share_factors(module.graph)
         in_place.write_back_early(module.graph)
         self._boxed_call = True  # tells AOTAutograd about the list
         self.graph = module.graph

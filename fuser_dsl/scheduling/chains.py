@@ -212,6 +212,12 @@ class Chain(Structure):
         for number in sums:
             if not self.is_full(number) or len(self.features(number)) != 1:
                 return f"{stages[number].name} does not run over the same rows and keys as the rest"
+        for tile, number in self.tiles.items():
+            terms = to_producer(self.skeleton, tile, number, stages[number].roots)
+            if domains.missing(stages[tile], [x for x in terms if x]) or "d" not in self.tile_axes(
+                tile
+            ):
+                return f"{stages[number].name} reads a factor at other indices than its own"
         if any(self.reduced(number) != {self.keys} for number in self.along_keys):
             return "its sums do not all run along the keys"
         after = self.skeleton.downstream(self.inner)

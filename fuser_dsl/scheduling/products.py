@@ -152,6 +152,9 @@ class Products(Structure):
             return "it takes one product of two tensors, or two products that share one"
         if not self.depth or not all(factors(stages[n]) and self.is_full(n) for n in self.sums):
             return f"{first} is not a sum over an axis that all its factors have"
+        for tile in self.tiles:
+            if domains.missing(stages[tile], list(self.terms[tile].values())):
+                return f"{first} reads a factor at other indices than its own"
         after = self.skeleton.downstream(self.sums)
         if not after.isdisjoint(self.tiles):
             return "one product needs the other"

@@ -31,7 +31,12 @@ CONSTRUCTS = {
 @pytest.mark.parametrize(
     ("back_end", "mode", "seeds", "expected"),
     [
-        ("simulator", "hand", range(150), CONSTRUCTS | set(PRIMITIVES)),
+        (
+            "simulator",
+            "hand",
+            range(150),
+            CONSTRUCTS | set(PRIMITIVES) - {"tensorize", "decompose"},
+        ),
         ("simulator", "stencils", range(500, 530), {"compute_at", "shared memory"}),
         ("simulator", "writes", range(600, 640), {"shuffle", "shared memory"}),
         ("emulator", "writes", range(700, 712), {"shuffle"}),

@@ -14,7 +14,7 @@ FACTORS = (1, 2, 2, 3, 4, 4, 4, 5, 7, 8, 8, 16, 32)
 THREADS = (2, 3, 4, 8, 11, 16, 32, 32, 32, 40, 64)
 LANES = (2, 4, 4, 4, 8, 3)
 KINDS = ["grid_x", "block_x", "vectorize"] * 3 + ["grid_y", "block_y", "unroll"] * 2
-KINDS += ["grid_z", "block_z", "unswitch", "serial"]
+KINDS += ["grid_z", "block_z", "unswitch", "serial", "cluster_x"]
 MAX_LOOPS = 8
 
 
@@ -26,7 +26,9 @@ class Scheduling:
         """One or two recipes with a few moves mixed in, or else moves alone."""
         random = self.random
         if self.softmaxes and self.chance(0.5):
-            yield "schedule.online(fd[{!r}], fd[{!r}])".format(*random.choice(self.softmaxes))
+            maximum, total = (f"fd[{name!r}]" for name in random.choice(self.softmaxes))
+            tiled = f"{total}.split(-1, {random.choice(FACTORS)}), axis=-2"
+            yield f"schedule.online({maximum}, {random.choice([total, tiled])})"
         noise = random.choice([0, 0, 0.1, 0.3])
         recipes = random.choices(*zip(*recipes.items(), strict=True), k=random.choice([1, 1, 1, 2]))
         for recipe in recipes:
@@ -135,6 +137,8 @@ def move(s):
         f"{s.tv(s.output())}.cache_fork()": 0.7,
         f"{tv}.set_memory_type({random.choice(['local', 'shared', 'shared', 'global'])!r})": 2,
         f"{tv}.set_allocation_domain({order}, pad={random.choice([0, 1, 4])})": 1.5,
+        f"{tv}.set_allocation_domain({order}, swizzle={random.choice([32, 64, 128])})": 0.7,
+        f"schedule.skip_masked({s.tvs([reduction])})": 0.3,
         circular_buffer(s, copy): 1.5,
         f"schedule.transform_like({tv}, {selection}, {s.position(stage)})": 3,
         f"schedule.parallelize_like({tv}, {s.position(stage)}, {selection})": 2,

@@ -7,6 +7,8 @@ from fuser_dsl.ir.problem import WARP, WARPGROUP
 from support.simulator.memory import describe, outside
 from support.simulator.values import UNWRITTEN, Junk, SimulationError
 
+_UNDER_WAY = "a matrix instruction that has not been waited for"
+
 
 class Ring:
     """Counts the turns of the producer, and of each consumer."""
@@ -95,8 +97,8 @@ class Engines:
     def multiply(self, sums, offset, columns, *factors):
         """Each factor is its memory, its offset, and the rest of its `Matrix`."""
         for n in range(offset, offset + columns // 2):
-            if type(sums[n]) is not _Pending:
-                sums[n] = _Pending(sums[n])
+            if not _is_pending(sums[n]):
+                sums[n] = _pending(sums[n])
             sums[n].count += 1
         self._open.append((sums, offset, columns, *factors))
 
@@ -129,17 +131,22 @@ class Engines:
             column = _line(*columns_factor, 8 * octet + 2 * (lane % 4) + element)
             for half, row in enumerate(rows):
                 held = sums[place := offset + 4 * octet + 2 * half + element]
-                if type(held) is not _Pending:
+                if not _is_pending(held):
                     raise SimulationError("a sum is written while an instruction adds to it")
                 held.value = sum((a * b for a, b in zip(row, column, strict=True)), held.value)
                 held.count -= 1
                 sums[place] = held if held.count else held.value
 
 
-class _Pending(Junk):
-    def __init__(self, value):
-        super().__init__("a matrix instruction that has not been waited for")
-        self.value, self.count = value, 0
+def _pending(value):
+    """Junk to whoever reads it, until `count` instructions have added to its `value`."""
+    made = Junk(_UNDER_WAY)
+    made.value, made.count = value, 0
+    return made
+
+
+def _is_pending(x):
+    return type(x) is Junk and x.origin is _UNDER_WAY
 
 
 def _line(memory, offset, matrix, place):

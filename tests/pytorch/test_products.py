@@ -1,0 +1,165 @@
+"""Products and attention that come from PyTorch: what is one kernel, and that it is right."""
+
+from math import inf
+
+import pytest
+import torch
+from support import emulator
+from support.attention import Case
+from support.engines import SMALL
+from torch.nn import functional
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from fuser_dsl import fuse
+from fuser_dsl.ir.problem import H100
+from fuser_dsl.pytorch.fusions import Fusion
+from fuser_dsl.pytorch.program import observing
+from fuser_dsl.runtime.executor import recording
+
+
+@pytest.fixture(autouse=True)
+def ours(monkeypatch):
+    monkeypatch.setenv("FUSER_DSL_MATMUL", "ours")
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Plans each fusion for a GPU, and runs it in the emulator. It lists the schedulers."""
+    launched = []
+
+    def call(self, *inputs):
+        program = self.runner.program(inputs, SMALL)
+        assert "library" not in str(program)
+        launched.extend(launch.choice.scheduler for launch in program.launches)
+        return emulator.function_of(program)(self.device, *inputs)
+
+    monkeypatch.setattr(Fusion, "__call__", call)
+    with recording():  # so that no call takes a shortcut
+        yield launched
+
+
+def halves(*shapes):
+    return [(torch.randn(shape) * shape[-1] ** -0.25).bfloat16() for shape in shapes]
+
+
+def agrees(function, args):
+    exact = function(*(x.double() if x.is_floating_point() else x for x in args))
+    torch.testing.assert_close(compiled(function)(*args).double(), exact, rtol=0.02, atol=0.02)
+
+
+def compiled(function):
+    return torch.compile(function, backend="fuser_dsl", dynamic=False, fullgraph=True)
+
+
+def test_a_layer_with_its_activation_is_one_kernel(emulated):
+    agrees(lambda *x: functional.gelu(functional.linear(*x)), halves((2, 50, 72), (88, 72), (88,)))
+    assert emulated == ["matmul"]
+
+
+def test_log_probabilities_never_store_the_logits(emulated):
+    def losses(x, w, wanted):
+        logits = functional.linear(x, w)
+        return functional.cross_entropy(
+            logits.to(torch.promote_types(x.dtype, torch.float32)), wanted, reduction="none"
+        )
+
+    wanted = torch.randint(840, (70,))
+    wanted[:3] = torch.tensor([0, 839, -100])
+    agrees(losses, [*halves((70, 64), (840, 64)), wanted])
+    assert emulated == ["matmul"]
+
+
+def test_a_norm_before_one_row_is_in_the_same_kernel(emulated):
+    def step(x, gain, gate, up):
+        x = functional.rms_norm(x, gain.shape, gain, 1e-6)
+        return functional.silu(x @ gate.T) * (x @ up.T)
+
+    x, gain, *weights = halves((1, 1, 520), (520,), (40, 520), (40, 520))
+    agrees(step, [x, gain, *(w / 4 for w in weights)])
+    assert emulated == ["matmul"]
+
+
+@pytest.mark.parametrize(("features", "kernels"), [(64, 3), (128, 4)])
+def test_training_stores_no_scores(features, kernels, emulated):
+    case = Case(72, 88, features, 1, change="soft cap", mask="window")
+    case.check_gradients(case.arguments(batch=2), compiled(case.function))
+    assert sorted(emulated) == ["attention"] * kernels + ["reduction"]
+
+
+def test_what_training_keeps_is_linear_in_the_length():
+    case = Case(16384, 16384, 128, 1, change="soft cap", mask="causal")
+    args = [torch.empty(1, 1, 16384, 128, dtype=case.dtype, requires_grad=True) for _ in "qkv"]
+    fused = fuse(lambda *qkv: case.function(*qkv, None, None))
+    for backward in (False, True):
+        plan = fused.explain(*args, backward=backward, target=H100)
+        assert not plan.library_calls and plan.bytes_moved < 40 * args[0].nbytes
+
+
+def test_keys_are_found_through_a_page_table(emulated):
+    def decode(q, keys, values, pages, lengths):
+        k, v = (x[pages].flatten(1, 2).transpose(1, 2) for x in (keys, values))
+        scores = (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) / 8
+        is_past = torch.arange(k.shape[2]) >= lengths[:, None, None, None]
+        return scores.masked_fill(is_past, -inf).softmax(-1).to(v.dtype) @ v
+
+    pool = halves((2, 2, 1, 64), (12, 16, 2, 64), (12, 16, 2, 64))
+    agrees(decode, [*pool, torch.randperm(12)[:10].view(2, 5), torch.tensor([80, 19])])
+    assert emulated == ["attention"]
+
+
+def test_flex_attention_is_one_kernel_and_gives_a_masked_row_zeros():
+    q, k, v = (torch.randn(2, heads, 96, 32) for heads in (4, 2, 2))
+    mask = create_block_mask(lambda b, h, i, j: (i > j) & (i - j < 40), None, None, 96, 96, "cpu")
+
+    def attend(q, k, v):
+        return flex_attention(
+            q, k, v, lambda s, b, h, i, j: s.tanh() + h * (j - i) / 64, mask, enable_gqa=True
+        )
+
+    with recording() as launches, observing() as programs:
+        result = compiled(attend)(q, k, v)
+    assert [run.scheduler.name for run in launches] == ["attention"] and not programs[
+        0
+    ].library_calls
+    i, j, h = torch.arange(96)[:, None], torch.arange(96), torch.arange(4)[:, None, None]
+    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+    scores = ((q @ k.mT * 32**-0.5).tanh() + h * (j - i) / 64).where((i > j) & (i - j < 40), -inf)
+    torch.testing.assert_close(result, scores.softmax(-1).nan_to_num() @ v)
+
+
+def test_the_librarys_attention_is_ours_only_when_asked_for(monkeypatch):
+    def attend(*qkv):
+        return functional.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+
+    fused, args = fuse(attend), [torch.randn(1, heads, 70, 16) for heads in (2, 1, 1)]
+    for setting, schedulers in (("ours", ["attention"]), ("auto", [])):
+        monkeypatch.setenv("FUSER_DSL_MATMUL", setting)
+        with recording() as launches:
+            torch.testing.assert_close(fused(*args), attend(*args))
+        assert [run.scheduler.name for run in launches] == schedulers
+
+
+def test_a_wholly_masked_row_is_nan_as_in_eager():
+    def attend(q, k, v):
+        position = torch.arange(q.shape[0])
+        return (q @ k.T).masked_fill(position[:, None] - 70 < position, -inf).softmax(-1) @ v
+
+    args = [torch.randn(140, 16) for _ in range(3)]
+    assert [kernel.scheduler for kernel in fuse(attend).explain(*args).kernels] == ["attention"]
+    torch.testing.assert_close(fuse(attend)(*args), attend(*args), equal_nan=True)
+
+
+def test_explain_says_why_attention_is_not_fused():
+    def attend(q, k, v):
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert "heads of 512 do not fit" in str(
+        fuse(attend).explain(*halves(*[(2, 256, 512)] * 3), target=H100)
+    )
+
+
+def test_a_product_that_the_planner_refuses_stays_a_plain_call(monkeypatch):
+    monkeypatch.setenv("FUSER_DSL_MATMUL", "auto")
+    args = [torch.randn(128, n, 16) for n in (4, 2048, 2048)]
+    plan = fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v).explain(*args)
+    assert plan.library_calls == ["bmm", "bmm"] and "its rows are few" in str(plan)
