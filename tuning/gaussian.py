@@ -18,7 +18,7 @@ Array = NDArray[np.float64]
 
 SPREAD, NOISE = 0.25, 0.03  # of speeds, where the leader's is 1: among candidates, and of a timing
 SLOPE, SLOPE_VARIANCE = 0.7, 0.1
-PARAM_REACH = 2.5  # the doublings of a param over which a trial still says much
+PARAM_REACH = 1.5  # the doublings of a param over which a trial still says much
 COUNT_REACH, FARTHEST = 12.0, 4.0  # likewise, summed over all counts; and the most that one adds
 ADDITIVE = 0.6  # the share of the params' effect that each has by itself
 COUNTS = 0.7  # the share of the likeness that counts decide, where they are known

@@ -3,7 +3,7 @@
 Searches of different sizes share one scale, a trial's speed over the best of its own search.
 Gradient-boosted trees learn that from past searches, and a Gaussian process corrects them with the
 trials of this one. Each is there twice: for candidates that have been lowered, and for outlines,
-which are only params and so can be judged by the hundred.
+which are only params and so cost little to judge.
 """
 
 from __future__ import annotations

@@ -24,9 +24,9 @@ from .features import is_of_outline, is_of_params, param_features
 from .model import CostModel
 from .spaces import Candidate, Space
 
-BREADTH = 3  # proposals lowered for each candidate that is timed: the search's main cost
+BREADTH = 4  # proposals lowered for each candidate that is timed: the search's main cost
 LEADERS = 2  # how many of the best trials have their neighbours proposed
-OUTLINES = 256  # random points that the model judges for each candidate, beside those neighbours
+OUTLINES = 32  # random points that the model judges for each candidate, beside those neighbours
 FAILED = 10.0  # Optuna minimises log seconds, and is told this of a failure
 
 Position = tuple[int, ...]  # for each knob, the number of its value
@@ -106,7 +106,7 @@ class Search:
     def _proposals(self) -> Iterator[_Proposal]:
         """Optuna's, the model's favourites and the leaders' neighbours, until none is left.
 
-        Favourites may be illegal by the hundred where no trial has been, and neighbours seldom are.
+        Favourites are often illegal where no trial has been, and neighbours seldom are.
         """
         if self._model:
             yield from filter(None, [self._suggestion()])
