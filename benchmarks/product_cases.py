@@ -173,3 +173,21 @@ CASES = {
         None, lambda r: [r(8, 8, n, 128) for n in (1, 8192, 8192)]
     ),
 }
+
+
+def _on_the_cpu(function, shapes, setting, trains=False):
+    def arguments(_):
+        return [torch.randn(shape) for shape in shapes]
+
+    return Case(function, arguments, {"eager": lambda f: f}, (setting,), trains)
+
+
+def causal_attention(q, k, v):
+    return attend(q, k, v, keeps=causal)
+
+
+CPU_CASES = {
+    "cpu_product": _on_the_cpu(lambda a, b: a @ b, [(1024, 1024)] * 2, "ours"),
+    "cpu_attention": _on_the_cpu(causal_attention, [(1, 8, 2048, 64)] * 3, "auto"),
+    "cpu_attention_training": _on_the_cpu(causal_attention, [(1, 8, 2048, 64)] * 3, "auto", True),
+}

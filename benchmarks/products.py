@@ -2,6 +2,7 @@
 
     python benchmarks/products.py --random 30 --jobs 14 --json products.jsonl
     python benchmarks/products.py linear attention --without-compile
+    python benchmarks/products.py cpu_product cpu_attention
 
 The cases are shared out among processes, which all compile first. Then one at a time measures its
 rivals' errors against float64, and times them, interleaved.
@@ -16,7 +17,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import torch
-from product_cases import CASES, random_products, under
+from product_cases import CASES, CPU_CASES, random_products, under
 from torch.utils._pytree import tree_leaves
 
 import fuser_dsl
@@ -30,7 +31,8 @@ def parse():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help=f"all by default: {', '.join(CASES)}")
+    names = [*CASES, *CPU_CASES]
+    add("cases", nargs="*", metavar="CASE", help=f"the GPU's by default: {', '.join(names)}")
     add("--random", type=int, default=0, help="how many products of random shapes to add")
     add("--seed", type=int, default=0, help="of those shapes")
     add("--without-compile", action="store_true", help="leave out the rivals that compile")
@@ -38,13 +40,13 @@ def parse():
     add("--rounds", type=int, default=5)
     add("--json", type=Path, metavar="FILE", help="gets a line for each case, as it ends")
     options = parser.parse_args()
-    for name in set(options.cases) - CASES.keys():
-        parser.error(f"there is no case {name!r}. Choose from {', '.join(CASES)}.")
+    for name in set(options.cases) - set(names):
+        parser.error(f"there is no case {name!r}. Choose from {', '.join(names)}.")
     return options
 
 
 def cases_of(options):
-    named = {name: CASES[name] for name in options.cases or CASES}
+    named = {name: (CASES | CPU_CASES)[name] for name in options.cases or CASES}
     return named | random_products(options.random, options.seed)
 
 

@@ -204,9 +204,16 @@ class _Copier:
     def _guard(self) -> Expr:
         """What the engine does not check. A load of nothing still counts, since it gives zeros."""
         context, point = self._context, self._point
+        stored = self._frame.storage.allocations[self._stage].axes
         clipped = [index.less(point.at(x), context.extent(x)) for x in self._wholes.values()]
+        for whole, inside in zip(self._wholes.values(), clipped, strict=True):
+            if not self._stores and whole in stored and self._at_corner(inside) is not inside:
+                raise self._refusal(
+                    "its last box would write zeros past the end of its storage, which covers a "
+                    "whole axis. Compute it inside the loop over its boxes."
+                )
         rest = index.all_of(*(x for x in index.conjuncts(point.guard(False)) if x not in clipped))
-        has_room = set(self._wholes) <= set(self._frame.storage.allocations[self._stage].axes)
+        has_room = set(self._wholes) <= set(stored)
         if has_room and not self._stores:  # it may load more than is needed
             rest = index.all_of(*(x for x in index.conjuncts(rest) if self._at_corner(x) is x))
         if self._at_corner(rest) is not rest:

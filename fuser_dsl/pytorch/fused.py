@@ -110,7 +110,8 @@ class Fused:
     def explain(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> Plan:
         """The kernels and library calls of such a call, or of its backward pass. Nothing runs.
 
-        `target="cuda"` asks about a GPU, whatever the arguments are on.
+        `target="cuda"` plans the kernels for a GPU, whatever the arguments are on. Which ops are
+        left to PyTorch still follows the arguments' device.
         """
         from fuser_dsl.pytorch.plans import plan_of
 

@@ -91,3 +91,17 @@ def test_a_gpu_without_a_copy_engine_is_refused():
     x.cache_after().parallelize(0, "bulk")
     with pytest.raises(ScheduleError, match="has no copy engine"):
         engines.lowered(fd, [torch.randn(8, 32)], replace(engines.SMALL, arch="sm_80"))
+
+
+@pytest.mark.parametrize("rows", [16, 18])
+def test_boxes_fill_storage_of_a_whole_axis_only_if_they_divide_it(rows):
+    with FusionDefinition() as fd:
+        fd.add_output(y := (x := fd.define_tensor([-1, 32])) + 1)
+    x.cache_after().split(0, 4).parallelize(1, "bulk")
+    y.parallelize(1, "block_x")
+    args = [torch.randn(rows, 32)]
+    if rows % 4:
+        with pytest.raises(ScheduleError, match="past the end of its storage"):
+            engines.lowered(fd, args)
+    else:
+        assert torch.equal(engines.execute(fd, args, "simulator")[0], args[0] + 1)

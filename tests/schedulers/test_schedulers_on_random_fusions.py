@@ -28,8 +28,10 @@ def test_schedulers_are_right(back_end, seeds):
         ("cpu", (1e3, 1e5), range(5)),
         ("emulator", (1e4, 1e5), range(10, 16)),
         pytest.param("cuda", (1e5, 1e7), range(10), marks=pytest.mark.gpu),
+        # An update with a layout, and a general kernel of another kind than the example's.
+        ("nvrtc", large.ELEMENTS, [365, 376, 405, 535]),
     ],
-    ids=["cpu", "emulator", "cuda"],
+    ids=["cpu", "emulator", "cuda", "planned"],
 )
 def test_whole_plans_are_right_at_larger_sizes(back_end, elements, seeds):
     for seed in seeds:
