@@ -20,10 +20,8 @@ def _kind(problem: Problem) -> ModuleType:
     if not problem.target.is_cuda:
         return attention_panels
     chain = chain_of(problem.math)
-    is_decoding = attention_tiles.why_not(problem, chain) and not attention_rows.why_not(
-        problem, chain
-    )
-    return attention_rows if is_decoding else attention_tiles
+    kinds = attention_tiles, attention_rows
+    return next((kind for kind in kinds if not kind.why_not(problem, chain)), attention_tiles)
 
 
 class Attention(Scheduler[Any]):

@@ -11,14 +11,8 @@ from fuser_dsl.scheduling.sizing import ceil_div, round_up
 LINE = 64  # halves in a line of a tile
 MOST_FEATURES = 256
 REGISTERS = 200  # of a thread, for sums and fragments
-TILES = (
-    (128, 128),
-    (128, 64),
-    (64, 128),
-    (64, 64),
-    (128, 32),
-    (64, 32),
-)  # rows and keys, best first
+# Of rows and keys, the best first.
+TILES = (128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (64, 32)
 SERIAL, UNROLL = ParallelType.serial, ParallelType.unroll
 
 
@@ -85,10 +79,9 @@ def suggest(problem: Problem, chain: Chain) -> AttentionParams:
 
     def suits(rows: int, keys: int) -> bool:
         fills = rows == 64 or (m > 64 and batch * ceil_div(m, rows) >= processors // 2)
-        fits = _registers(problem, chain, keys) <= REGISTERS and 2 * keys * each_key <= room_beside(
-            rows
-        )
-        return fills and fits and keys < 2 * n
+        has_registers = _registers(problem, chain, keys) <= REGISTERS
+        has_room = 2 * keys * each_key <= room_beside(rows)
+        return fills and has_registers and has_room and keys < 2 * n
 
     rows, keys = next((tile for tile in TILES if suits(*tile)), TILES[-1])
     blocks, room = batch * ceil_div(m, rows), room_beside(rows)
@@ -144,13 +137,8 @@ def schedule(problem: Problem, params: AttentionParams) -> FusionDefinition:
     for tv in outer:
         _tensorize(tv, "columns", ["d", "columns"], ["features", "octet"])
     for tile, number in chain.tiles.items():
-        _load(
-            tensor(fd, tile),
-            tensor(fd, number),
-            chain.contiguous_part(problem, tile) == "d",
-            outside,
-            params,
-        )
+        along_features = chain.contiguous_part(problem, tile) == "d"
+        _load(tensor(fd, tile), tensor(fd, number), along_features, outside, params.stages)
     return fd
 
 
@@ -198,13 +186,9 @@ def _tensorize(tv: TensorView, summed: str, outside: list[str], across: list[str
 
 
 def _load(
-    tile: TensorView,
-    reader: TensorView,
-    along_features: bool,
-    outside: int,
-    params: AttentionParams,
+    tile: TensorView, reader: TensorView, along_features: bool, outside: int, stages: int
 ) -> None:
     side = "columns" if "columns" in tile.loop_names else "rows"
     tile.compute_at(reader, "n" if side == "columns" else outside)
     order = (side, "features") if along_features else ("features", side)
-    recipes.load_tile(tile, *order, params.stages if side == "columns" else 1)
+    recipes.load_tile(tile, *order, stages if side == "columns" else 1)

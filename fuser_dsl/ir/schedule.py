@@ -30,9 +30,7 @@ class ParallelType(Enum):
     mesh_y = "mesh_y"
     mesh_z = "mesh_z"
     stream = "stream"
-    cluster_x = (
-        "cluster_x"  # blocks that run together, and share the bulk loads that they both need
-    )
+    cluster_x = "cluster_x"  # blocks that run together, and share bulk loads
     bulk = "bulk"  # this loop of a copy and those inside it are one transfer by the copy engine
     mma = "mma"  # what `tensorize` binds: the loops of one matrix instruction
 

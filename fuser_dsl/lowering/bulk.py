@@ -104,12 +104,9 @@ class _Copier:
 
     def _offset(self, at: Callable[[Expr], Expr], source: bool) -> tuple[Buffer, Expr]:
         """Where an element is read, or else written."""
-        allocation = self._frame.storage.allocations[
-            self._read.value.stage if source else self._stage
-        ]
-        return allocation.buffers[self._read.value.component if source else 0], allocation.offset(
-            at
-        )
+        stage, component = self._read.value if source else (self._stage, 0)
+        allocation = self._frame.storage.allocations[stage]
+        return allocation.buffers[component], allocation.offset(at)
 
     def _tile(self) -> tuple[Buffer, Expr, list[Expr]]:
         """The end in shared memory, and the edges in the order in which it holds them."""
@@ -181,11 +178,10 @@ class _Copier:
         corner = [self._at_corner(self._point.at(whole)) for whole in wholes]
         extents = [int(context.extent(edge).value) for edge in edges]
         if step := index.alignment(rest):
-            shape, strides = (
-                [*shape, index.ceildiv(buffer.size, step)],
-                [*strides, index.lift(step)],
-            )
-            corner, extents = [*corner, index.floordiv(rest, step)], [*extents, 1]
+            shape.append(index.ceildiv(buffer.size, step))
+            strides.append(index.lift(step))
+            corner.append(index.floordiv(rest, step))
+            extents.append(1)
         if len(shape) > MAX_RANK:
             raise self._refusal(f"the engine takes at most {MAX_RANK} axes. Bind fewer loops.")
         return TensorMap(buffer, tuple(shape), tuple(strides), tuple(extents)), tuple(corner)

@@ -21,9 +21,8 @@ class Level:
 
     def __init__(self, frame: Frame, stage: int, depth: int) -> None:
         self._frame, self._stage, context = frame, stage, frame.context
-        rows = set(find("root", context.stages[stage].values[1])) - set(
-            context.stages[stage].reduced
-        )
+        total = context.stages[stage]
+        rows = set(find("root", total.values[1])) - set(total.reduced)
         loops = list(enumerate(context.loops(stage)))[depth + 1 :]
         depths = [d for d, loop in loops if rows.intersection(axes.leaves(loop.axis))]
         is_by_lane = any(context.loops(stage)[d].kind is ParallelType.vectorize for d in depths)

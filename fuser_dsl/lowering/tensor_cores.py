@@ -115,9 +115,8 @@ class _Matcher:
 
     def _end(self, read: Expr) -> tuple[Buffer, Expr]:
         allocation = self._frame.storage.allocations[read.value.stage]
-        return allocation.buffers[read.value.component], allocation.offset(
-            self._point.through(read)
-        )
+        offset = allocation.offset(self._point.through(read))
+        return allocation.buffers[read.value.component], offset
 
     def _unswizzled(self, buffer: Buffer) -> ScheduleError:
         return self._refusal(

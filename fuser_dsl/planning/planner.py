@@ -166,9 +166,8 @@ class Planner:
     def _as_expected(self, outputs: Iterable[Ref], flow: Dataflow) -> Statements:
         """A tuned hand schedule may lay an output out otherwise than its readers were told."""
         for ref in sorted(outputs):
-            is_home = ref in self._donors and self._places[ref].layout == flow.layout(
-                self._donors[ref]
-            )
+            donor = self._donors.get(ref)
+            is_home = donor is not None and self._places[ref].layout == flow.layout(donor)
             if (
                 flow.bytes(ref)
                 and not is_home

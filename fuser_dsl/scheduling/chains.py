@@ -127,11 +127,8 @@ class Chain(Structure):
 
     @cached_property
     def between(self) -> list[int]:
-        before = self.skeleton.upstream(self.along_keys) - {
-            *self.inner,
-            *self.along_keys,
-            *self.tiles,
-        }
+        ends = {*self.inner, *self.along_keys, *self.tiles}
+        before = self.skeleton.upstream(self.along_keys) - ends
         return [n for n in self.stages if n in before]
 
     @property
@@ -214,9 +211,8 @@ class Chain(Structure):
                 return f"{stages[number].name} does not run over the same rows and keys as the rest"
         for tile, number in self.tiles.items():
             terms = to_producer(self.skeleton, tile, number, stages[number].roots)
-            if domains.missing(stages[tile], [x for x in terms if x]) or "d" not in self.tile_axes(
-                tile
-            ):
+            unread = domains.missing(stages[tile], [x for x in terms if x])
+            if unread or "d" not in self.tile_axes(tile):
                 return f"{stages[number].name} reads a factor at other indices than its own"
         if any(self.reduced(number) != {self.keys} for number in self.along_keys):
             return "its sums do not all run along the keys"

@@ -41,13 +41,8 @@ from fuser_dsl.scheduling.factors import (
 from fuser_dsl.scheduling.structure import REPETITIVE, Structure, matching, tensor
 from fuser_dsl.scheduling.tilings import Tiling
 
-_COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | {
-    "exp": 4,
-    "exp2": 4,
-    "sigmoid": 8,
-    "div": 4,
-    "const": 0,
-}
+_APPROXIMATED = {"exp": 4, "exp2": 4, "sigmoid": 8, "div": 4}
+_COSTS = dict.fromkeys(TRANSCENDENTAL, 24) | _APPROXIMATED | {"const": 0}
 
 
 @lru_cache(maxsize=64)
@@ -88,9 +83,7 @@ class Products(Structure):
             terms = (*counterparts(math, self.reference, kept).get(other, ()), *own)
             found[other] = matching([*kept, *depth], terms)
             further = counterparts(math, other, found[other].values())
-            for tile in set(math.stages[other].producers) - set(
-                math.stages[self.reference].producers
-            ):
+            for tile in self.tiles_of(other):
                 found[tile] = matching(list(found[other]), further[tile])
         return found
 
@@ -158,6 +151,7 @@ class Products(Structure):
         after = self.skeleton.downstream(self.sums)
         if not after.isdisjoint(self.tiles):
             return "one product needs the other"
+        unfolded = {*self.sums, *self.whole} - set(self.folds)
         for number in self.stages:
             stage, terms = stages[number], list(self.terms[number].values())
             if stage.library or stage.scan or stage.update:
@@ -172,10 +166,7 @@ class Products(Structure):
             for producer in (p for p in stage.producers if p in after):
                 if not self._aligned(producer, number):
                     return f"{stage.name} reads {stages[producer].name} at other indices"
-                if number in self.whole and producer not in (
-                    *self.sums,
-                    *set(self.whole) - set(self.folds),
-                ):
+                if number in self.whole and producer not in unfolded:
                     return f"{stage.name} needs all of a row of {first} before it can begin"
         return None
 
@@ -274,10 +265,8 @@ class ProductProblem:
         """The last of them that lie in that tensor as one axis would."""
         terms, skeleton = self.structure.terms[number], self.structure.skeleton
         found = strides_along(self.problem, skeleton, number, tuple(terms[x] for x in dimensions))
-        strides, run = (
-            dict(zip(dimensions, found[0] if found else (), strict=False)),
-            dimensions[-1:],
-        )
+        strides = dict(zip(dimensions, found[0], strict=True)) if found else {}
+        run = dimensions[-1:]
         for outer in reversed(dimensions[:-1]):
             if strides and strides[outer] != strides[run[0]] * self.size(run[:1]):
                 break

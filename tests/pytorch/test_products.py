@@ -118,9 +118,8 @@ def test_flex_attention_is_one_kernel_and_gives_a_masked_row_zeros():
 
     with recording() as launches, observing() as programs:
         result = compiled(attend)(q, k, v)
-    assert [run.scheduler.name for run in launches] == ["attention"] and not programs[
-        0
-    ].library_calls
+    assert [run.scheduler.name for run in launches] == ["attention"]
+    assert not programs[0].library_calls
     i, j, h = torch.arange(96)[:, None], torch.arange(96), torch.arange(4)[:, None, None]
     k, v = (x.repeat_interleave(2, 1) for x in (k, v))
     scores = ((q @ k.mT * 32**-0.5).tanh() + h * (j - i) / 64).where((i > j) & (i - j < 40), -inf)

@@ -56,9 +56,8 @@ def tiled(fd, total, tiles, rows=64, columns=32, depth=64, stages=3, staged=True
     total.reorder(["n.inner.outer", "octet", "half", "pair"])
     total.parallelize("k.inner.outer", "unroll").tensorize(7)
     if staged:
-        fd["y"].reorder({"n.inner.outer": 2}).parallelize(2, "unroll").parallelize(
-            "m.inner", "bulk"
-        )
+        fd["y"].reorder({"n.inner.outer": 2}).parallelize(2, "unroll")
+        fd["y"].parallelize("m.inner", "bulk")
         result.compute_at(fd["y"], 3).circular_buffer(2)
     total.compute_at(result, 2)
     for tile in tiles:

@@ -235,9 +235,8 @@ def pointwise(s):
     outer = s.random.choice([0, 0, 1]) if count > 1 else 0
     for _ in range(count - 1 - outer):
         yield f"{s.tv(stage)}.merge({outer})"
-    optional = s.some(["serial", "unswitch", "unroll"], 0.3) + s.some(
-        ["block_x", "vectorize"], 0.75
-    )
+    optional = s.some(["serial", "unswitch", "unroll"], 0.3)
+    optional += s.some(["block_x", "vectorize"], 0.75)
     loops = yield from carved(s, stage, outer, ["grid_x", *optional])
     yield from bound(s, stage, loops)
     if outer:

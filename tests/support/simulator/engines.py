@@ -33,9 +33,8 @@ class Ring:
             raise SimulationError(f"thread {thread} releases a slot that it does not hold")
 
     def holds(self, thread, slot):
-        return (slot - self.released[thread]) % self.slots < self.used[thread] - self.released[
-            thread
-        ]
+        released = self.released[thread]
+        return (slot - released) % self.slots < self.used[thread] - released
 
 
 class Slots:
