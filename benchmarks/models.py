@@ -87,6 +87,17 @@ def qwen3(layers):
     return transformers.Qwen3ForCausalLM(config)
 
 
+def gemma2(layers):
+    """The layers of Gemma 2 2B, which has 26, with attention written out for its soft cap."""
+    config = transformers.Gemma2Config(
+        vocab_size=32000,
+        num_hidden_layers=layers or 4,
+        use_cache=False,
+        attn_implementation="eager",
+    )
+    return transformers.Gemma2ForCausalLM(config)
+
+
 class Case(NamedTuple):
     make: Callable
     batch: int | None = None  # on a GPU
@@ -105,7 +116,7 @@ COMMON = {
     "llama_decode": Case(llama, 1, 16, decodes=True),
 }
 LARGE = {"gpt2": Case(gpt2, 16, 1024), "llama": Case(llama, 16, 1024)}
-MODELS = LARGE | COMMON
+MODELS = LARGE | COMMON | {"gemma2": Case(gemma2, 4, 2048)}
 
 
 def parse(arguments=None):
@@ -114,7 +125,7 @@ def parse(arguments=None):
     )
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help=f"{', '.join(MODELS)}; by default the first two")
-    add("--common", action="store_true", help="all but the first two")
+    add("--common", action="store_true", help=f"{', '.join(COMMON)}")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "bfloat16"])
     add("--train", action=argparse.BooleanOptionalAction, help="forward, backward and SGD")
