@@ -226,9 +226,16 @@ class FusionDefinition(DefinitionExtras):
         return self._first_handle(found[index], stages[found[index]])
 
     def intermediates(self, besides: Sequence[TensorView] = ()) -> list[TensorView]:
-        """The math's elementwise tensors that are not outputs, which a schedule may inline."""
+        """The math's elementwise tensors that are not outputs, which a schedule may inline.
+
+        Those that steps have added or done away with are not among them.
+        """
         math, left = self._builder.math(), {tensor._ref.stage for tensor in besides}
-        return [self._first_handle(n, math.stages[n]) for n in intermediates(math) if n not in left]
+        remaining = (
+            intermediates(self._history.schedule.math) if self._history.steps else math.stages
+        )
+        found = (n for n in intermediates(math) if n in remaining and n not in left)
+        return [self._first_handle(n, math.stages[n]) for n in found]
 
     def copy(self) -> Self:
         """An independent definition with the same math and schedule. Find its tensors by name."""

@@ -110,18 +110,19 @@ class Fused:
     def explain(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> Plan:
         """The kernels and library calls of such a call, or of its backward pass. Nothing runs.
 
-        `target="cuda"` plans the kernels for a GPU, whatever the arguments are on. Which ops are
-        left to PyTorch still follows the arguments' device.
+        `target="cuda"` asks about a GPU, whatever the arguments are on.
         """
         from fuser_dsl.pytorch.plans import plan_of
+        from fuser_dsl.pytorch.products import asking_about
 
         target = kwargs.pop("target") if isinstance(kwargs.get("target", 0), _TARGETS) else None
-        with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
-            compiled = self._examine(args, kwargs, backward)
-        if backward:
-            return plan_of(compiled.backward(), target)
-        tensors = Call(self.function, args, kwargs).tensors + compiled.trace.captured
-        return plan_of(compiled.forward, target, tensors)
+        tensors = Call(self.function, args, kwargs).tensors
+        with asking_about(target or next((x.device for x in tensors if x.is_meta), None)):
+            with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+                compiled = self._examine(args, kwargs, backward)
+            if backward:
+                return plan_of(compiled.backward(), target)
+        return plan_of(compiled.forward, target, tensors + compiled.trace.captured)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a method, it takes the object for its first argument."""

@@ -5,7 +5,9 @@ A product that cannot win stays a plain call, which costs the host least and kee
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -13,15 +15,18 @@ import torch
 from torch.fx import Graph, Node
 
 from fuser_dsl import settings
-from fuser_dsl.codegen.targets import cuda_target
+from fuser_dsl.ir.problem import Target
 from fuser_dsl.language import ops
 from fuser_dsl.language.tensor import TensorView
+from fuser_dsl.planning.arguments import TargetLike, resolve_target
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import example, operand, value
 from fuser_dsl.pytorch.rewrites import RESHAPES
 from fuser_dsl.pytorch.table.entries import has_plain_operands
 
 aten = torch.ops.aten
+
+_asked_about: ContextVar[Target | None] = ContextVar("asked_about", default=None)
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _HALVES = (torch.bfloat16, torch.float16)
@@ -30,6 +35,20 @@ _MOST_DEPTH = 4096  # beside a longer sum, a pass over the result costs next to 
 _LEAST_WEIGHTS = 2**22
 _MOST_FEATURES, _LEAST_KEYS, _FEW_ROWS = 256, 64, 8
 _LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
+
+
+@contextmanager
+def asking_about(target: TargetLike | None) -> Iterator[None]:
+    """Has products chosen for that target, whatever device their tensors are on."""
+    token = _asked_about.set(resolve_target(target) if target else None)
+    try:
+        yield
+    finally:
+        _asked_about.reset(token)
+
+
+def target_of(device: torch.device) -> Target:
+    return _asked_about.get() or resolve_target(device)
 
 
 def is_product(node: Node) -> bool:
@@ -62,7 +81,7 @@ def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str |
     if (setting := settings.matmul()) != "auto":
         return "FUSER_DSL_MATMUL is library" if setting == "library" else None
     result, (*_, columns, depth) = value(node), _sizes(node)
-    if not result.is_cuda:
+    if not target_of(result.device).is_cuda:
         return "on the CPU, ours are used only when asked for"
     if has_one_row(node):
         is_worth = any(map(_reduces, before)) and columns * depth >= _LEAST_WEIGHTS
@@ -87,13 +106,13 @@ def joins_chain(node: Node) -> bool:
         return setting == "ours"
     result, (*_, rows, columns, depth) = value(node), _sizes(node)
     fits = depth <= _MOST_FEATURES and depth % 8 == 0 and max(rows, columns) >= _LEAST_KEYS
-    if not result.is_cuda:
+    if not target_of(result.device).is_cuda:
         return fits and result.dtype is torch.float32 and elements(node) >= _LEAST_SCORES
     return fits and (rows <= _FEW_ROWS or _why_no_instruction(result) is None)
 
 
 def _why_no_instruction(result: torch.Tensor) -> str | None:
-    if not (target := cuda_target(result.device.index or 0)).has_tensor_cores:
+    if not (target := target_of(result.device)).has_tensor_cores:
         return f"we have no matrix instruction for {target.name}"
     if result.dtype not in _HALVES:
         return f"our matrix instruction takes bfloat16 and float16, not {result.dtype}"

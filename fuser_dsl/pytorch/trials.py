@@ -35,7 +35,8 @@ def _why_left(region: Region) -> str:
     """For the sizes that were traced; nothing, if any of its products is taken."""
     try:
         math = translate(region)._builder.math()
-        parts = Segmenter(problem_for(math, region.examples(math), region.device)).parts()
+        target = products.target_of(region.device)
+        parts = Segmenter(problem_for(math, region.examples(math), target)).parts()
     except FuserError as error:  # a number that depends on data has no good example
         return str(error)
     reasons = [part.reason for part in parts if part.reason]

@@ -14,6 +14,7 @@ from fuser_dsl.reference.evaluator import evaluate
 from fuser_dsl.reference.rounding import perturbed
 
 _SLACK = 8  # times PyTorch's own typical error, where the math is ill-conditioned
+_LONG_ROW = 16  # elements, so that a row has a typical error of its own
 
 
 def mismatch(
@@ -97,6 +98,10 @@ def _right(x: Tensor, exact: Tensor, native: Tensor | None) -> Tensor:
     right = x == exact.to(x.dtype)  # it may overflow
     for wanted in [precise] if native is None else [precise, native.double()]:
         right |= torch.isclose(x.double(), wanted, tolerance, floor, equal_nan=True)
+    if native is not None and x.ndim > 1 and x.shape[-1] >= _LONG_ROW:
+        # Rows may differ in size, as the first rows of causal attention do from the last.
+        errors = (native.double() - precise).abs().nan_to_num(0, 0)
+        right |= (x.double() - precise).abs() <= _SLACK * errors.median(-1, keepdim=True).values
     return right
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from fuser_dsl import library
+from fuser_dsl.analysis.products import is_product
 from fuser_dsl.ir import axes, index, rewrite, scalar
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr, postorder
@@ -35,7 +37,8 @@ def evaluate(
 ) -> list[Tensor]:
     """The outputs of `math`, on `device` or else where the arguments are. No argument changes.
 
-    With `float64`, floats are computed and returned in float64, though casts still round.
+    With `float64`, floats are computed and returned in float64, though casts still round. Those
+    to half types after a matrix product do not, since a fused kernel may omit or move them.
     To see what `math.updates` would write, make those tensors outputs.
     """
     if device is None:
@@ -62,10 +65,13 @@ def evaluate_in(arithmetic: Arithmetic, math: Math, args: Sequence[Any]) -> list
     kept = {ref.stage for ref in math.outputs}
     needed = math.upstream(kept)
     readers = Counter(producer for n in needed for producer in math.stages[n].producers)
+    after_products = math.downstream([n for n, x in math.stages.items() if is_product(x)])
+    unrounded = replace(arithmetic, rounds_halves=not arithmetic.float64)
     for number, stage in math.stages.items():
         if number in needed and not stage.is_input:
             compute = _call if stage.library else _update if stage.update else _compute
-            tensors[number] = compute(stage.rewritten(concrete), tensors, arithmetic)
+            own = unrounded if number in after_products else arithmetic
+            tensors[number] = compute(stage.rewritten(concrete), tensors, own)
             readers.subtract(stage.producers)
             for producer in set(stage.producers) - kept:
                 if not readers[producer]:

@@ -6,7 +6,7 @@ PyTorch has little arithmetic on unsigned types wider than a byte, so their bits
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from math import inf, nan
 
@@ -79,6 +79,11 @@ class Arithmetic:
 
     float64: bool
     device: torch.device
+    rounds_halves: bool = field(default=True, kw_only=True)
+
+    def _rounded(self, x: Tensor, dtype: DataType) -> Tensor:
+        is_spared = dtype.is_float and dtype.itemsize == 2 and not self.rounds_halves
+        return x.double() if is_spared else x.to(dtype.torch_dtype)
 
     def _working_type(self, dtype: DataType) -> torch.dtype:
         if dtype.is_float and self.float64:
@@ -100,7 +105,9 @@ class Arithmetic:
 
     def stored(self, x: Tensor, dtype: DataType) -> Tensor:
         """`x` as a stage keeps it: in its own type, except that float32 may stay wide."""
-        return x.to(self._working_type(dtype) if dtype is DataType.Float else dtype.torch_dtype)
+        return (
+            x.to(self._working_type(dtype)) if dtype is DataType.Float else self._rounded(x, dtype)
+        )
 
     def exported(self, x: Tensor, dtype: DataType) -> Tensor:
         return x.to(torch.float64 if self.float64 else dtype.torch_dtype) if dtype.is_float else x
@@ -136,7 +143,7 @@ class Arithmetic:
         if new is DataType.Float8_e4m3fn:
             limits = torch.finfo(new.torch_dtype)
             x = x.clamp(limits.min, limits.max)
-        return self.working((x.float() if new.is_narrow else x).to(new.torch_dtype), new)
+        return self.working(self._rounded(x.float() if new.is_narrow else x, new), new)
 
 
 def _wrapped(x: Tensor, dtype: DataType) -> Tensor:

@@ -1,5 +1,6 @@
 """Products and attention that come from PyTorch: what is one kernel, and that it is right."""
 
+from functools import partial
 from math import inf
 
 import pytest
@@ -10,7 +11,7 @@ from support.engines import SMALL
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from fuser_dsl import fuse
+from fuser_dsl import fuse, testing
 from fuser_dsl.ir.problem import H100
 from fuser_dsl.pytorch.fusions import Fusion
 from fuser_dsl.pytorch.program import observing
@@ -162,3 +163,28 @@ def test_a_product_that_the_planner_refuses_stays_a_plain_call(monkeypatch):
     args = [torch.randn(128, n, 16) for n in (4, 2048, 2048)]
     plan = fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v).explain(*args)
     assert plan.library_calls == ["bmm", "bmm"] and "its rows are few" in str(plan)
+
+
+def test_explain_chooses_products_for_the_target_that_it_is_asked_about(monkeypatch):
+    monkeypatch.setenv("FUSER_DSL_MATMUL", "auto")
+    fused = fuse(lambda *x: functional.gelu(functional.linear(*x), approximate="tanh"))
+    args = [torch.empty(n, 1024, dtype=torch.bfloat16, device="meta") for n in (16384, 4096)]
+    assert fused.explain(*args, target=H100).library_calls == []
+    assert fused.explain(*args, target="cpu").library_calls == ["mm"]
+
+
+def test_the_checks_allow_for_the_rounding_of_weights_and_no_more(monkeypatch):
+    """The first rows of causal attention are far larger than the typical one."""
+
+    def attend(q, k, v, shift=0):
+        position = torch.arange(len(q))
+        scores = (q @ k.T).masked_fill(position[:, None] + shift < position, -inf)
+        return scores.softmax(-1) @ v
+
+    args = halves(*[(1024, 32)] * 3)
+    fused = fuse(attend)
+    testing.assert_matches(fused, args)
+    monkeypatch.setenv("FUSER_DSL_CHECK", "1")
+    testing.assert_matches(fused.definition(*args), args)
+    with pytest.raises(AssertionError, match="is wrong in"):
+        testing.assert_matches(fused, args, partial(attend, shift=1))
