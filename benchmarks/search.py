@@ -40,7 +40,7 @@ from fuser_dsl.tuning.pool import UNSCALED_SECONDS, pooled
 from fuser_dsl.tuning.runner import Job, Runner
 from fuser_dsl.tuning.session import BATCH
 from fuser_dsl.tuning.spaces import Candidate, SchedulerSpace
-from fuser_dsl.tuning.workers import Crew, Failure, Workers
+from fuser_dsl.tuning.workers import Failure, Processes, Workers
 
 VERSION = 1
 CLOSE = 1.03
@@ -106,9 +106,9 @@ class Builders:
 
     def __init__(self, count):
         runner = f"{__spec__.name}:SpaceRunner"
-        self.crew = Crew(runner, count)
+        self.processes = Processes(runner, count)
         self._threads, self._idle = ThreadPoolExecutor(count), SimpleQueue()
-        for worker in self.crew.builders:
+        for worker in self.processes.builders:
             self._idle.put(worker)
 
     def map(self, method, calls):
@@ -116,7 +116,7 @@ class Builders:
 
     def close(self):
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self.crew.stop()
+        self.processes.stop()
 
     def _call(self, method, arguments):
         worker = self._idle.get()
@@ -241,7 +241,7 @@ def time_spaces(options):
     started, ahead = time.monotonic(), ThreadPoolExecutor(1)
     with (
         closing(Builders(options.jobs)) as builders,
-        pooled(Workers([], [builders.crew.timer])) as pool,
+        pooled(Workers([], [builders.processes.timer])) as pool,
     ):
         survey = partial(Survey, device=options.device, fewest_points=points, builders=builders)
         try:

@@ -126,7 +126,7 @@ def time_problems(options):
     done = {(past.hardware, past.label) for past in known}
     with (
         closing(search.Builders(options.jobs)) as builders,
-        pooled(Workers([], [builders.crew.timer])) as pool,
+        pooled(Workers([], [builders.processes.timer])) as pool,
     ):
         for label in options.problem or PROBLEMS[options.device]:
             try:

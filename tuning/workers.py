@@ -160,7 +160,7 @@ class LocalWorker:
         raise failure
 
 
-class Crew:
+class Processes:
     """This machine's workers. Making it starts their imports, and does not wait for them."""
 
     def __init__(self, runner: str, builders: int | None = None) -> None:
@@ -183,7 +183,7 @@ class Crew:
             worker.stop()
 
 
-_kept: Crew | None = None
+_kept: Processes | None = None
 _in_use = threading.RLock()  # two searches at once would spoil each other's timings
 _retirement: threading.Timer | None = None
 
@@ -192,12 +192,12 @@ _retirement: threading.Timer | None = None
 def head_start() -> Iterator[None]:
     """Lets the workers import while the caller finds out whether it needs them."""
     with _in_use:
-        crew = _crew()
+        processes = _processes()
     try:
         yield
     finally:
         with _in_use:
-            if crew is _kept and _retirement is None:  # no search has used them
+            if processes is _kept and _retirement is None:  # no search has used them
                 _retire()
 
 
@@ -208,22 +208,22 @@ def local_workers() -> Iterator[Workers]:
     with _in_use:
         if _retirement:
             _retirement.cancel()
-        crew = _crew()
+        processes = _processes()
         try:
-            yield Workers(crew.builders, [crew.timer])
+            yield Workers(processes.builders, [processes.timer])
         finally:
             _retirement = threading.Timer(IDLE_SECONDS, _retire)
             _retirement.daemon = True
             _retirement.start()
-            if not crew.is_fit:
+            if not processes.is_fit:
                 _retire()
 
 
-def _crew() -> Crew:
+def _processes() -> Processes:
     global _kept
     if _kept and not (_kept.is_fit and _kept.runner == RUNNER):
         _retire()
-    _kept = _kept or Crew(RUNNER)
+    _kept = _kept or Processes(RUNNER)
     return _kept
 
 
@@ -232,6 +232,6 @@ def _retire() -> None:
     with _in_use:
         if _retirement:
             _retirement.cancel()
-        crew, _kept, _retirement = _kept, None, None
-        if crew:
-            crew.stop()
+        processes, _kept, _retirement = _kept, None, None
+        if processes:
+            processes.stop()

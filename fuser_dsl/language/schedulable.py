@@ -275,6 +275,7 @@ class Schedulable:
         >>> print(layer.loop_nest())
         for m in 8:
           for n in 4:
+            allocate out.sum
             for k in 16:
               out.sum += a, w
             out = out.sum

@@ -323,6 +323,7 @@ def online(
     allocate total
     allocate mean
     for r0.outer in 4:
+      allocate peak.tile
       for r1 in 25:
         peak.tile max= x
       peak.level = cummax(peak.tile)

@@ -14,6 +14,8 @@ from fuser_dsl.pytorch import nodes, rewrites
 
 aten = torch.ops.aten
 
+UNSAVED = "fuser_dsl_unsaved"  # in `Node.meta`: backward reads it, though eager's would not
+
 
 def draw_once(joint: Graph) -> None:
     """A checkpoint would draw its random numbers again. What they come to is saved instead."""
@@ -31,7 +33,7 @@ def owners(graph: Graph, count: int) -> list[Node | None]:
 
 
 def restore(forward: Graph, before: Sequence[Node | None]) -> None:
-    """Copies results that were apart `before`, and saved values that the pass goes on to overwrite.
+    """Copies results that were apart `before`, and saved values that may be overwritten unseen.
 
     The partitioner merges equal computations, and takes an input to last until the backward pass.
     """
@@ -49,7 +51,9 @@ def restore(forward: Graph, before: Sequence[Node | None]) -> None:
         if (owner := _owner(x)) is None:
             continue
         if position >= len(before):
-            if owner in written:
+            shown = [y for y in results[: len(before)] if _owner(y) is owner]
+            is_unguarded = any(_versioned(y) is not _versioned(x) for y in shown)
+            if owner in written or is_unguarded or (shown and UNSAVED in owner.meta):
                 results[position] = _copied(x, None, copies)
         elif keepers.setdefault(owner, before[position]) is not before[position]:
             results[position] = _copied(x, before[position], copies)
@@ -59,6 +63,12 @@ def restore(forward: Graph, before: Sequence[Node | None]) -> None:
 def _owner(x: Any) -> Node | None:
     is_tensor = isinstance(x, Node) and isinstance(nodes.value(x), torch.Tensor)
     return nodes.storage(x) if is_tensor else None
+
+
+def _versioned(x: Node) -> Node:
+    """The tensor whose counter tells autograd that `x` was overwritten."""
+    is_shared = nodes.is_view(x) and x.target is not aten._unsafe_view.default
+    return _versioned(nodes.operand(x)) if is_shared else x
 
 
 def _copied(x: Node, purpose: Node | None, made: dict[Any, Node]) -> Node:

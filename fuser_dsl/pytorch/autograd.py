@@ -57,7 +57,7 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     rewrites.simplify(joint)
     pooling.save_less(joint.graph)
-    scores.recompute(joint.graph)
+    scores.recompute(joint.graph, given["num_fwd_outputs"])
     convolutions.arrange(joint.graph)
     alignment.pad_products(joint.graph)
     aliasing.draw_once(joint.graph)

@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
+from math import inf
 
 import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fuser_dsl.pytorch import nodes, products, table
+from fuser_dsl.pytorch import aliasing, nodes, products, table
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.products import elements
-from fuser_dsl.pytorch.rewrites import RESHAPES, call, replace, size_of
+from fuser_dsl.pytorch.rewrites import RESHAPES, call, replace, same, size_of
 
 aten = torch.ops.aten
 
@@ -26,12 +27,15 @@ _SAME_VALUES = (*RESHAPES, *_CASTS, *_ALIASES, aten.clone.default)
 _DEEPEST_MASK = 16  # ops
 
 
-def recompute(joint: Graph) -> None:
-    """Tells the partitioner what to save."""
+def recompute(joint: Graph, outputs: int) -> None:
+    """Tells the partitioner what to save. The first of the graph's `outputs` are forward's."""
+    returned = [x for x in nodes.results(joint)[:outputs] if isinstance(x, Node)]
+    forward_pass = _ancestors(*returned) | {*returned}
     for product, large, later in list(_chains(joint)):
-        sums = [x for node in large for x in node.users if x.target is aten.sum.dim_IntList]
+        users = {x for node in large for x in node.users} - forward_pass
+        sums = [x for x in sorted(users) if x.target is aten.sum.dim_IntList]
         weighted = [x for x in later if _through_copies(operand(x)) in large]
-        if not any(_sum_over_features(total, result) for total in sums for result in weighted):
+        if not any(_sum_over_features(x, y) for x in sums for y in weighted if y < x):
             continue
         forward = _ancestors(weighted[0], within=large) | {product}
         for node in forward:
@@ -84,9 +88,14 @@ def _sum_over_features(total: Node, result: Node) -> bool:
     gradient = next(filter(products.is_product, sides), None)
     if gradient is None or sides != {gradient, _through_copies(operand(result))}:
         return False
-    if not _is_transpose(operand(gradient, 1), operand(result, 1)):
+    are_plain = aten.addmm.default not in (gradient.target, result.target)
+    is_along_keys = same(value(terms).shape[-1:], value(gradient).shape[-1:])
+    if not (
+        are_plain and is_along_keys and _is_transpose(operand(gradient, 1), operand(result, 1))
+    ):
         return False
     graph, wide = total.graph, value(total).dtype
+    result.meta[aliasing.UNSAVED] = True
     with graph.inserting_before(total):
         pair = (
             call(graph, aten._to_copy.default, x, dtype=wide) for x in (operand(gradient), result)
@@ -98,21 +107,19 @@ def _sum_over_features(total: Node, result: Node) -> bool:
 
 
 def _is_transpose(a: Node, b: Node) -> bool:
-    x, y = value(a), value(b)
-    return nodes.storage(a) is nodes.storage(b) and str(x.stride()) == str(y.mT.stride())
+    places = ((*x.shape, *x.stride(), x.storage_offset()) for x in (value(a), value(b).mT))
+    return nodes.storage(a) is nodes.storage(b) and same(*places)
 
 
 def _through_copies(node: Node) -> Node:
     return _through_copies(operand(node)) if node.target in _SAME_VALUES else node
 
 
-def _ancestors(node: Node, within: set[Node] | None = None, steps: int = 1000) -> set[Node]:
-    found, front = set[Node](), {node}
+def _ancestors(*ends: Node, within: set[Node] | None = None, steps: float = inf) -> set[Node]:
+    found, front = set[Node](), set(ends)
     while front and (steps := steps - 1) >= 0:
-        front = {
-            x for y in front for x in y.all_input_nodes if within is None or x in within
-        } - found
-        found |= front
+        inputs = {x for y in front for x in y.all_input_nodes} - found
+        found |= (front := inputs if within is None else inputs & within)
     return found
 
 

@@ -251,7 +251,7 @@ def test_auto_schedule_ignores_what_no_output_needs_and_refuses_library_calls():
     fd.auto_schedule([x])
     same(fd.execute([x]), [x.mean(1)])
     with pytest.raises(ScheduleError, match="library call"):
-        declared(lambda x: x @ x[0] + 1, x).auto_schedule([x])
+        declared(lambda x: ops.argsort(x, 1) + 1, x).auto_schedule([x])
 
 
 def test_arguments_may_be_nested():

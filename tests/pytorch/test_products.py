@@ -188,3 +188,40 @@ def test_the_checks_allow_for_the_rounding_of_weights_and_no_more(monkeypatch):
     testing.assert_matches(fused.definition(*args), args)
     with pytest.raises(AssertionError, match="is wrong in"):
         testing.assert_matches(fused, args, partial(attend, shift=1))
+
+
+def same_gradients(function, shapes, after=lambda *results: results):
+    args = [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    def step(run):
+        results = after(*run(*args))
+        return *results, *torch.autograd.grad(sum(x.square().sum() for x in results), args)
+
+    torch.testing.assert_close(step(fuse(function)), step(function), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 32, 16), (2, 32, 16)])
+def test_the_caller_may_overwrite_the_result_of_attention(shape):
+    def attend(q, k, v):
+        return ((q @ k.mT / 4).softmax(-1) @ v,)
+
+    same_gradients(attend, [shape] * 3, lambda out: [out.add_(1)])
+
+
+@pytest.mark.parametrize("values", [1, 2], ids=["the keys", "beside the keys"])
+def test_a_sum_of_weights_times_scores_is_not_taken_for_the_gradients(values):
+    def attend(x):
+        parts = x.chunk(3, -1)
+        scores = (parts[0] / 4) @ parts[1].mT
+        weights = scores.softmax(-1)
+        return (weights * scores).sum(-1, keepdim=True), weights @ parts[values]
+
+    same_gradients(attend, [(2, 32, 48)])
+
+
+def test_two_sets_of_values_in_one_tensor_are_told_apart():
+    def attend(q, k, both):
+        weights, (first, second) = (q @ k.mT / 4).softmax(-1), both.chunk(2, -1)
+        return weights.detach() @ first, weights @ second
+
+    same_gradients(attend, [(2, 32, 16), (2, 32, 16), (2, 32, 32)])

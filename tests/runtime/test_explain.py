@@ -62,6 +62,7 @@ def test_a_plan_prints_as_its_host_program(define):
     assert str(define(layer, x, x).explain([x, x]).host_program).splitlines() == [
         "program(x: float32[2, 3], y: float32[2, 3]):",
         "  yt = view y as float32[3, 2] with strides (1, 3)",
+        "  # the library keeps it: on the CPU, ours are used only when asked for",
         "  product = library matmul(x, yt)",
         "  free yt",
         "  out = allocate float32[2, 2]",

@@ -13,7 +13,7 @@ from fuser_dsl.runtime.timing import Stopwatch
 from fuser_dsl.tuning.budget import Prospect, shares
 from fuser_dsl.tuning.pool import pooled
 from fuser_dsl.tuning.runner import Job
-from fuser_dsl.tuning.workers import Crew, Gone, Workers
+from fuser_dsl.tuning.workers import Gone, Processes, Workers
 
 
 def calls_to_warm_up(faulting_calls):
@@ -60,10 +60,10 @@ def test_many_small_kernels_take_no_time_from_a_large_one():
 
 
 def test_a_worker_that_cannot_start_says_why():
-    crew = Crew("no_such_module:Runner", builders=1)
+    processes = Processes("no_such_module:Runner", builders=1)
     with pytest.raises(FuserError, match=r"did not start.*No module named 'no_such_module'"):
-        crew.builders[0].ready()
-    crew.stop()
+        processes.builders[0].ready()
+    processes.stop()
 
 
 class Echo:

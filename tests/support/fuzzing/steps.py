@@ -27,8 +27,9 @@ class Scheduling:
         random = self.random
         if self.softmaxes and self.chance(0.5):
             maximum, total = (f"fd[{name!r}]" for name in random.choice(self.softmaxes))
-            tiled = f"{total}.split(-1, {random.choice(FACTORS)}), axis=-2"
-            yield f"schedule.online({maximum}, {random.choice([total, tiled])})"
+            if is_tiled := self.chance(0.5):
+                yield f"{total}.split(-1, {random.choice(FACTORS)})"
+            yield f"schedule.online({maximum}, {total}{', axis=-2' * is_tiled})"
         noise = random.choice([0, 0, 0.1, 0.3])
         recipes = random.choices(*zip(*recipes.items(), strict=True), k=random.choice([1, 1, 1, 2]))
         for recipe in recipes:
