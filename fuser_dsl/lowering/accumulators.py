@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from fuser_dsl.analysis.instructions import factors
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index, scalar
-from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.expr import TRUE, Expr, find, postorder
 from fuser_dsl.ir.math import Reduction
 from fuser_dsl.ir.reducers import REDUCERS, RESCALED
+from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import BLOCK, ParallelType
-from fuser_dsl.lowering import tensor_cores
+from fuser_dsl.lowering import nest, tensor_cores
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
 from fuser_dsl.lowering.levels import Level
@@ -51,7 +53,11 @@ class Accumulator:
         return (*rise, *self.over_elements(outer, (running.set((shrunk,)),)))
 
     def add(self, values: Values) -> Body:
-        _, terms, counts = self._frame.evaluate(self._stage, values)
+        point, terms, counts = self._frame.evaluate(self._stage, values)
+        if self._context.platform.has_vector_registers and factors(
+            self._context.stages[self._stage]
+        ):
+            terms, counts = _in_all_lanes(terms, counts, point.guard(reduction=False))
         if self._stage in self._context.conditional:
             self._frame.conditional.update(self._running.buffers)
         return (self._running.at(values).absorb(terms, counts),)
@@ -99,6 +105,24 @@ class Accumulator:
         reduces, variable = self._context.reduces, self._frame.variable
         each = (index.ZERO if reduces(self._stage, d) else variable(x, d) for d, x in inner)
         return (*outer, *each)
+
+
+def _in_all_lanes(terms: Values, counts: Expr, real: Expr) -> tuple[Values, Expr]:
+    """Lanes past the end multiply zeros, since masked sums would not stay in registers."""
+    mask = index.all_of(*filter(nest.varies_by_lane, index.conjuncts(real)))
+    if mask is TRUE:
+        return terms, counts
+    overhanging = set(find("var", mask)) | set(find("lane", mask))
+
+    def masked(x: Expr) -> Expr:
+        if x.op != "load" or overhanging.isdisjoint(postorder([x])):
+            return x
+        condition = index.all_of(x.args[0], mask)
+        load = nest.load(x.value.buffer, x.args[1], condition)
+        return scalar.where(condition, load, scalar.const(0, x.dtype))
+
+    rest = (x for x in index.conjuncts(counts) if x not in index.conjuncts(mask))
+    return Rewriter(rule=masked).each(terms), index.all_of(*rest)
 
 
 def finish(accumulators: Sequence[Accumulator], outer: Values) -> Body:

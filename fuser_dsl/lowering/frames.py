@@ -38,7 +38,7 @@ class Frame:
     def together(self) -> tuple[Expr, ...]:
         """The variables along which all must take the same way to what they do together."""
         cluster = (self.hardware[GRID[0]],) if self.context.is_clustered else ()
-        return self.threads + cluster
+        return self.threads + cluster if self.context.platform.has_threads else ()
 
     def variable(self, loop: Loop, depth: int) -> Expr:
         extent = self.context.extent(loop.axis)

@@ -36,8 +36,10 @@ def _cut(body: Body, threads: Set[Expr], budget: int) -> Body:
     return tuple(result)
 
 
-def _inequalities(body: Body) -> list[Expr]:
+def _inequalities(body: Body, threads: Set[Expr]) -> list[Expr]:
+    """A guard that was lifted out of a loop costs a GPU little, but a CPU its registers."""
     held = [x for s in nest.writes(body) for x in nest.expressions(s)]
+    held += (s.condition for s in nest.walk(body) if isinstance(s, If) and not threads)
     return find("negative", *held)
 
 
@@ -67,7 +69,7 @@ def _inner_variables(loop: For) -> set[Expr]:
 
 def _peel(loop: For, threads: Set[Expr], budget: int) -> Body:
     varying, cut, dropped = _inner_variables(loop) | threads, loop.stop, {}
-    for inequality in _inequalities(loop.body):
+    for inequality in _inequalities(loop.body, threads):
         step = index.terms(inequality.args[0]).get(loop.var, 0)
         if step > 0 and (
             rest := _worst(index.sub(inequality.args[0], index.mul(loop.var, step)), varying)
@@ -100,7 +102,7 @@ def _part(loop: For, start: Expr, stop: Expr, body: Body) -> For:
 def _unswitch(loop: For, threads: Set[Expr], budget: int) -> Body:
     varying = _inner_variables(loop) | (threads if _is_collective(loop.body) else set())
     conditions = {}
-    for inequality in _inequalities(loop.body):
+    for inequality in _inequalities(loop.body, threads):
         worst = _worst(inequality.args[0], varying)
         if worst is not None and (condition := index.negative(worst)) is not FALSE:
             conditions[inequality] = condition

@@ -35,6 +35,7 @@ _MOST_DEPTH = 4096  # beside a longer sum, a pass over the result costs next to 
 _LEAST_WEIGHTS = 2**22
 _MOST_FEATURES, _LEAST_KEYS, _FEW_ROWS = 256, 64, 8
 _LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
+_LEAST_RECOMPUTED = 2**26
 
 
 @contextmanager
@@ -109,6 +110,12 @@ def joins_chain(node: Node) -> bool:
     if not target_of(result.device).is_cuda:
         return fits and result.dtype is torch.float32 and elements(node) >= _LEAST_SCORES
     return fits and (rows <= _FEW_ROWS or _why_no_instruction(result) is None)
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether backward is to make these scores again. On the CPU that saves memory, but no time."""
+    is_cheap = settings.matmul() == "ours" or target_of(value(node).device).is_cuda
+    return is_cheap or elements(node) >= _LEAST_RECOMPUTED
 
 
 def _why_no_instruction(result: torch.Tensor) -> str | None:

@@ -31,7 +31,7 @@ def recompute(joint: Graph, outputs: int) -> None:
     """Tells the partitioner what to save. The first of the graph's `outputs` are forward's."""
     returned = [x for x in nodes.results(joint)[:outputs] if isinstance(x, Node)]
     forward_pass = _ancestors(*returned) | {*returned}
-    for product, large, later in list(_chains(joint)):
+    for product, large, later in [x for x in _chains(joint) if products.is_recomputed(x[0])]:
         users = {x for node in large for x in node.users} - forward_pass
         sums = [x for x in sorted(users) if x.target is aten.sum.dim_IntList]
         weighted = [x for x in later if _through_copies(operand(x)) in large]

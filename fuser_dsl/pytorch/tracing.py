@@ -280,6 +280,12 @@ class Trace:
                 f"{self._call.name} {error}, at {_line_of(error)}\nLater calls would not do that "
                 "again. Do it outside the function, and pass the result as an argument."
             ) from None
+        except torch._dynamo.exc.Unsupported as error:
+            raise DefinitionError(
+                f"{self._call.name} calls something that runs torch.compile itself, as "
+                f"flex_attention does, at {_line_of(error)}\n"
+                'Use torch.compile(..., backend="fuser_dsl") on the whole function.'
+            ) from error
         except RuntimeError as error:
             if type(error) is not RuntimeError or not _is_framework(_frames(error)[-1]):
                 raise

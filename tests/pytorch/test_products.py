@@ -11,7 +11,7 @@ from support.engines import SMALL
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from fuser_dsl import fuse, testing
+from fuser_dsl import DefinitionError, fuse, testing
 from fuser_dsl.ir.problem import H100
 from fuser_dsl.pytorch.fusions import Fusion
 from fuser_dsl.pytorch.program import observing
@@ -225,3 +225,17 @@ def test_two_sets_of_values_in_one_tensor_are_told_apart():
         return weights.detach() @ first, weights @ second
 
     same_gradients(attend, [(2, 32, 16), (2, 32, 16), (2, 32, 32)])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_fuse_sends_flex_attention_to_the_backend():
+    with pytest.raises(DefinitionError, match=r'as flex_attention does(.|\n)*backend="fuser_dsl"'):
+        fuse(lambda x: flex_attention(x, x, x))(torch.randn(1, 1, 8, 16))
+
+
+@pytest.mark.parametrize(("length", "calls"), [(512, 4), (4096, 0)])
+def test_the_cpu_makes_scores_again_only_where_they_are_huge(length, calls, monkeypatch):
+    monkeypatch.setenv("FUSER_DSL_MATMUL", "auto")
+    args = [torch.empty(4, length, 16, requires_grad=True) for _ in "qkv"]
+    plan = fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v).explain(*args, backward=True)
+    assert plan.library_calls == ["bmm"] * calls
