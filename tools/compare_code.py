@@ -32,6 +32,7 @@ _C_NAME = re.compile(
     rf"(?P<type>\b{_C_TYPE}[*& ]+(?:__restrict__ )?)?"
     rf"(?<![\w.])(?!__|{_C_TYPE}\b)(?P<name>[A-Za-z_]\w*)"
 )
+_KERNEL_NAME = re.compile(r"\bfuser_dsl_\w+")
 _ASSEMBLY_NOTE = re.compile(r"^\s*\.(?:file|loc)\s.*\n|^\s*\.section\s+\.debug(?s:.*)", re.M)
 _LINES_SHOWN = 40
 
@@ -57,7 +58,7 @@ def _installed(revision: str, folder: Path) -> Path:
 
 def anonymous(title: str, text: str) -> str:
     """The listing with a number for each name that it declares, in order of declaration."""
-    language = title.split()[-1]
+    language, text = title.split()[-1], _KERNEL_NAME.sub("kernel", text)
     if language == "assembly":
         return _ASSEMBLY_NOTE.sub("", text)
     names: dict[str, str] = {}

@@ -30,3 +30,10 @@ def test_other_code_is_a_difference_in_every_language(change):
 
 def test_a_kernel_that_only_one_side_has_is_a_difference():
     assert len(list(differences({}, listings()))) == len(list(differences(listings(), {}))) == 3
+
+
+def test_another_name_for_the_kernel_is_no_difference():
+    old = listings()
+    new = {title: text.replace("fuser_dsl_", "fuser_dsl_other_") for title, text in old.items()}
+    assert all(old[title] != new[title] for title in old)
+    assert list(differences(old, new)) == []

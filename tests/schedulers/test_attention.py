@@ -12,6 +12,7 @@ from support.products import scheduled
 from fuser_dsl import FusionDefinition, ScheduleError, fuse, ops, schedule
 from fuser_dsl.codegen.targets import cpu_target, cuda_target
 from fuser_dsl.ir import index
+from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.lowering import lower, nest
 
@@ -107,3 +108,13 @@ def test_a_sum_that_is_not_linear_in_the_exponential_is_refused():
         schedule.online(peak, total.split(0, 4), entropy, axis=0)
     with pytest.raises(ScheduleError, match="give its outer part as axis"):
         schedule.online(peak, total, entropy)
+
+
+def test_ragged_tiles_on_the_cpu_keep_masks_off_their_sums():
+    case = Case(197, 197, 64, 1, dtype=torch.float32)
+    args = case.arguments("meta", batch=1)
+    fd = fuse(case.function).definition(*args)
+    program = lower(*scheduled(fd, args, cpu_target(), name="attention"))
+    sums = [x for x in engines.statements(program, nest.Store) if find("fma", *x.values)]
+    assert len(sums) >= 4  # both products, in full tiles of keys and in the last
+    assert not any(nest.varies_by_lane(x.guard) for x in sums if len(find("load", *x.values)) == 3)
