@@ -84,7 +84,8 @@ def test_a_norm_before_one_row_is_in_the_same_kernel(emulated):
 def test_training_stores_no_scores(features, kernels, emulated):
     case = Case(72, 88, features, 1, change="soft cap", mask="window")
     case.check_gradients(case.arguments(batch=2), compiled(case.function))
-    assert sorted(emulated) == ["attention"] * kernels + ["reduction"]
+    # The others copy the result, which the caller may overwrite, and sum it times its gradient.
+    assert sorted(emulated) == ["attention"] * kernels + ["pointwise", "reduction"]
 
 
 def test_what_training_keeps_is_linear_in_the_length():
@@ -227,7 +228,7 @@ def test_two_sets_of_values_in_one_tensor_are_told_apart():
     same_gradients(attend, [(2, 32, 16), (2, 32, 16), (2, 32, 32)])
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:Dynamo does not know")
 def test_fuse_sends_flex_attention_to_the_backend():
     with pytest.raises(DefinitionError, match=r'as flex_attention does(.|\n)*backend="fuser_dsl"'):
         fuse(lambda x: flex_attention(x, x, x))(torch.randn(1, 1, 8, 16))
