@@ -51,6 +51,11 @@ class Target:
         return self.is_cuda and int(self.arch.removeprefix("sm_")) >= 90
 
     @property
+    def largest_cluster(self) -> int:
+        """How many blocks can run together, and reach each other's shared memory."""
+        return 8 if self.has_bulk_copies else 1
+
+    @property
     def has_tensor_cores(self) -> bool:
         """Whether we have a matrix instruction for it. Ours is Hopper's, which no other GPU has."""
         return self.arch == "sm_90"

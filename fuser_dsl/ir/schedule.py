@@ -30,7 +30,7 @@ class ParallelType(Enum):
     mesh_y = "mesh_y"
     mesh_z = "mesh_z"
     stream = "stream"
-    cluster_x = "cluster_x"  # blocks that run together, and share bulk loads
+    cluster_x = "cluster_x"  # blocks that run together, and share reductions and bulk loads
     bulk = "bulk"  # this loop of a copy and those inside it are one transfer by the copy engine
     mma = "mma"  # what `tensorize` binds: the loops of one matrix instruction
 

@@ -10,15 +10,16 @@ from fuser_dsl.analysis.products import is_product
 from fuser_dsl.analysis.sibling_problems import problem_of
 from fuser_dsl.analysis.siblings import families
 from fuser_dsl.errors import ScheduleError
+from fuser_dsl.ir import index
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.ir.schedule import ParallelType, Schedule
-from fuser_dsl.lowering import limits, nest, report
+from fuser_dsl.ir.schedule import Schedule
+from fuser_dsl.lowering import clusters, limits, nest, report
 from fuser_dsl.lowering.barriers import with_barriers
 from fuser_dsl.lowering.bounds import shortened, without_idle_turns
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.emit import Emitter
 from fuser_dsl.lowering.engines import overlapped
-from fuser_dsl.lowering.grids import cut_grid_reductions, cut_grid_scans, with_clusters_in_grid
+from fuser_dsl.lowering.grids import cut_grid_reductions, cut_grid_scans
 from fuser_dsl.lowering.guards import unguard_full_tiles
 from fuser_dsl.lowering.names import kernel_name
 from fuser_dsl.lowering.nest import Program
@@ -58,9 +59,9 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
     cut = without_copied_bases(
         in_fixed_order(schedule) if problem.deterministic else schedule, problem
     )
-    is_clustered = any(x.binds(ParallelType.cluster_x) for x in schedule.placements.values())
-    cut = with_clusters_in_grid(cut) if is_clustered else cut
-    cut = cut_grid_scans(cut_grid_reductions(cut, problem.target), problem.target)
+    cut = cut_grid_reductions(cut, problem.target)
+    is_clustered = clusters.is_clustered(cut, problem.target)
+    cut = cut_grid_scans(clusters.in_grid(cut) if is_clustered else cut, problem.target)
     narrow, windows = narrowed(cut, problem.compiled_sizes, problem.target.platform.hardware)
     context = Context(narrow, problem, windows, is_clustered)
     limits.check_loops(context)
@@ -70,7 +71,8 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
     for run in phases.launches:
         emitter = Emitter(context, storage, run)
         launch = emitter.launch()
-        body = with_barriers(launch.body, storage.exchanged, storage.rotating)
+        cluster = index.constant(launch.blocks[0].args[0]) or 1
+        body = with_barriers(launch.body, storage.exchanged, storage.rotating, cluster)
         body = without_idle_turns(body, emitter.together) if context.bulk_loads else body
         body = unguard_full_tiles(body, emitter.together)
         body = shortened(body, emitter.together, emitter.conditional | storage.folded)

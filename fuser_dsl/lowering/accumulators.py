@@ -12,8 +12,9 @@ from fuser_dsl.ir.expr import TRUE, Expr, find, postorder
 from fuser_dsl.ir.math import Reduction
 from fuser_dsl.ir.reducers import REDUCERS, RESCALED
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.schedule import BLOCK, ParallelType
+from fuser_dsl.ir.schedule import BLOCK, MemoryType, ParallelType
 from fuser_dsl.lowering import nest, tensor_cores
+from fuser_dsl.lowering.clusters import across_blocks
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
 from fuser_dsl.lowering.levels import Level
@@ -82,11 +83,15 @@ class Accumulator:
             folding, partial = across_lanes(partial)
             steps.append(folding)
         reduced = [kind in context.bound(stage) and kind not in kinds for kind in BLOCK]
+        memory = frame.storage.allocations[stage].memory
+        spans = context.spans_cluster(stage) and frame.cluster.args[0] is not index.ONE
         if any(reduced):
-            wanted = frame.owner(frame.storage.allocations[stage].memory, kinds)
+            wanted = frame.owner(MemoryType.shared if spans else memory, kinds)
             steps += across_threads(
                 partial, Subgroups(frame.threads, reduced), wanted, frame.storage
             )
+        if spans:
+            steps += across_blocks(frame, stage, partial)
         result = partial.values() + ((self._level.value(values),) if self._level else ())
         result = result if self._reduction.partial else self._reducer.finish(result)
         return [*steps, frame.store(stage, Point(context, stage, values), result)]

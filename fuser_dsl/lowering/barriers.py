@@ -1,6 +1,8 @@
 """Puts a barrier between each write to an exchanged buffer and its reads, and the other way round.
 
 It runs while guards are still masks on single statements, so every thread reaches every barrier.
+A buffer that other blocks write needs barriers of the whole cluster, and one before the first write
+too, since a block has no shared memory until it has started.
 """
 
 from __future__ import annotations
@@ -34,12 +36,21 @@ class _Accesses:
     def __or__(self, other: _Accesses) -> _Accesses:
         return _Accesses(self.read | other.read, self.written | other.written)
 
-    def conflicts_with(self, other: _Accesses) -> bool:
-        return bool(self.written & other.read or self.read & other.written)
+    def __and__(self, buffers: Set[Buffer]) -> _Accesses:
+        return _Accesses(self.read & buffers, self.written & buffers)
+
+    def conflicts_with(self, other: _Accesses) -> Set[Buffer]:
+        return self.written & other.read | self.read & other.written
 
 
-def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = frozenset()) -> Body:
+def with_barriers(
+    body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = frozenset(), cluster: int = 1
+) -> Body:
     """After a bulk store from a tile that is `rotating`, the next write goes to another slot."""
+    remote = frozenset(x for s in nest.stores(body) if s.block is not None for x in s.buffers)
+
+    def after(barrier: Barrier, pending: _Accesses) -> _Accesses:
+        return pending & remote if barrier.blocks == 1 else _Accesses()
 
     def accesses(statements: Iterable[Statement]) -> _Accesses:
         body = tuple(statements)
@@ -56,9 +67,9 @@ def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = fr
         for statement in body:
             if isinstance(statement, nest.Write | For | If):
                 own = accesses([statement])
-                if pending.conflicts_with(own):
-                    result.append(Barrier())
-                    pending = _Accesses()
+                if conflicts := pending.conflicts_with(own):
+                    result.append(barrier := Barrier(blocks=cluster if conflicts & remote else 1))
+                    pending = after(barrier, pending)
             match statement:
                 case Store() | nest.Mma() | nest.BulkCopy():
                     pending |= replace(own, read=own.read - rotating)
@@ -72,7 +83,7 @@ def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = fr
                 case LastBlock():
                     statement = replace(statement, body=place(statement.body, _Accesses())[0])
                 case Barrier():
-                    pending = _Accesses()
+                    pending = after(statement, pending)
                 case If():  # it skips terms of a sum, and holds no exchange of its own
                     assert not own.conflicts_with(own)
                     pending |= own
@@ -85,4 +96,4 @@ def with_barriers(body: Body, exchanged: Set[Buffer], rotating: Set[Buffer] = fr
             result.append(statement)
         return tuple(result), pending
 
-    return place(body, _Accesses())[0] if exchanged else body
+    return place(body, _Accesses(read=remote))[0] if exchanged else body

@@ -116,6 +116,11 @@ class Context:
         """Those of them that share its elements out, rather than reduce."""
         return {k: d for k, d in self.bound(stage).items() if not self.reduces(stage, d)}
 
+    def spans_cluster(self, stage: int) -> bool:
+        """Whether it reduces across blocks. Any reduction that the grid shared has been cut."""
+        depth = self.bound(stage).get(ParallelType.grid_x)
+        return depth is not None and self.reduces(stage, depth)
+
     def phantoms(self, stage: int) -> list[Expr]:
         leaves = axes.leaves(*self.schedule.placements[stage].axes)
         return [leaf for leaf in leaves if leaf.op == "phantom"]

@@ -95,7 +95,7 @@ def _fenced(body: Body) -> Body:
 
     def fence(inner: Body) -> Body:
         return tuple(
-            Barrier(fenced=True) if isinstance(s, Barrier) else nest.with_bodies(s, fence)
+            replace(s, fenced=True) if isinstance(s, Barrier) else nest.with_bodies(s, fence)
             for s in inner
         )
 

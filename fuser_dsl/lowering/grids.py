@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fuser_dsl.analysis.legality import checked
 from fuser_dsl.analysis.scans import scanning
-from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import axes, index, scalar
 from fuser_dsl.ir.expr import TRUE, Expr
 from fuser_dsl.ir.math import Scan, Stage
@@ -19,21 +17,6 @@ from fuser_dsl.primitives.editing import fresh_name, handing_over, next_number, 
 from fuser_dsl.primitives.reductions import factor
 
 UNROLLED_TURNS = 8
-
-
-def with_clusters_in_grid(schedule: Schedule) -> Schedule:
-    """The blocks of a cluster are neighbours along x, so the grid's own loops move up by one."""
-    moved = dict(zip((ParallelType.cluster_x, *GRID), GRID, strict=False))
-    placements = {}
-    for number, placement in schedule.placements.items():
-        if placement.binds(ParallelType.grid_z):
-            raise ScheduleError(
-                f"cluster_x takes one of the grid's three dimensions, so {schedule.name(number)} "
-                f"cannot use grid_z. Merge that loop into another."
-            )
-        loops = tuple(replace(x, kind=moved.get(x.kind, x.kind)) for x in placement.loops)
-        placements[number] = replace(placement, loops=loops)
-    return checked(schedule.updated(placements))
 
 
 def cut_grid_reductions(schedule: Schedule, target: Target) -> Schedule:

@@ -89,6 +89,7 @@ class Store:
     # Other threads or lanes may come to the same element. With "set" any one value stays; with a
     # key of COMBINERS each is combined with what is there, and none is lost.
     atomic: str | None = None
+    block: int | None = None  # of the cluster, if it is that block's shared memory that is written
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,7 @@ class Barrier:
     """Waits for every thread of the block, and orders their accesses to memory."""
 
     fenced: bool = False  # and orders them with those of bulk stores and matrix instructions
+    blocks: int = 1  # or for every thread of a cluster: so many blocks, neighbours along x
 
 
 @dataclass(frozen=True)

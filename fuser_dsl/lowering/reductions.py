@@ -78,10 +78,12 @@ class Subgroups:
         self.mine, self.rank = index.floordiv(member, self.size), index.mod(member, self.size)
         self._row, self._rows = _number(threads, apart), prod(sizes[n] for n in apart)
 
-    def board(self, partial: Partial, storage: Allocator) -> tuple[Buffer, ...]:
-        """Shared memory with room for a value like `partial` from each subgroup."""
-        size, dtypes = self.count * self._rows * partial.lanes, [b.dtype for b in partial.buffers]
-        name = f"{partial.buffers[0].name}.subgroups"
+    def board(
+        self, partial: Partial, storage: Allocator, count: int, senders: str = "subgroups"
+    ) -> tuple[Buffer, ...]:
+        """Shared memory with room for a value like `partial` from each of `count` senders."""
+        size, dtypes = count * self._rows * partial.lanes, [b.dtype for b in partial.buffers]
+        name = f"{partial.buffers[0].name}.{senders}"
         return storage.temporaries(name, dtypes, MemoryType.shared, index.lift(size))
 
     def posted(self, partial: Partial, board: tuple[Buffer, ...], subgroup: Index) -> Partial:
@@ -102,7 +104,7 @@ def across_threads(
     butterfly = tuple(partial.absorb(partial.shuffled(apart)) for apart in subgroups.distances)
     if (count := subgroups.count) == 1:
         return [butterfly] if butterfly else []
-    board = subgroups.board(partial, storage)
+    board = subgroups.board(partial, storage, count)
 
     def posted(number: Index) -> Partial:
         return subgroups.posted(partial, board, number)

@@ -112,7 +112,7 @@ class Scanner:
                 carry.absorb(total.values()),
                 total.set(before.values()),
             )
-        board = subgroups.board(total, self._frame.storage)
+        board = subgroups.board(total, self._frame.storage, subgroups.count)
         turn = index.var("subgroup", subgroups.count)
         few = subgroups.count <= UNROLLED_SUBGROUPS
         walk = (

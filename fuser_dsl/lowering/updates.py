@@ -14,7 +14,7 @@ from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.nest import Store
 from fuser_dsl.primitives.loops import sharers
 
-_CONCURRENT = (*GRID, *BLOCK, ParallelType.vectorize)
+_CONCURRENT = (*GRID, ParallelType.cluster_x, *BLOCK, ParallelType.vectorize)
 
 
 def write(frame: Frame, stage: int, update: Update, values: Values) -> Store:

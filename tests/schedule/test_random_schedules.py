@@ -17,6 +17,7 @@ CONSTRUCTS = {
     "asynchronous copy",
     "barrier",
     "block reduction",
+    "cluster reduction",
     "dynamic size",
     "grid reduction",
     "phantom axis",

@@ -130,8 +130,7 @@ class Engines:
                     self._emit(hopper.initialise(barrier, number(arrivals, "int32")))
             self._emit(hopper.fence())
         self._when(index.less(self.thread, 1), sequence(setup))
-        everyone = tirx.Evaluate(tirx.call_extern("void", "__syncthreads"))
-        self._emit(hopper.meet_cluster(self._cluster) if self._cluster > 1 else everyone)
+        self._emit(hopper.meet(self._cluster))
         shares = self.staffing.registers
         with function.block() as consumers:
             consumers += [hopper.limit_registers(shares[0], "inc")] if shares else []

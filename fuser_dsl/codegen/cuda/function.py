@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from math import inf
 from typing import assert_never
@@ -321,10 +322,9 @@ class CudaFunction(Function):
 
     def synchronise(self, statement: nest.Synchronisation) -> None:
         match statement:
-            case nest.Barrier(fenced):
-                everyone = tirx.Evaluate(tirx.call_extern("void", "__syncthreads"))
+            case nest.Barrier(fenced, blocks):
                 self.lines += [hopper.fence()] if fenced else []
-                self.lines.append(hopper.meet(self._meeting) if self._meeting else everyone)
+                self.lines.append(hopper.meet(blocks, self._meeting))
             case nest.Commit():
                 self.lines.append(tirx.Evaluate(helpers.call("commit")))
             case nest.Wait(pending):
@@ -351,6 +351,8 @@ class CudaFunction(Function):
         return Expressions("int64", sizes, self.lines).scalar(x)
 
     def store(self, store: Store) -> None:
+        if store.block is not None:
+            return self._store_in(store.block, replace(store, block=None))
         views = [_in_lane(nest.lane(store.lanes), place) for place in range(store.lanes)]
         if store.guard is not TRUE:
             # Lanes take turns, which is safe since none reads what another of them writes.
@@ -372,6 +374,15 @@ class CudaFunction(Function):
                     self._write(expressions, buffer, offset, elements, store.asynchronous)
                 )
         self.lines += writes
+
+    def _store_in(self, block: int, store: Store) -> None:
+        """For this one store, its buffers are those of another block."""
+        own = dict(self.buffers)
+        for buffer in store.buffers:
+            start = self.expressions().address(buffer, number(0, self.index_dtype))
+            self.view_at(buffer, self.expressions().bound(hopper.in_block(start, block)))
+        self.store(store)
+        self.buffers.update(own)
 
     def _combine_lanes(self, store: Store, views: Sequence[Rewriter], combiner: str) -> None:
         """Sums have instructions, some of which take 16 bytes at once."""

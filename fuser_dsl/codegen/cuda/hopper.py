@@ -64,9 +64,27 @@ def arrive_at(barrier: Tir, block: Tir) -> Tir:
     return _on_barrier("arrive_at", f"{{ .reg .b32 r; {find} {tell} }}", barrier, block)
 
 
-def meet_cluster(blocks: int) -> Tir:
-    """A barrier for the threads of a cluster. Its name tells `nvrtc` to make the kernel one."""
-    return _do(f"meet_cluster{blocks}", "", _asm("barrier.cluster.arrive; barrier.cluster.wait;"))
+def in_block(address: Tir, block: int) -> Tir:
+    """The same place in the shared memory of a block of the cluster, as a generic address."""
+    mapped = 'asm("mapa.u64 %0, %1, %2;" : "=l"(r) : "l"(p), "r"(block));'
+    body, number = f"uint64_t r; {mapped} return r;", tirx.const(block, "int32")
+    return helpers.define(
+        "in_block", "uint64", "uint64_t", "void* p, int block", body, address, number
+    )
+
+
+def meet(blocks: int, threads: int | None = None) -> Tir:
+    """For a cluster's threads, a block's, or only the first so many.
+
+    The name of a cluster's barrier tells `nvrtc` to make the kernel one of clusters.
+    """
+    if blocks > 1:
+        return _do(
+            f"meet_cluster{blocks}", "", _asm("barrier.cluster.arrive; barrier.cluster.wait;")
+        )
+    if threads:
+        return _do(f"meet{threads}", "", _asm(f"bar.sync 1, {threads};"))
+    return tirx.Evaluate(tirx.call_extern("void", "__syncthreads"))
 
 
 def prefetch(tensor: Tir) -> Tir:
@@ -76,11 +94,6 @@ def prefetch(tensor: Tir) -> Tir:
 def fence() -> Tir:
     """This thread's bulk stores have read their tiles, and the engines will see what it wrote."""
     return _do("fence", "", _asm("cp.async.bulk.wait_group.read 0; fence.proxy.async.shared::cta;"))
-
-
-def meet(threads: int) -> Tir:
-    """A barrier for the first so many threads."""
-    return _do(f"meet{threads}", "", _asm(f"bar.sync 1, {threads};"))
 
 
 def limit_registers(count: int, direction: str) -> Tir:

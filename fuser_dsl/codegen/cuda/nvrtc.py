@@ -48,7 +48,7 @@ def _with_cluster(function: str) -> str:
     """TVM would set a cluster's size at each launch, which not every host of ours can."""
     blocks = re.search(r"^ +fd_meet_cluster(\d+)\(\);", function, re.MULTILINE)
     attribute = f"__cluster_dims__({blocks[1]}, 1, 1) " if blocks else ""
-    return function.replace("__launch_bounds__", f"{attribute}__launch_bounds__", 1)
+    return function.replace("__global__ void ", f"__global__ void {attribute}", 1)
 
 
 def version() -> tuple[int, int]:

@@ -2,10 +2,6 @@
 
 #include "machine.h"
 
-#ifndef RANK
-#define RANK 0
-#endif
-
 #define __device__
 #define __global__
 #define __forceinline__ static inline
@@ -102,7 +98,7 @@ template <class T, class U, class V> T atomicCAS(T* address, U expected, V x) {
 
 // In a cluster the high bits of an address say which block it is in. Instructions ignore ours.
 inline unsigned long __cvta_generic_to_shared(const void* p) {
-  return ((const unsigned char*)p - machine::shared) | RANK << 24;
+  return ((const unsigned char*)p - machine::shared) | machine::place.rank << 24;
 }
 
 // Each takes the operands of its instruction, in their order.
@@ -161,9 +157,11 @@ inline void cp_async_wait_group(int pending) { machine::wait(pending); }
 
 inline void cp_async_bulk_commit_group() { machine::close(machine::STORES); }
 inline void cp_async_bulk_wait_group_read(int pending) { machine::finish(machine::STORES, pending); }
-// Blocks run one at a time, so each stands in for the rest of its cluster.
 inline void barrier_cluster_arrive() {}
-#define barrier_cluster_wait() barrier_of(machine::barrier(0))
+#define barrier_cluster_wait() barrier_of((machine::meet_cluster(), 0))
+inline void mapa_u64(unsigned long long& d, void* a, int rank) {
+  d = (unsigned long long)machine::in_block(a, rank);
+}
 inline void prefetch_tensormap(unsigned long long) {}
 inline void fence_proxy_async_shared_cta() {}
 inline void setmaxnreg_inc_sync_aligned_u32(int) {}
@@ -196,4 +194,5 @@ inline void fd_arrive(void* barrier) { machine::signal(__cvta_generic_to_shared(
 inline void fd_await_phase(void* barrier, int parity) {
   machine::await(__cvta_generic_to_shared(barrier), parity);
 }
+// For bulk loads that a cluster shares, each block stands in for the rest.
 inline void fd_arrive_at(void* barrier, int) { fd_arrive(barrier); }

@@ -37,6 +37,8 @@ _KERNEL_OPTIONS = f"-O0 -fno-builtin -ffp-contract=off -fno-exceptions -nostdlib
 
 _ENCODE = "runtime.cuTensorMapEncodeTiled"
 
+_CLUSTER = re.compile(r"__cluster_dims__\((\d+), 1, 1\) (?:__launch_bounds__\(.*?\) )?(\w+)\(")
+
 _numbers, _encoded = itertools.count(), []
 
 
@@ -66,6 +68,7 @@ class Kernel:
         if functions:
             source = nvrtc.trimmed(self._host.imports[0].inspect_source())
             self._device = _library(translated(source, functions))
+            self._clusters = {name: int(blocks) for blocks, name in _CLUSTER.findall(source)}
         # With no device code, the host code looks among the global functions.
         self._host.clear_imports()
         asked = self._asked = []
@@ -102,7 +105,7 @@ class Kernel:
         fault = _machine().launch(
             self._device[f"{function.name}_thread"],
             b"".join(map(_packed, values[:count])),
-            struct.pack("7I", *sizes, shared),
+            struct.pack("8I", *sizes, shared, self._clusters.get(function.name, 1)),
             struct.pack(f"{len(regions)}Q", *regions),
             len(tensors),
             self._backwards,

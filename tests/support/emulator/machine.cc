@@ -1,4 +1,5 @@
-// Runs one block at a time. A warp runs until all of it is at a barrier, and then the next begins.
+// Runs one cluster at a time, whose blocks take turns at its barriers. A warp runs until all of it
+// is at a barrier, and then the next begins.
 
 #include "machine.h"
 
@@ -15,7 +16,7 @@
 
 namespace machine {
 
-constexpr int WARP = 32, MAX_THREADS = 1024, JUNK = 0xFF;
+constexpr int WARP = 32, MAX_THREADS = 1024, MAX_BLOCKS = 8, CLUSTER = -1, JUNK = 0xFF;
 constexpr size_t STACK_BYTES = 1 << 20;
 
 Place place;
@@ -31,7 +32,7 @@ struct Fiber {
   enum { READY, POLLING, EXCHANGING, AT_BARRIER, DONE } state;
   jmp_buf beginning, paused;
   void* barrier;  // the call that it waits in
-  int meeting;  // how many threads that is for
+  int meeting;  // how many threads that is for, or CLUSTER
   unsigned mask;
   unsigned long long offered, received[WARP];
   std::vector<Copy> copies;
@@ -40,9 +41,18 @@ struct Fiber {
   int groups[2];
 };
 
-Fiber fibers[MAX_THREADS], *running;
+// While a block runs, its shared memory is `shared`.
+struct Block {
+  Fiber fibers[MAX_THREADS];
+  int created;
+  bool is_alive;
+  alignas(1024) unsigned char memory[sizeof shared];
+};
+
+Block cluster[MAX_BLOCKS];
+Fiber *fibers, *running;
 char* stacks;
-int started, votes, tally;
+int votes, tally;
 long events;
 jmp_buf scheduler, abandoned;
 char message[512];
@@ -64,7 +74,7 @@ void begin() {
 void create(int number) {
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {stacks + number * STACK_BYTES, 0, STACK_BYTES};
+  context.uc_stack = {stacks + (place.rank * MAX_THREADS + number) * STACK_BYTES, 0, STACK_BYTES};
   makecontext(&context, begin, 0);
   running = &fibers[number];
   if (!_setjmp(scheduler)) setcontext(&context);
@@ -119,7 +129,7 @@ void run_warp(int first, int lanes, bool backwards) {
 
 // Lets the threads at a barrier go on, if all have come. A producer that has left does not count.
 bool met(int threads, bool has_producer) {
-  int count = fibers[0].meeting ? fibers[0].meeting : threads;
+  int count = fibers[0].meeting > 0 ? fibers[0].meeting : threads;
   for (int n = 0; n < count; n++)
     if (fibers[n].state == Fiber::POLLING || fibers[n].state == Fiber::EXCHANGING) return false;
   for (int n = 0; n < count; n++) {
@@ -127,14 +137,15 @@ bool met(int threads, bool has_producer) {
     bool agrees = fibers[n].state == fibers[0].state && fibers[n].barrier == fibers[0].barrier;
     if (!agrees) fail("threads 0 and %d disagree on a barrier", n);
   }
-  if (fibers[0].state == Fiber::DONE) return false;
+  if (fibers[0].state == Fiber::DONE || fibers[0].meeting == CLUSTER) return false;
   tally = std::exchange(votes, 0);
   for (int n = 0; n < count; n++)
     if (fibers[n].state == Fiber::AT_BARRIER) fibers[n].state = Fiber::READY;
   return true;
 }
 
-void run_block(int threads, bool backwards) {
+void start_block(int threads) {
+  for (int& created = cluster[place.rank].created; created < threads;) create(created++);
   for (int n = 0; n < threads; n++) {
     fibers[n].state = Fiber::READY;
     memcpy(fibers[n].paused, fibers[n].beginning, sizeof(jmp_buf));
@@ -142,6 +153,10 @@ void run_block(int threads, bool backwards) {
     fibers[n].commits = fibers[n].meeting = 0;
     for (auto& queue : fibers[n].tasks) queue.clear();
   }
+}
+
+// Gives the barrier of the cluster that the block has come to, or null once it has ended.
+void* run_block(int threads, bool backwards) {
   int warps = (threads + WARP - 1) / WARP;
   votes = events = 0;
   for (bool moved = true; moved;) {
@@ -154,9 +169,33 @@ void run_block(int threads, bool backwards) {
     }
     moved = met(threads, events > 0) || events > before;
   }
+  if (fibers[0].state == Fiber::AT_BARRIER && fibers[0].meeting == CLUSTER) {
+    for (int n = 0; n < threads; n++) fibers[n].state = Fiber::READY, fibers[n].meeting = 0;
+    return fibers[0].barrier;
+  }
   for (int n = 0; n < threads; n++) {
     if (fibers[n].state != Fiber::DONE) fail("thread %d waits for ever: a deadlock", n);
     if (fibers[n].tasks[STORES].size()) fail("thread %d leaves before its bulk stores are read", n);
+  }
+  return nullptr;
+}
+
+void run_cluster(size_t first, int blocks, int threads, size_t bytes, bool backwards) {
+  for (int n = 0; n < blocks; n++) cluster[n].is_alive = false;
+  for (void* barrier = cluster; barrier;) {
+    for (int n = 0; n < blocks; n++) {
+      place.rank = backwards ? blocks - 1 - n : n;
+      place.block = unflattened(first + place.rank, place.blocks);
+      Block& block = cluster[place.rank];
+      fibers = block.fibers;
+      if (!std::exchange(block.is_alive, true)) start_block(threads), memset(block.memory, JUNK, bytes);
+      memcpy(shared, block.memory, bytes);
+      void* reached = run_block(threads, backwards);
+      memcpy(block.memory, shared, bytes);
+      block.is_alive = reached;
+      if (n && reached != barrier) fail("the blocks of a cluster disagree on a barrier");
+      barrier = reached;
+    }
   }
 }
 
@@ -212,6 +251,18 @@ int barrier(int vote, int threads) {
   return tally;
 }
 
+void meet_cluster() {
+  running->meeting = CLUSTER;
+  running->state = Fiber::AT_BARRIER;
+  running->barrier = __builtin_return_address(0);
+  pause();
+}
+
+void* in_block(void* address, unsigned rank) {
+  if (rank >= MAX_BLOCKS || !cluster[rank].is_alive) fail("block %u is not running", rank);
+  return rank == place.rank ? address : cluster[rank].memory + ((unsigned char*)address - shared);
+}
+
 const unsigned long long* exchange(unsigned mask, unsigned long long value) {
   if (!(mask >> place.lane & 1)) fail("the mask of a shuffle leaves out its own lane");
   running->state = Fiber::EXCHANGING;
@@ -264,28 +315,29 @@ double inverse_erfc(double x) {
   return x == 1 ? 0 : low;
 }
 
-// Gives null, or what went wrong. `sizes` are the grid's, the block's and the shared bytes.
+// Gives null, or what went wrong. `sizes` are the grid's, the block's, the shared bytes, and the
+// blocks of a cluster.
 extern "C" const char* launch(void (*function)(const Argument*), const Argument* given,
                               const unsigned* sizes, const Region* tensors, int count,
                               int backwards) {
   kernel = function, arguments = given;
   place.blocks = {sizes[0], sizes[1], sizes[2]}, place.threads = {sizes[3], sizes[4], sizes[5]};
   int threads = sizes[3] * sizes[4] * sizes[5], flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  if (!stacks)
-    stacks = (char*)mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
-  while (started < threads) create(started++);
+  size_t stack_bytes = MAX_BLOCKS * MAX_THREADS * STACK_BYTES, bytes = sizes[6], together = sizes[7];
+  if (!stacks) stacks = (char*)mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   regions.assign(tensors, tensors + count);
-  regions.push_back({(char*)shared, sizes[6]});
-  regions.push_back({stacks, MAX_THREADS * STACK_BYTES});
-  regions.push_back({(char*)fibers, sizeof fibers});
+  regions.push_back({(char*)shared, bytes});
+  regions.push_back({stacks, stack_bytes});
   regions.push_back({(char*)&place, sizeof place});
-  if (_setjmp(abandoned)) return message;
-  size_t blocks = size_t(sizes[0]) * sizes[1] * sizes[2];
-  for (size_t n = 0; n < blocks; n++) {
-    place.block = unflattened(backwards ? blocks - 1 - n : n, place.blocks);
-    memset(shared, JUNK, sizes[6]);
-    run_block(threads, backwards);
+  for (size_t n = 0; n < together; n++) {
+    regions.push_back({(char*)cluster[n].fibers, sizeof cluster[n].fibers});
+    regions.push_back({(char*)cluster[n].memory, bytes});
   }
+  if (_setjmp(abandoned)) return message;
+  if (sizes[0] % together) fail("the grid is not made of whole clusters");
+  size_t clusters = size_t(sizes[0]) * sizes[1] * sizes[2] / together;
+  for (size_t n = 0; n < clusters; n++)
+    run_cluster((backwards ? clusters - 1 - n : n) * together, together, threads, bytes, backwards);
   return nullptr;
 }
 

@@ -5,7 +5,7 @@
 namespace machine {
 
 struct Index { unsigned x, y, z; };
-struct Place { Index thread, block, threads, blocks; unsigned lane; };
+struct Place { Index thread, block, threads, blocks; unsigned lane, rank; };  // rank: in the cluster
 union Argument { void* pointer; long long integer; double real; };
 
 // It converts to any type of pointer.
@@ -21,6 +21,9 @@ extern unsigned char shared[];
 
 // Waits for the first `threads`, or else the whole block, and counts those that voted yes.
 int barrier(int vote, int threads = 0);
+void meet_cluster();
+// The same place in the shared memory of a block of the cluster.
+void* in_block(void* address, unsigned rank);
 // Lets other threads run. Unless `progress` is made meanwhile, the block is deadlocked.
 void poll();
 void progress();

@@ -32,9 +32,7 @@ def translated(source, functions):
     source = re.sub(r"struct alignas\(64\) CUtensorMap.*", _MAP, source)
     source = _ASM.sub(lambda asm: _calls(*asm.groups(), defined), source)
     source = _SHARED.sub(r"uchar* \1 = machine::shared;", source)
-    cluster = re.search(r"__cluster_dims__\((\d+)", source)
-    rank = f"#define RANK (machine::place.block.x % {cluster[1]})" if cluster else ""
-    return "\n".join([rank, f'#include "{HEADER}"', source, *map(_entry, functions)])
+    return "\n".join([f'#include "{HEADER}"', source, *map(_entry, functions)])
 
 
 def _calls(template, constraints, defined):

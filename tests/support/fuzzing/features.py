@@ -34,6 +34,7 @@ def of(schedule, program):
         "vector reduction": ParallelType.vectorize in reducing,
         "block reduction": reducing & set(BLOCK),
         "grid reduction": reducing & set(GRID),
+        "cluster reduction": any(store.block is not None for store in stores),
         "vector scan": ParallelType.vectorize in scanning,
         "block scan": scanning & set(BLOCK),
         "grid scan": scanning & set(GRID),

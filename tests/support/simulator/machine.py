@@ -12,12 +12,13 @@ from fuser_dsl.ir.problem import WARP
 from fuser_dsl.ir.schedule import MemoryType
 from fuser_dsl.lowering import nest
 from support.simulator.engines import Ring, Slots
-from support.simulator.memory import MAX_THREADS, Clock, Memory, describe, outside
+from support.simulator.memory import MAX_THREADS, Clock, Cluster, Memory, describe, outside
 from support.simulator.translation import BLOCKED, translate
 from support.simulator.values import ABSENT, UNWRITTEN, Junk, SimulationError
 
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_CLUSTER = 8
 _FINISHED, _BLOCKED = (None, None), (BLOCKED, None)
 
 
@@ -63,15 +64,20 @@ def run(program, tensors, scalars=()):
         _check_limits(program.target, grid, block, shared)
         thread = translate(launch, given, inputs, size)
         blocks, threads = _coordinates(grid), _coordinates(block)
-        random.Random(0).shuffle(blocks)  # any block may be the last
+        together = _cluster_size(launch, grid)
+        clusters = [blocks[n : n + together] for n in range(0, len(blocks), together)]
+        random.Random(0).shuffle(clusters)  # any block may be the last
         clock.start_launch()
-        for coordinates in blocks:
-            clock.start_block(coordinates)
-            visible = memories | {b: Memory(b, [UNWRITTEN] * n, clock) for b, n in shared.items()}
-            rings = _rings(launch, visible, size, clock)
-            consumers = [thread(visible, n, *coordinates, *t) for n, t in enumerate(threads)]
-            producer = thread(visible, None, *coordinates, 0, 0, 0) if rings else iter(())
-            _run_block(consumers, producer, rings, clock, counters)
+        for members in clusters:
+            cluster, runs = Cluster(clock), {}
+            for place in members:
+                own = {b: Memory(b, [UNWRITTEN] * n, clock) for b, n in shared.items()}
+                visible = cluster.members[place] = memories | own | {Cluster: cluster}
+                rings = _rings(launch, visible, size, clock)
+                consumers = [thread(visible, n, *place, *t) for n, t in enumerate(threads)]
+                producer = thread(visible, None, *place, 0, 0, 0) if rings else iter(())
+                runs[place] = _run_block(consumers, producer, rings, clock, counters)
+            _run_cluster(runs, clock)
         counters.check_zero()
     return [_result(memories[buffer]) for buffer in outputs]
 
@@ -125,7 +131,30 @@ def _rings(launch, visible, size, clock):
     return rings
 
 
+def _cluster_size(launch, grid):
+    sizes = {s.blocks for s in nest.walk(launch.body) if isinstance(s, nest.Barrier)} - {1}
+    if sizes - {grid[0]} or max(sizes, default=1) > _MAX_CLUSTER:
+        raise SimulationError(f"CUDA cannot launch a grid of {grid} in clusters of {sizes}")
+    return max(sizes, default=1)
+
+
+def _run_cluster(runs, clock):
+    """Each block runs to the cluster's next barrier, after which it sees all that was done."""
+    seen = {}
+    while True:
+        sites = set()
+        for block, run in runs.items():
+            clock.resume(block, dict(seen))
+            sites.add(next(run, None))
+        if len(sites) > 1:
+            raise SimulationError(f"a divergent barrier in the cluster of block {clock.block}")
+        if sites == {None}:
+            return
+        seen = dict.fromkeys(runs, clock.interval_start + MAX_THREADS)
+
+
 def _run_block(threads, producer, rings, clock, counters):
+    """It pauses at each barrier of its cluster."""
     warps = [range(len(threads))[n : n + WARP] for n in range(0, len(threads), WARP)]
     stops, reply = [_BLOCKED] * len(threads), None
     while True:
@@ -143,6 +172,8 @@ def _run_block(threads, producer, rings, clock, counters):
         site, operands = stops[0]
         if site is None:
             return
+        if site.kind == "cluster":
+            yield site
         clock.barrier(site.fenced)
         reply = counters.arrive(*operands) if site.kind == "arrival" else None
         stops = [_BLOCKED] * len(threads)

@@ -11,7 +11,7 @@ class Clock:
 
     def __init__(self):
         self.now = 0  # the stamp of the running thread
-        self.interval_start = self.block_start = self.launch_start = 0
+        self.interval_start = self.launch_start = 0
         self.fence = 0  # the engines see what was written before this stamp
         self.block = None
         self.seen = {}  # other blocks -> the stamp before which this block sees what they did
@@ -30,18 +30,18 @@ class Clock:
         self.barrier()
         self.launch_start = self.interval_start
 
-    def start_block(self, block):
-        self.block, self.seen = block, {}
+    def resume(self, block, seen):
+        """Blocks take turns only at the barriers of their cluster."""
+        self.block, self.seen = block, seen
         self.barrier()
-        self.block_start = self.interval_start
 
     def races(self, stamp):
         """Whether nothing orders the access at `stamp` before one by the running thread."""
         if stamp >= self.interval_start:
             return stamp != self.now
-        if self.launch_start <= stamp < self.block_start:
-            return stamp >= self.seen.get(self._blocks[stamp // MAX_THREADS], NEVER)
-        return False
+        if stamp < self.launch_start or (other := self._blocks[stamp // MAX_THREADS]) == self.block:
+            return False
+        return stamp >= self.seen.get(other, NEVER)
 
     def who(self, stamp):
         interval, thread = divmod(stamp, MAX_THREADS)
@@ -138,6 +138,19 @@ class Memory:
         raise SimulationError(
             f"{who} {does} element {offset} of {describe(self.buffer)}, {problem}"
         )
+
+
+class Cluster:
+    """The shared memories of blocks that run together."""
+
+    def __init__(self, clock):
+        self._clock, self.members = clock, {}
+
+    def memory(self, rank, buffer):
+        block = (rank, *self._clock.block[1:])
+        if block not in self._clock.seen:
+            raise SimulationError(f"block {block} is written to, and may not have started")
+        return self.members[block][buffer]
 
 
 class Copies:

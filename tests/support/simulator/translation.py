@@ -48,7 +48,8 @@ BLOCKED = Site("blocked")  # where a thread waits for a ring
 def translate(launch, scalars, inputs, sizes):
     """`thread(memories, number, *blocks, *threads)`, where `memories` maps buffers to `Memory`.
 
-    It maps rings to their state too. The producer's number is None.
+    It also maps rings to their state, and the class `Cluster` to the block's own. The producer's
+    number is None.
 
     `scalars` maps the program's scalars to their values, `inputs` its read-only buffers to lists,
     and `sizes` gives the value of a size.
@@ -138,7 +139,8 @@ class _Translator:
                 self._names[s.buffer] = self._memory(s.buffer)
             case nest.Barrier():
                 self._emit("engines.fence()" if s.fenced else "pass")
-                self._emit(f"yield {self._global(Site('barrier', fenced=s.fenced))}, None")
+                site = Site("cluster" if s.blocks > 1 else "barrier", fenced=s.fenced)
+                self._emit(f"yield {self._global(site)}, None")
             case nest.Commit():
                 self._emit("copies.commit()")
             case nest.Wait():
@@ -246,6 +248,8 @@ class _Translator:
             if buffer in self._inputs:
                 raise SimulationError(f"{describe(buffer)} is an input, and is written")
             name = self._buffer(buffer)
+            if s.block is not None:
+                name = f"{self._memory(memory.Cluster)}.memory({s.block}, {self._global(buffer)})"
             if buffer.memory is MemoryType.local:
                 self._emit(
                     f"if not {self._inside(buffer, offset)}: {self._outside(buffer, offset)}"
