@@ -51,13 +51,28 @@ def restore(forward: Graph, before: Sequence[Node | None]) -> None:
         if (owner := _owner(x)) is None:
             continue
         if position >= len(before):
-            shown = [y for y in results[: len(before)] if _owner(y) is owner]
-            is_unguarded = any(_versioned(y) is not _versioned(x) for y in shown)
-            if owner in written or is_unguarded or (shown and UNSAVED in owner.meta):
+            is_shown = owner in map(_owner, results[: len(before)])
+            if owner in written or (is_shown and UNSAVED in owner.meta):
                 results[position] = _copied(x, None, copies)
         elif keepers.setdefault(owner, before[position]) is not before[position]:
             results[position] = _copied(x, before[position], copies)
     forward.output_node().args = (tuple(results),)
+
+
+def watch(forward: Graph, backward: Graph, count: int) -> None:
+    """Also saves each of the first `count` results that holds a saved value under another name.
+
+    Autograd then refuses the backward pass if the caller has overwritten that result.
+    """
+    results = nodes.results(forward)
+    shown, saved = results[:count], results[count:]
+    watched = {_versioned(x) for x in saved if _owner(x)}
+    kept = {_owner(x) for x in watched}
+    for x in dict.fromkeys(y for y in shown if _owner(y) in kept and _versioned(y) not in watched):
+        with backward.inserting_before(next(filter(nodes.tensors, nodes.placeholders(backward)))):
+            backward.placeholder(f"watched_{x.name}").meta["val"] = nodes.value(x)
+        saved.insert(0, x)
+    forward.output_node().args = ((*shown, *saved),)
 
 
 def _owner(x: Any) -> Node | None:

@@ -65,6 +65,7 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     owners = aliasing.owners(joint.graph, given["num_fwd_outputs"])
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
     aliasing.restore(forward.graph, owners)
+    aliasing.watch(forward.graph, backward.graph, len(owners))
     _save_symbols(forward, backward)
     return forward, backward
 

@@ -90,3 +90,24 @@ def test_a_bad_class_where_only_the_gradient_is_wanted(wrap):
     gradient(ramp(2, 3), torch.tensor([-100, 2]))
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
         gradient(ramp(2, 3), torch.tensor([0, 3]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_saved_logits_are_not_copied_and_may_not_be_overwritten(dynamic):
+    def head(x, w, labels):
+        logits = x @ w
+        return logits, F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+    x, w = (torch.randn(shape).bfloat16().requires_grad_() for shape in [(2, 6, 8), (8, 40)])
+    args = x, w, torch.randint(40, (2, 6))
+    compiled = torch.compile(head, backend="fuser_dsl", dynamic=dynamic)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        logits, loss = compiled(*args)
+    assert {x.data_ptr() for x in saved if x.numel() == logits.numel()} == {logits.data_ptr()}
+    torch.testing.assert_close(*(torch.autograd.grad(y, w) for y in (loss, head(*args)[1])))
+
+    logits, loss = compiled(*args)
+    logits.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
