@@ -41,6 +41,7 @@ class InnerOuterParams:
     # Rows of each input in shared memory, as a circular buffer. With 0 a row is in registers.
     stages: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
+    cluster: int = 1  # on a GPU, the blocks that add up their sums before any is written
 
 
 def _row_pattern(problem: Problem) -> Dimensions:
@@ -115,7 +116,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         return InnerOuterParams(vector, threads, blocks, stages if wide else 0)
 
     def space(self, problem: Problem) -> Space:
-        (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
+        (rows, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
         if not problem.target.is_cuda:
             vectors = sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector})
             return {
@@ -133,6 +134,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             "threads": sorted({n for n in counts if WARP <= n <= 1024} | {suggested.threads}),
             "blocks": sorted({1, 2, 3, 4, 6, 8, 12, suggested.blocks}),
             "stages": [0, 1, 2, 3, 4],
+            "cluster": sizing.cluster_choices(problem, rows // 4),
         }
 
     def schedule(self, problem: Problem, params: InnerOuterParams) -> FusionDefinition:
@@ -158,24 +160,28 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             2, min(params.blocks * problem.target.processors, floor_power(flow.size(rows) // 2))
         )
         if cuda:
-            recipes.split_inner(reference, "rows", block=(blocks, ParallelType.serial))
+            serial, clusters = ParallelType.serial, max(2, blocks // params.cluster)
+            recipes.split_inner(
+                reference, "rows", member=(params.cluster, serial), block=(clusters, serial)
+            )
         else:
             recipes.split_outer(reference, "rows", "block", blocks, ParallelType.serial)
-        recipes.propagate(reference, recipes.arrange(reference, "block", "rows", "columns"), finals)
-        partials = {number: tensor(fd, number).rfactor([1]) for number in sums}
+        outside = recipes.arrange(reference, "block", "member", "rows")
+        recipes.propagate(reference, outside + 1, finals)
+        partials = {number: tensor(fd, number).rfactor([*range(1, outside)]) for number in sums}
 
         if params.threads > 1 or cuda:
-            recipes.bind(reference, block=ParallelType.grid_x)
+            recipes.bind(reference, block=ParallelType.grid_x, member=ParallelType.cluster_x)
         recipes.split_inner(reference, "columns", lane=(params.vector, ParallelType.vectorize))
         if cuda:
             recipes.split_inner(reference, "columns", thread=(params.threads, ParallelType.block_x))
             recipes.bind(reference, columns=ParallelType.unroll)
-        loops = recipes.arrange(reference, "block", "rows", "columns", "thread", "lane")
+        loops = recipes.arrange(reference, "block", "member", "rows", "columns", "thread", "lane")
         recipes.propagate(reference, loops, [*by_row, *caches, *partials.values()])
         for members in structure.passes:
             recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
-        recipes.sweep_together([*by_row, *partials.values()], 2)
-        recipes.inline(reference, 2, by_row + caches)
+        recipes.sweep_together([*by_row, *partials.values()], outside)
+        recipes.inline(reference, outside, by_row + caches)
         for cache in caches if params.stages else ():
             cache.set_memory_type(MemoryType.shared)
             if params.stages > 1:

@@ -1,7 +1,7 @@
 """Reductions along rows whose results are broadcast back, as in softmax and layer norm.
 
 One block, or one CPU thread, takes a row through every pass, so memory is read once. Between passes
-the row stays in registers, in shared memory or in cache.
+the row stays in registers, in shared memory or in cache. A cluster of blocks can hold a longer one.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from .reduction import sizes
 
 PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
+LEAST_SHARE = 4096  # of a row, for each block of a cluster
 LONG_ROW = 1 << 17  # rows this long must also be many enough to occupy every processor
 
 
@@ -42,6 +43,7 @@ class PersistentParams:
     reuse: bool  # store transcendentals for later passes, rather than compute them again
     online: bool  # take a maximum and its sum of exponentials in one pass
     stream: bool = False  # on the CPU, write large outputs past the caches
+    cluster: int = 1  # on a GPU, the blocks that share a row
 
 
 def why_not_persistent(structure: Structure) -> str | None:
@@ -165,6 +167,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             "rows": sorted({*powers(1, max(4, 256 // threads[0])), suggested.rows}),
             "keep": PLACES,
             "unroll": [1, 2, 4, 8],
+            "cluster": sizing.cluster_choices(problem, length // LEAST_SHARE),
             **choices,
         }
 
@@ -198,7 +201,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
         else:
             _for_cpu(reference, params)
         loops = recipes.arrange(
-            reference, "rows", "row", "slab", "columns", "turn", "thread", "lane"
+            reference, "rows", "row", "slab", "columns", "turn", "member", "thread", "lane"
         )
         minor = recipes.tensors_of(fd, structure.minor)
         recipes.propagate(reference, loops, [tv for tv in stages if tv not in set(minor)])
@@ -226,9 +229,10 @@ def _for_gpu(tv: TensorView, params: PersistentParams, longest: int | None) -> N
     recipes.split_inner(tv, "rows", row=(params.rows, ParallelType.block_y))
     lanes = (params.vector, ParallelType.vectorize)
     recipes.split_inner(tv, "columns", lane=lanes, thread=(params.threads, ParallelType.block_x))
+    recipes.split_inner(tv, "columns", member=(params.cluster, ParallelType.cluster_x))
     if params.keep == "registers":
         if longest:  # registers are counted out for that, which leaves one column
-            turns = ceil_div(longest, params.vector * params.threads)
+            turns = ceil_div(longest, params.vector * params.threads * params.cluster)
             recipes.split_inner(tv, "columns", turn=(turns, ParallelType.unroll))
         recipes.bind(tv, columns=ParallelType.unroll)
     else:

@@ -24,6 +24,7 @@ from fuser_dsl.scheduling.sizing import ceil_div, floor_power
 from .inner_persistent import why_not_persistent
 from .reduction import Reduction, ReductionParams, schedule_reductions, sizes
 
+LEAST_SHARE = 256  # rows of a strip, for each block of a cluster
 SMALL_BYTES = 1 << 18  # below this a second launch costs more than idle processors do
 
 
@@ -75,8 +76,11 @@ class OuterPersistent(Reduction):
         return replace(params, threads=threads, rows=rows)
 
     def space(self, problem: Problem) -> Space:
-        rows = {"rows": sizing.powers(1, 512)} if problem.target.is_cuda else {}
-        return {**super().space(problem), **rows, "pieces": [1]}
+        space = {**super().space(problem), "pieces": [1]}
+        if problem.target.is_cuda:
+            clusters = sizing.cluster_choices(problem, sizes(problem)[1] // LEAST_SHARE)
+            space |= {"rows": sizing.powers(1, 512), "cluster": clusters}
+        return space
 
     def schedule(self, problem: Problem, params: ReductionParams) -> FusionDefinition:
         structure = structure_of(problem.math).storing(statistics=True, costly=False)

@@ -37,6 +37,7 @@ class ReductionParams:
     rows: int  # threads along the other axis; on the CPU, 1 keeps the work on the calling thread
     pieces: int  # how many blocks share each reduction
     stream: bool = False  # on the CPU, write large outputs past the caches
+    cluster: int = 1  # on a GPU, how many of those blocks combine their results on the chip
 
 
 def sizes(problem: Problem) -> tuple[int, int, int, bool]:
@@ -84,6 +85,7 @@ class Reduction(Scheduler[ReductionParams]):
                 "threads": sorted({*threads, suggested.threads}),
                 "rows": sorted({*powers(1, 64), suggested.rows}),
                 "pieces": sorted(scaled),
+                "cluster": sizing.cluster_choices(problem, suggested.pieces),
             }
         tiles = [1] if inner else sorted({*powers(8, 1024), suggested.threads})
         return {
@@ -133,6 +135,13 @@ def _pieces(problem: Problem, blocks: int, turns: int, per_processor: int) -> in
     return max(1, min(wanted, floor_power(turns // 2)))
 
 
+def _blocks(params: ReductionParams) -> dict[str, tuple[int, ParallelType]]:
+    return {
+        "member": (params.cluster, ParallelType.cluster_x),
+        "piece": (ceil_div(params.pieces, params.cluster), ParallelType.grid_y),
+    }
+
+
 def _inner_on_gpu(problem: Problem) -> ReductionParams:
     kept, reduced, vector, _ = sizes(problem)
     vector = min(vector, floor_power(reduced), 4 if running_values(problem) > 2 else vector)
@@ -156,10 +165,12 @@ def _arrange_inner_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, in
         lane=(params.vector, ParallelType.vectorize),
         thread=(params.threads, ParallelType.block_x),
         turn=(params.unroll, ParallelType.unroll),
-        piece=(params.pieces, ParallelType.grid_y),
+        **_blocks(params),
     )
     recipes.bind(tv, kept=ParallelType.grid_x)
-    loops = recipes.arrange(tv, "kept", "row", "piece", "reduced", "turn", "thread", "lane")
+    loops = recipes.arrange(
+        tv, "kept", "row", "piece", "member", "reduced", "turn", "thread", "lane"
+    )
     return recipes.count(tv, "kept", "row"), loops
 
 
@@ -195,10 +206,12 @@ def _arrange_outer_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, in
         "reduced",
         row=(params.rows, ParallelType.block_y),
         turn=(params.unroll, ParallelType.unroll),
-        piece=(params.pieces, ParallelType.grid_y),
+        **_blocks(params),
     )
     recipes.bind(tv, kept=ParallelType.grid_x)
-    loops = recipes.arrange(tv, "kept", "thread", "piece", "row", "reduced", "turn", "lane")
+    loops = recipes.arrange(
+        tv, "kept", "thread", "piece", "member", "row", "reduced", "turn", "lane"
+    )
     return recipes.count(tv, "kept", "thread"), loops
 
 

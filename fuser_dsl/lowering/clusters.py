@@ -17,7 +17,7 @@ from fuser_dsl.ir import index
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType, Schedule
 from fuser_dsl.lowering.frames import Frame
-from fuser_dsl.lowering.nest import Allocate, Body
+from fuser_dsl.lowering.nest import Allocate, Body, Statement, Store
 from fuser_dsl.lowering.reductions import Partial, Subgroups
 
 
@@ -25,6 +25,10 @@ def is_clustered(schedule: Schedule, target: Target) -> bool:
     """Where blocks have one thread, that thread also runs the loops over a cluster."""
     binds = any(x.binds(ParallelType.cluster_x) for x in schedule.placements.values())
     return binds and target.platform.has_threads
+
+
+def is_exchange(statement: Statement) -> bool:
+    return isinstance(statement, Store) and statement.block is not None
 
 
 def in_grid(schedule: Schedule) -> Schedule:

@@ -74,3 +74,8 @@ def is_worth_threads(problem: Problem) -> bool:
     """Whether a CPU kernel has enough work to repay waking other threads."""
     weight = 4 if structure_of(problem.math).is_transcendental else 1
     return problem.target.processors > 1 and traffic(problem).bytes * weight >= SERIAL_BYTES
+
+
+def cluster_choices(problem: Problem, most: int) -> list[int]:
+    """The sizes of cluster worth trying, where no more than `most` blocks could share the work."""
+    return powers(1, min(problem.target.largest_cluster, most))

@@ -8,8 +8,6 @@
 namespace machine {
 namespace {
 
-constexpr unsigned OWN = (1 << 24) - 1;  // the bits of an address within its block
-
 struct Barrier { int bytes; unsigned char arrivals, pending, phase; };
 struct Store { unsigned tile; TensorMap map; Corner corner; };
 

@@ -273,6 +273,7 @@ const unsigned long long* exchange(unsigned mask, unsigned long long value) {
 }
 
 void copy(unsigned offset, const void* from, int bytes) {
+  offset &= OWN;
   access(from, bytes, "reads");
   access(shared + offset, bytes, "writes");
   memset(shared + offset, JUNK, bytes);

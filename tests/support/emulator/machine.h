@@ -16,6 +16,7 @@ struct Pointer {
 
 extern Place place;  // of the thread that is running
 extern unsigned char shared[];
+constexpr unsigned OWN = (1 << 24) - 1;  // the bits of a shared address within its block
 
 [[noreturn]] void fail(const char* format, ...);
 
