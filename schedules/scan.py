@@ -25,7 +25,6 @@ from fuser_dsl.scheduling import (
 from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers
 
 THREADS_IN_FLIGHT = 1024  # that a multiprocessor needs to keep memory busy
-SCANNING_LANES = 4  # on the CPU: they scan one after another, while several vectors overlap
 CPU_RUN = 1 << 16  # the longest piece of a row, which bounds the rounding error
 
 
@@ -73,14 +72,12 @@ class Scan(Scheduler[ScanParams]):
         divisible = len(structure_of(problem.math).scans) == 1
         if not target.is_cuda:
             threaded = sizing.is_worth_threads(problem)
-            vector, unroll = sizing.cpu_lanes(problem, rows, registers=2), 1
-            if inner:
-                vector = min(SCANNING_LANES, floor_power(length))
-                unroll = min(4, floor_power(length // vector))
+            extent, registers = (length, 4) if inner else (rows, 2)
+            vector = sizing.cpu_lanes(problem, extent, registers)
             tile = 1 if inner else max(1, min(32, floor_power(rows // vector // target.processors)))
             idle = threaded and inner and rows * 4 <= target.processors
             pieces = max(ceil_div(length, CPU_RUN), target.processors if idle else 1)
-            return ScanParams(vector, unroll, tile, 1 + threaded, pieces if divisible else 1)
+            return ScanParams(vector, 1, tile, 1 + threaded, pieces if divisible else 1)
         wanted = THREADS_IN_FLIGHT * target.processors
         if inner:
             vector = min(vector, floor_power(length))
@@ -106,7 +103,7 @@ class Scan(Scheduler[ScanParams]):
     def space(self, problem: Problem) -> Space:
         (_, _, aligned, inner), given = _sizes(problem), self.suggest(problem)
         cuda = problem.target.is_cuda
-        vectors = powers(max(1, aligned // 2), 2 * aligned) if cuda else powers(4, 32)
+        vectors = powers(max(1, aligned // 2), 2 * aligned) if cuda else powers(4, 64)
         threads = powers(8, 1024) if cuda else [1] if inner else powers(1, 256)
         return {
             "vector": sorted({*vectors, given.vector}),

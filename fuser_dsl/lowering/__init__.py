@@ -13,7 +13,7 @@ from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.lowering import clusters, limits, nest, report
+from fuser_dsl.lowering import clusters, edges, limits, nest, report
 from fuser_dsl.lowering.barriers import with_barriers
 from fuser_dsl.lowering.bounds import shortened, without_idle_turns
 from fuser_dsl.lowering.context import Context
@@ -50,8 +50,10 @@ def lower(schedule: Schedule, problem: Problem) -> Program:
     each = zip(schedule.families, families(schedule.math), strict=True)
     programs = [_lower(own, problem_of(family, problem), numbers) for own, family in each]
     statements = (s for x in programs for launch in x.launches for s in nest.walk(launch.body))
-    if any(isinstance(statement, nest.Engine) for statement in statements):
-        raise ScheduleError("Siblings cannot share bulk copies or matrix instructions in a launch.")
+    if any(isinstance(s, nest.Engine) or clusters.is_exchange(s) for s in statements):
+        raise ScheduleError(
+            "Siblings cannot share a launch with bulk copies, matrix instructions or clusters."
+        )
     return side_by_side(programs, replace(problem, math=schedule.math), numbers)
 
 
@@ -76,6 +78,7 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
         body = without_idle_turns(body, emitter.together) if context.bulk_loads else body
         body = unguard_full_tiles(body, emitter.together)
         body = shortened(body, emitter.together, emitter.conditional | storage.folded)
+        body = edges.peeled(body) if context.platform.has_vector_registers else body
         launches.append(overlapped(replace(launch, body=widen(body, problem.target))))
         limits.check_launch(launches[-1], problem.target)
     tensors = report.tensors(cut, context, storage)

@@ -80,16 +80,16 @@ def _peel(loop: For, threads: Set[Expr], budget: int) -> Body:
                 cut, dropped[inequality] = index.minimum(cut, index.maximum(safe, 0)), TRUE
     if not dropped:
         return (replace(loop, body=_cut(loop.body, threads, budget)),)
-    full = _part(loop, loop.start, cut, nest.rewritten(loop.body, Rewriter(dropped)))
+    full = part(loop, loop.start, cut, nest.rewritten(loop.body, Rewriter(dropped)))
     after = cut if loop.start is index.ZERO else index.maximum(cut, loop.start)
-    ragged = _part(loop, after, loop.stop, loop.body)
+    ragged = part(loop, after, loop.stop, loop.body)
     return tuple(
-        replace(part, body=_cut(_tidy(part.body, threads), threads, left))
-        for part, left in ((full, budget), (ragged, budget - 1))
+        replace(each, body=_cut(_tidy(each.body, threads), threads, left))
+        for each, left in ((full, budget), (ragged, budget - 1))
     )
 
 
-def _part(loop: For, start: Expr, stop: Expr, body: Body) -> For:
+def part(loop: For, start: Expr, stop: Expr, body: Body) -> For:
     """Part of a loop. Where its range is known, a narrower variable lets more guards fold."""
     if index.constant(start) is None or index.constant(stop) is None:
         return replace(loop, start=start, stop=stop, body=body)
@@ -126,7 +126,7 @@ def _tidy(body: Iterable[Statement], threads: Set[Expr]) -> Body:
             result += _scoped(_tidy(once, threads))
             continue
         if isinstance(statement, For) and index.constant(statement.start):
-            statement = _part(statement, statement.start, statement.stop, statement.body)
+            statement = part(statement, statement.start, statement.stop, statement.body)
         statement = nest.with_bodies(statement, lambda inner: _tidy(inner, threads))
         match statement:
             case Store() | BulkCopy() | Mma() if statement.guard is FALSE:

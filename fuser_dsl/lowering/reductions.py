@@ -47,6 +47,11 @@ class Partial:
         offset = substitute(self.offset, {nest.lane(self.lanes): lane})
         return replace(self, offset=offset, lanes=count)
 
+    def permuted(self, source: Expr) -> Values:
+        """In each lane, the values of the lane that `source` gives for it."""
+        offset = substitute(self.offset, {nest.lane(self.lanes): source})
+        return replace(self, offset=offset).values()
+
     def absorb(self, values: Values, guard: Expr = TRUE) -> Store:
         return self.set(self.reducer.combine(self.values(), values), guard)
 

@@ -7,12 +7,16 @@ and through shared memory, and each puts what came before it in front of its til
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import pairwise
+
 from fuser_dsl.analysis.scans import scanning
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Scan
 from fuser_dsl.ir.reducers import Reducer
 from fuser_dsl.ir.schedule import BLOCK, ParallelType
+from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.frames import Frame, Values
 from fuser_dsl.lowering.indexing import Point
 from fuser_dsl.lowering.nest import Allocate, Body, For, Statement, Store
@@ -59,10 +63,8 @@ class Scanner:
         body: list[Statement] = [] if self._inside else [*self._tile.allocate("tile")]
         tile, running = self._tile.at(values), self._total.at(values)
         if self._lanes_scan:
-            lanes = [tile.within(lane) for lane in range(tile.lanes)]
-            body += [tile.clear(), tile.set(terms, counts)]
-            body += [self._behind(lanes[n - 1], lanes[n]) for n in range(1, len(lanes))]
-            body += [self._behind(running, tile), running.set(lanes[-1].values())]
+            body += [tile.clear(), tile.set(terms, counts), *self._across_lanes(tile)]
+            body += [self._behind(running, tile), running.set(tile.within(tile.lanes - 1).values())]
         else:
             body += [running.absorb(terms, counts), tile.set(running.values())]
         if not self._inside:
@@ -82,6 +84,20 @@ class Scanner:
             *self._total.each(values, self._across_threads(values)),
             *self._tile.each(values, self._frame.store(self._stage, point, prefix)),
         )
+
+    def _across_lanes(self, tile: Partial) -> Iterator[Store]:
+        """Scalars take turns. In a vector, each step joins all neighbouring runs of lanes."""
+        if not self._frame.context.platform.has_vector_registers:
+            yield from (
+                self._behind(*pair) for pair in pairwise(map(tile.within, range(tile.lanes)))
+            )
+            return
+        lane = nest.lane(tile.lanes)
+        for run in (1 << level for level in range((tile.lanes - 1).bit_length())):
+            within = index.mod(lane, 2 * run)
+            first_end = index.minimum(index.add(index.sub(lane, within), run - 1), tile.lanes - 1)
+            joined = self._scan.combine(tile.permuted(first_end), tile.values())
+            yield tile.set(_either(index.less(within, run), tile.values(), joined))
 
     def _across_threads(self, values: Values) -> Body:
         """Turns each thread's total into the prefix before its tile, and moves the carry on."""

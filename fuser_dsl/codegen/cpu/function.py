@@ -11,7 +11,7 @@ from tvm import tirx
 from tvm.ir import StringImm
 
 from fuser_dsl.codegen import float8
-from fuser_dsl.codegen.cpu import bfloat16, elementary, prefetches, transposes
+from fuser_dsl.codegen.cpu import bfloat16, elementary, permutes, prefetches, transposes
 from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number, vector
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.codegen.targets import has_fma
@@ -143,6 +143,12 @@ class CpuExpressions(Expressions):
     def sealed(self, x: Tir) -> Tir:
         return self.named(x)
 
+    def converted(self, x: Tir, source: DataType, dtype: DataType, lanes: int) -> Tir:
+        """Only the conversion to int32 has a vector form. A larger float ends in a zero byte."""
+        if source is DataType.Float and dtype.is_integer and dtype.itemsize == 1:
+            x, source = super().converted(x, source, DataType.Int32, lanes), DataType.Int32
+        return super().converted(x, source, dtype, lanes)
+
     def truncated(self, x: Tir, source: str, dtype: str, lanes: int) -> Tir:
         """Out of range, LLVM's result is poison. PyTorch's is the least integer."""
         x, least = self.named(x), int(DataType(dtype).limits[0])
@@ -183,6 +189,8 @@ class CpuExpressions(Expressions):
         source = self._buffers[buffer]
         if buffer.size is index.ZERO:
             return number(0, dtype, lanes)
+        if width == 1 < lanes and (permute := permutes.of(node, lanes)):
+            return self._permuted(node, permute, self.broadcast(condition, lanes))
         place = self.ramp(node.args[1], lanes) if width > 1 else self.broadcast(offset, lanes)
         if node.args[0] is TRUE and width == 1 and lanes > 1:
             each = [tirx.BufferLoad(source, [x]) for x in self.places(node.args[1], offset, lanes)]
@@ -201,6 +209,17 @@ class CpuExpressions(Expressions):
         else:
             loaded = tirx.op.masked_load(vector(dtype, lanes), source, place, mask)
         return tirx.Select(mask, loaded, zero)
+
+    def _permuted(self, load: Expr, permute: permutes.Permute, mask: Tir) -> Tir:
+        source, width, lanes = self._buffers[load.value.buffer], permute.width, len(permute.picks)
+        dtype = stored_type(load.dtype)
+        places = (self.ramp(x, width) if width > 1 else self.scalar(x) for x in permute.starts)
+        vectors = [tirx.BufferLoad(source, [x]) for x in places]
+        spare = [number(0, dtype, width)] * (lanes // width)  # TVM's shuffles cannot lengthen
+        loaded, zero = tirx.Shuffle(vectors + spare, permute.picks), number(0, dtype, lanes)
+        if permute.condition is not TRUE:
+            loaded = tirx.if_then_else(self.scalar(permute.condition), loaded, zero)
+        return loaded if load.args[0] is TRUE else tirx.Select(mask, loaded, zero)
 
     def function(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         if op in ("maximum", "minimum"):
