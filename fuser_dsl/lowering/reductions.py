@@ -18,6 +18,7 @@ from fuser_dsl.lowering.nest import Allocate, Body, Buffer, Store
 from fuser_dsl.lowering.storage import Allocator
 
 SERIAL_PARTS = 8  # the most results of other threads that one thread reads for itself
+MOST_HELD = 64  # and the most values in them, since the compiler loads all before it combines any
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,13 @@ def across_threads(
     steps: list[Body] = [
         (*map(Allocate, board), *butterfly, posted(mine).set(partial.values(), leads))
     ]
-    while count > SERIAL_PARTS * subgroups.size:
+    parts = max(2, min(SERIAL_PARTS, MOST_HELD // (partial.lanes * len(partial.buffers))))
+    while count > parts * subgroups.size:
         half = count // 2
         upper = posted(index.add(mine, count - half)).values()
         steps.append((posted(mine).absorb(upper, index.all_of(leads, index.less(mine, half))),))
         count -= half
-    if count <= SERIAL_PARTS:
+    if count <= parts:
         first, *others = (posted(number).values() for number in range(count))
         return [*steps, (partial.set(first, wanted), *(partial.absorb(x, wanted) for x in others))]
     turns = [index.add(subgroups.rank, start) for start in range(0, count, subgroups.size)]

@@ -113,3 +113,10 @@ def test_indices_are_64_bits_wide_only_when_they_must_be(n, dtype):
     with FusionDefinition() as fd:
         fd.add_output(fd.define_tensor([-1, 1]) + fd.define_tensor([1, -1]))
     assert lowered(fd, meta(n, 1), meta(1, n)).index_dtype is dtype
+
+
+def test_combining_wide_partial_results_leaves_registers_for_more_blocks():
+    with FusionDefinition() as fd:
+        fd.add_output(ops.var(fd.define_tensor([-1] * 3, dtype=torch.bfloat16), [1]))
+    (kernel,) = fd.explain([meta(16, 4096, 320, dtype=torch.bfloat16)], target="cuda").kernels
+    assert kernel.resources[0].registers <= 64
