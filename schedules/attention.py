@@ -7,21 +7,30 @@ that a mask of indices rules out are skipped. With few rows, blocks also share o
 
 from __future__ import annotations
 
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from fuser_dsl import FusionDefinition
-from fuser_dsl.scheduling import Math, Problem, Scheduler, Space, chain_of, count_products
+from fuser_dsl.scheduling import Chain, Math, Problem, Scheduler, Space, chain_of, count_products
 
 from . import attention_panels, attention_rows, attention_tiles
 
 
-def _kind(problem: Problem) -> ModuleType:
+class _Kind(Protocol):
+    """A module that schedules one kind of kernel."""
+
+    def why_not(self, problem: Problem, chain: Chain) -> str | None: ...
+    def why_slower(self, problem: Problem, chain: Chain) -> str | None: ...
+    def suggest(self, problem: Problem, chain: Chain) -> Any: ...
+    def space(self, problem: Problem, chain: Chain) -> Space: ...
+    def schedule(self, problem: Problem, params: Any) -> FusionDefinition: ...
+
+
+def _kind(problem: Problem) -> _Kind:
     if not problem.target.is_cuda:
         return attention_panels
     chain = chain_of(problem.math)
-    kinds = attention_tiles, attention_rows
-    return next((kind for kind in kinds if not kind.why_not(problem, chain)), attention_tiles)
+    kinds: list[_Kind] = [attention_tiles, attention_rows]
+    return next((kind for kind in kinds if not kind.why_not(problem, chain)), kinds[0])
 
 
 class Attention(Scheduler[Any]):
@@ -37,20 +46,16 @@ class Attention(Scheduler[Any]):
         sums = (*chain.inner, *chain.outer)
         if not all(chain.size(problem, part, n) for part in ("n", "d") for n in sums):
             return "a sum is over nothing"
-        reason: str | None = _kind(problem).why_not(problem, chain)
-        return reason
+        return _kind(problem).why_not(problem, chain)
 
     def why_slower(self, problem: Problem) -> str | None:
-        reason: str | None = _kind(problem).why_slower(problem, chain_of(problem.math))
-        return reason
+        return _kind(problem).why_slower(problem, chain_of(problem.math))
 
     def suggest(self, problem: Problem) -> Any:
         return _kind(problem).suggest(problem, chain_of(problem.math))
 
     def space(self, problem: Problem) -> Space:
-        space: Space = _kind(problem).space(problem, chain_of(problem.math))
-        return space
+        return _kind(problem).space(problem, chain_of(problem.math))
 
     def schedule(self, problem: Problem, params: Any) -> FusionDefinition:
-        fd: FusionDefinition = _kind(problem).schedule(problem, params)
-        return fd
+        return _kind(problem).schedule(problem, params)

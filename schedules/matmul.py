@@ -7,8 +7,7 @@ small tile in registers.
 
 from __future__ import annotations
 
-from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from fuser_dsl import FusionDefinition
 from fuser_dsl.scheduling import (
@@ -24,7 +23,17 @@ from fuser_dsl.scheduling import (
 from . import matmul_panels, matmul_rows, matmul_tiles
 
 
-def _kind(product: ProductProblem) -> ModuleType:
+class _Kind(Protocol):
+    """A module that schedules one kind of kernel."""
+
+    def why_not(self, product: ProductProblem) -> str | None: ...
+    def why_slower(self, product: ProductProblem) -> str | None: ...
+    def suggest(self, product: ProductProblem) -> Any: ...
+    def space(self, product: ProductProblem) -> Space: ...
+    def schedule(self, product: ProductProblem, params: Any) -> FusionDefinition: ...
+
+
+def _kind(product: ProductProblem) -> _Kind:
     if not product.problem.target.is_cuda:
         return matmul_panels
     return matmul_tiles if matmul_rows.why_not(product) else matmul_rows
@@ -40,23 +49,16 @@ class Matmul(Scheduler[Any]):
 
     def why_not_for(self, problem: Problem) -> str | None:
         product = ProductProblem(problem)
-        if not product.k:
-            return "its sum is over nothing"
-        reason: str | None = _kind(product).why_not(product)
-        return reason
+        return _kind(product).why_not(product) if product.k else "its sum is over nothing"
 
     def why_slower(self, problem: Problem) -> str | None:
-        product = ProductProblem(problem)
-        reason: str | None = _kind(product).why_slower(product)
-        return reason
+        return _kind(product := ProductProblem(problem)).why_slower(product)
 
     def suggest(self, problem: Problem) -> Any:
         return _kind(product := ProductProblem(problem)).suggest(product)
 
     def space(self, problem: Problem) -> Space:
-        space: Space = _kind(product := ProductProblem(problem)).space(product)
-        return space
+        return _kind(product := ProductProblem(problem)).space(product)
 
     def schedule(self, problem: Problem, params: Any) -> FusionDefinition:
-        fd: FusionDefinition = _kind(product := ProductProblem(problem)).schedule(product, params)
-        return fd
+        return _kind(product := ProductProblem(problem)).schedule(product, params)
