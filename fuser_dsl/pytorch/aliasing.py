@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from operator import getitem
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser_dsl.pytorch import nodes, rewrites
@@ -27,15 +29,49 @@ def draw_once(joint: Graph) -> None:
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def updated_afterwards(graph: Graph) -> dict[Node, Node]:
+    """The inputs that AOTAutograd overwrites once the graph has run, by their new values."""
+    inputs = {x.meta.get("desc"): x for x in nodes.placeholders(graph)}
+    roles = graph.output_node().meta.get("desc", ())
+    return {
+        new: inputs[role.mutated_input]
+        for new, role in zip(nodes.results(graph), roles, strict=False)
+        if isinstance(role, InputMutationAOTOutput)
+    }
+
+
+def view_updated_inputs(graph: Graph, is_joint: bool) -> None:
+    """Makes each returned view of an input's new value a view of that input.
+
+    AOTAutograd gives the caller what lies at the same offset and strides in the input's storage.
+    The partitioner expects no reader of a write.
+    """
+    homes = updated_afterwards(graph)
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        homes[nodes.operand(write, 1)] = nodes.operand(write) if is_joint else write
+
+    def moved(x: Node) -> Node | None:
+        source = nodes.operand(x) if nodes.is_view(x) or x.target is getitem else None
+        if source is None or (home := homes.get(source) or moved(source)) is None:
+            return None
+        with graph.inserting_before(graph.output_node()):
+            return graph.node_copy(x, lambda y: home if y is source else y)
+
+    if homes:
+        output = graph.output_node()
+        output.args = map_arg(output.args, lambda x: x if x in homes else moved(x) or x)
+
+
 def owners(graph: Graph, count: int) -> list[Node | None]:
     """Whose memory each of the first `count` results is."""
     return [_owner(x) for x in nodes.results(graph)[:count]]
 
 
-def restore(forward: Graph, before: Sequence[Node | None]) -> None:
+def restore(forward: Graph, before: Sequence[Node | None], updated: Set[str]) -> None:
     """Copies results that were apart `before`, and saved values that may be overwritten unseen.
 
     The partitioner merges equal computations, and takes an input to last until the backward pass.
+    `updated` names the inputs that are overwritten after the graph has run.
     """
     picked: dict[object, Node] = {}  # several nodes may pick one result of an op
     for node in forward.nodes:
@@ -45,6 +81,7 @@ def restore(forward: Graph, before: Sequence[Node | None]) -> None:
     results = nodes.results(forward)
     writes = [node for node in forward.nodes if nodes.is_mutation(node)]
     written = {nodes.storage(x) for write in writes for x in nodes.written_by(write)}
+    written |= {x for x in nodes.placeholders(forward) if x.name in updated}
     keepers: dict[Node | None, Node | None] = {}
     copies: dict[tuple[Node, Node | None], Node] = {}
     for position, x in enumerate(results):

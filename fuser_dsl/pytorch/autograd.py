@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch._functorch import config
@@ -27,7 +28,10 @@ Parts = tuple[GraphModule, GraphModule]
 
 
 def options(
-    forward: Compiler, backward: Compiler, part: Callable[..., Parts] | None = None
+    forward: Compiler,
+    backward: Compiler,
+    part: Callable[..., Parts] | None = None,
+    inference: Compiler | None = None,
 ) -> dict[str, Any]:
     def keeping_saved(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         # No saved tensor is ever overwritten, so `retain_graph=True` must always be allowed.
@@ -37,12 +41,38 @@ def options(
 
     return {
         "fw_compiler": keeping_saved,
-        "inference_compiler": forward,
+        "inference_compiler": partial(_without_gradients, inference or forward),
         "bw_compiler": backward,
         "partition_fn": part or least_saved,
         "decompositions": refusals.decompositions(),
         "keep_inference_input_mutations": True,
     }
+
+
+def _without_gradients(forward: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Any:
+    aliasing.view_updated_inputs(module.graph, is_joint=False)
+    module.graph.eliminate_dead_code()
+    return forward(module, inputs)
+
+
+def outside_autocast() -> Any:
+    """Traces backward passes as PyTorch says to run them. Left to itself, AOTAutograd would cast
+    the gradients of ops for which the forward pass turned autocast off.
+    """
+    return config.patch(backward_pass_autocast="off")
+
+
+def returning_inputs(run: Callable[..., Any], withheld: Mapping[int, int]) -> Callable[..., Any]:
+    """Fills in the results that are updated inputs, which `run` leaves as None.
+
+    Where AOTAutograd updates some inputs after the graph, it would put such a result in the place
+    of another, or of an input's new value.
+    """
+
+    def filled(*given: Any) -> list[Any]:
+        return [given[withheld[n]] if n in withheld else y for n, y in enumerate(run(*given))]
+
+    return filled if withheld else run
 
 
 def adds_nothing() -> bool:
@@ -55,6 +85,8 @@ def adds_nothing() -> bool:
 
 def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
+    updated = {x.name for x in aliasing.updated_afterwards(joint.graph).values()}
+    aliasing.view_updated_inputs(joint.graph, is_joint=True)
     rewrites.simplify(joint)
     pooling.save_less(joint.graph)
     scores.recompute(joint.graph, given["num_fwd_outputs"])
@@ -64,7 +96,7 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     joint.recompile()
     owners = aliasing.owners(joint.graph, given["num_fwd_outputs"])
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **given)
-    aliasing.restore(forward.graph, owners)
+    aliasing.restore(forward.graph, owners, updated)
     aliasing.watch(forward.graph, backward.graph, len(owners))
     _save_symbols(forward, backward)
     return forward, backward

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fuser_dsl.errors import InputError
-from fuser_dsl.pytorch import autograd, substitutes
+from fuser_dsl.pytorch import autograd, nodes, substitutes
 from fuser_dsl.pytorch.autotuning import TunedProgram
 from fuser_dsl.pytorch.program import Program
 from fuser_dsl.runtime import builders
@@ -60,6 +61,25 @@ def backend(
         from fuser_dsl.pytorch.cuda_graphs import CudaGraphs  # which imports Inductor
 
         graphs = CudaGraphs(compile_graph)
-        compilers = autograd.options(graphs.forward, graphs.backward)
-        compilers["inference_compiler"] = partial(graphs.forward, is_inference=True)
-    return aot_autograd(**compilers)(module, example_inputs)
+        inference = partial(graphs.forward, is_inference=True)
+        compilers = autograd.options(graphs.forward, graphs.backward, inference=inference)
+    withheld = _withhold_inputs(module)
+    with autograd.outside_autocast():
+        run = aot_autograd(**compilers)(module, example_inputs)
+    return autograd.returning_inputs(run, withheld)
+
+
+def _withhold_inputs(module: GraphModule) -> dict[int, int]:
+    """Where gradients flow, takes out the results that are inputs, and says which each was."""
+    given: list[Any] = [x.meta.get("example_value") for x in nodes.placeholders(module.graph)]
+    places = {id(x): n for n, x in enumerate(given) if isinstance(x, Tensor)}
+    if not any(given[n].requires_grad for n in places.values()):
+        return {}
+    results = nodes.results(module.graph)
+    found = (id(y.meta.get("example_value")) if isinstance(y, Node) else None for y in results)
+    withheld = {n: places[identity] for n, identity in enumerate(found) if identity in places}
+    if withheld:
+        kept = tuple(None if n in withheld else y for n, y in enumerate(results))
+        module.graph.output_node().args = (kept,)
+        module.recompile()
+    return withheld

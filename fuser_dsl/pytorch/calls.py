@@ -26,6 +26,14 @@ def is_real(x: Any) -> bool:
     return not (torch._is_functional_tensor(x) or is_functorch_wrapped_tensor(x))
 
 
+def is_dense(x: Tensor) -> bool:
+    return type(x) in REAL and x.layout is torch.strided and not x.is_nested
+
+
+def kind_of(x: Tensor) -> object:
+    return x.layout if type(x) in REAL else type(x).__name__
+
+
 class Call:
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -40,9 +48,15 @@ class Call:
         self.names = [name for name, x in named if isinstance(x, Tensor)]
         in_key = (*REAL, *_PLAIN, float, complex)
         self.objects = [(name, x) for name, x in named if type(x) not in in_key]
+        self.keys = [  # of its dicts
+            (f"a key of {_name(path[:2], self._positional)}", step.key)
+            for path, _ in found
+            for step in path[2:]
+            if isinstance(step, pytree.MappingKey)
+        ]
         for name, x in zip(self.names, self.tensors, strict=True):
-            if type(x) not in REAL or x.layout is not torch.strided or x.is_nested:
-                kind = x.layout if type(x) in REAL else type(x).__name__
+            if not is_dense(x):
+                kind = kind_of(x)
                 raise InputError(f"{self.name}: {name} must be a plain, dense tensor, got {kind}.")
 
     def run(self, tensors: Sequence[Tensor]) -> Any:

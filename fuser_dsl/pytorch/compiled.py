@@ -51,9 +51,10 @@ class Compiled:
         is_direct = is_plain and not any(map(nodes.is_mutation, trace.graph.graph.nodes))
         self._stands_alone = is_direct  # whether `forward` needs nothing of AOTAutograd's runtime
         with trace.running():
-            self._run = (
-                self._forward(trace.graph, inputs) if is_direct else self._through_autograd(inputs)
-            )
+            if is_direct:
+                self._run = self._forward(trace.graph, inputs)
+            else:
+                self._run = self._through_autograd(inputs, self._withheld(is_plain))
         is_bare = is_plain and self._stands_alone and not options.schedule
         self.is_one_fusion = is_bare and self.forward.is_one_fusion
 
@@ -91,6 +92,15 @@ class Compiled:
             self._refuse_overlap(tensors)
         return self.trace.assemble(self._run(tensors))
 
+    def check_layouts(self, tensors: Sequence[Tensor]) -> None:
+        """The trace took each element that it updates for a place of its own."""
+        for number in self._written:
+            if _overlaps_itself(tensors[number]):
+                raise InputError(
+                    f"{self._name} updates {self.trace.names[number]} in place, whose elements "
+                    "share memory, as after expand or unfold. Pass a clone."
+                )
+
     @property
     def has_backward(self) -> bool:
         return self._backward is not None
@@ -116,7 +126,16 @@ class Compiled:
         graph = (self.backward() if backward else self.forward).graph
         return translate(regions.whole(graph), self.trace.guards, self.trace.sizes)
 
-    def _through_autograd(self, inputs: list[Tensor]) -> Callable[[list[Any]], Sequence[Any]]:
+    def _withheld(self, is_plain: bool) -> dict[int, int]:
+        """The results that are updated inputs, if AOTAutograd may have to update others itself."""
+        tags = (tag for x in self.trace.graph.graph.nodes for tag in getattr(x.target, "tags", ()))
+        if is_plain and torch.Tag.inplace_view not in tags:
+            return {}
+        return {n: given for n, given in self.trace.returned.items() if given in self._written}
+
+    def _through_autograd(
+        self, inputs: list[Tensor], withheld: dict[int, int]
+    ) -> Callable[[list[Any]], Sequence[Any]]:
         places = {
             sizes.expression(size): (number, axis)
             for number, x in enumerate(inputs)
@@ -129,7 +148,8 @@ class Compiled:
 
         def flat(*given: Any) -> tuple[Any, ...]:
             with torch.no_grad() if enables_grad else nullcontext():
-                return self.trace.flat(*given[: len(inputs)])
+                results = self.trace.flat(*given[: len(inputs)])
+            return tuple(None if n in withheld else y for n, y in enumerate(results))
 
         def forward(graph: GraphModule, given: Sequence[Any]) -> Program:
             self._stands_alone = autograd.adds_nothing()
@@ -141,10 +161,12 @@ class Compiled:
         with (
             tracing(TracingContext(detect_fake_mode(inputs))),
             torch.set_grad_enabled(grad_mode or enables_grad),
+            autograd.outside_autocast(),
             self.trace.watching(),
         ):
             run = aot_module_simplified(module, self.operands(inputs), **options)
         run = torch.enable_grad()(run) if enables_grad else run
+        run = autograd.returning_inputs(run, withheld)
         return lambda tensors: run(*self.operands(tensors))
 
     @ambient.paused()
@@ -207,6 +229,15 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
         return x.data_ptr() + (last + 1) * x.element_size()
 
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def _overlaps_itself(x: Tensor) -> bool:
+    span = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride < span:
+            return x.numel() > 0
+        span += (size - 1) * stride
+    return False
 
 
 def _specialise_numbers(module: GraphModule) -> None:

@@ -40,6 +40,8 @@ _MODES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
 }
 _BY_STRIDES = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
+_MET_A_REAL_TENSOR = ("convert all Tensors to FakeTensors", "mutating a non-functional tensor")
+
 
 class NeedsNumbersError(Exception):
     """The function can be traced, but not with symbols for sizes."""
@@ -72,13 +74,55 @@ def without_saving_hooks() -> Iterator[None]:
 
 
 def check_leaks(name: str, record: ambient.Record) -> None:
-    if leaks := record.leaks(lambda x: isinstance(x, Tensor) and not is_real(x)):
+    if leaks := record.leaks(_is_traced):
         raise DefinitionError(
             f"{name} assigns a tensor to {leaks[0].name}, outside itself, which later calls would "
             "not do. Return it, or update the old tensor in place with copy_."
         )
     if record.leaks(lambda x: isinstance(x, nodes.SYMBOLIC)) or record.needs_numbers:
         raise NeedsNumbersError(f"{name} keeps a number that it read from a tensor.")
+
+
+def check_backward(name: str, record: ambient.Record, after_forward: dict[Any, object]) -> None:
+    if changed := record.leaks(_is_traced) or record.changed_since(after_forward):
+        raise DefinitionError(
+            f"{name} changes {changed[0].name} in a hook or a backward method, which later calls "
+            "would not do. Register the hook outside the function, or save a tensor in the "
+            "forward method and update it in place."
+        )
+
+
+@contextmanager
+def explaining_backward(name: str) -> Iterator[None]:
+    """Only the forward pass finds new inputs."""
+    try:
+        yield
+    except (AssertionError, RuntimeError) as error:
+        if not any(words in str(error) for words in _MET_A_REAL_TENSOR):
+            raise
+        raise DefinitionError(
+            f"{name} has a hook or a backward method that uses a tensor from outside. Pass that "
+            "tensor to the forward method, and save it there."
+        ) from error
+
+
+def check_views(
+    name: str, results: Sequence[Any], inputs: Sequence[Tensor], hooked: Sequence[Any]
+) -> None:
+    """AOTAutograd takes a returned view anew from a base that is visible, with plain gradients."""
+    tensors = [y for y in results if isinstance(y, Tensor) and y.grad_fn]
+    bases = [*inputs, *(y if y._base is None else y._base for y in tensors)]
+    for y in tensors:
+        step, base = y.grad_fn, y._base
+        if base is None or is_python(step) or sum(x is base for x in bases) < 2:
+            continue
+        while step and step is not base.grad_fn and step.next_functions:
+            if is_python(step) or step in hooked:
+                raise DefinitionError(
+                    f"{name} returns a view of an argument or of another result, whose gradient "
+                    "would miss a hook or a backward method. Return a clone of it."
+                )
+            step = step.next_functions[0][0]
 
 
 def backward_steps(name: str, results: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:
@@ -91,8 +135,7 @@ def backward_steps(name: str, results: Sequence[Any], inputs: Sequence[Tensor]) 
                 f"{name} returns a new tensor that requires a gradient. Call requires_grad_ on "
                 "its result instead."
             )
-    steps: list[Any] = list({x.grad_fn for x in tensors if x.grad_fn})
-    seen = set(steps)
+    steps = _steps_behind([*tensors, *inputs])
     for step in steps:
         if is_real(getattr(step, "variable", None)):  # `Function.apply` says nothing to a mode
             raise DefinitionError(
@@ -101,10 +144,16 @@ def backward_steps(name: str, results: Sequence[Any], inputs: Sequence[Tensor]) 
             )
         if step.name() == "CheckpointFunctionBackward":
             raise DefinitionError(f"{name} uses a reentrant checkpoint. Pass use_reentrant=False.")
-        earlier = {found for found, _ in step.next_functions if found} - seen
-        seen |= earlier
-        steps += earlier
     return [step for step in steps if not hasattr(step, "variable") or id(step.variable) in given]
+
+
+def check_histories(name: str, computed: Sequence[Tensor]) -> None:
+    """AOTAutograd takes the write of `mark_dirty` for one without a gradient."""
+    if any(map(is_python, _steps_behind(computed))):
+        raise DefinitionError(
+            f"{name} updates an argument that has a gradient through a torch.autograd.Function. "
+            "Update a clone."
+        )
 
 
 def is_python(step: object) -> bool:
@@ -131,6 +180,20 @@ def check_updates(name: str, graph: Graph) -> None:
                         "gaps. Update it through a slice."
                     )
                 target = nodes.operand(target)
+
+
+def _steps_behind(tensors: Sequence[Tensor]) -> list[Any]:
+    steps: list[Any] = list({x.grad_fn for x in tensors if x.grad_fn})
+    seen = set(steps)
+    for step in steps:
+        earlier = {found for found, _ in step.next_functions if found} - seen
+        seen |= earlier
+        steps += earlier
+    return steps
+
+
+def _is_traced(x: object) -> bool:
+    return isinstance(x, Tensor) and not is_real(x)
 
 
 def _op(node: Node) -> Any:

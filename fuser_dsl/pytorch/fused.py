@@ -17,11 +17,10 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map_only
 
 from fuser_dsl import settings
-from fuser_dsl.errors import InputError
+from fuser_dsl.errors import FuserError, InputError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.pytorch.calls import Call, describe
 from fuser_dsl.pytorch.naming import namer
@@ -86,8 +85,16 @@ class Fused:
             return taken[0]
         if is_intercepted() and _is_recorded():
             return self.function(*args, **kwargs)  # it becomes a part of the caller's graph
-        compiled, tensors = self._lookup(args, kwargs)
-        return compiled(tensors)
+        try:
+            compiled, tensors = self._lookup(args, kwargs)
+            return compiled(tensors)
+        except (RuntimeError, FuserError) as error:
+            if not torch._C._are_functorch_transforms_active():
+                raise
+            raise InputError(
+                f"{self!r} cannot run under torch.vmap or another transform of torch.func. "
+                "Transform its .function, and fuse the result."
+            ) from error
 
     def as_custom_op(self, name: str) -> Any:
         """The function as an op of `torch.library`, such as "mine::norm", with its gradients.
@@ -150,13 +157,12 @@ class Fused:
     def _lookup(self, args: Any, kwargs: Any) -> _Found:
         """The trace that serves a call, and all the tensors that it takes."""
         tensors, objects, kind, key = _described(args, kwargs)
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
-            raise InputError(f"{self!r} has no forward-mode derivative. Call its .function.")
         compiled = self._seen.get(key)
         if compiled is None or (captured := compiled.trace.guard(tensors + objects)) is None:
             with _tracing:
                 found = self._find(kind, tensors, objects)
                 compiled, captured = found or self._add(kind, self._compile(args, kwargs))
+                compiled.check_layouts(tensors + captured)
                 if len(self._seen) >= _MOST_SHAPES:
                     self._seen.clear()
                 if found or not self._unsettled:
@@ -254,10 +260,6 @@ def _is_recorded() -> bool:
 
 def _with_gradient(x: Tensor) -> Tensor:
     return x.detach().requires_grad_(x.is_floating_point())
-
-
-def _has_tangent(x: Tensor) -> bool:
-    return forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _autocast(device: str) -> torch.dtype | None:

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuser_dsl.errors import DefinitionError
 from fuser_dsl.pytorch import ambient
-from fuser_dsl.pytorch.ambient.places import METHOD
-from fuser_dsl.pytorch.calls import is_real
+from fuser_dsl.pytorch.ambient.places import ATTRIBUTE, METHOD
+from fuser_dsl.pytorch.calls import is_dense, is_real, kind_of
 from fuser_dsl.pytorch.substitutes import SUBSTITUTES
 
 # What these do to a tensor that outlives the call is no part of a graph.
@@ -39,16 +39,16 @@ class Lifting(TorchFunctionMode):
         capture: Callable[[Tensor], Tensor],
     ) -> None:
         super().__init__()
-        self.has_hooks = False
+        self.hooked: list[Any] = []  # the steps of autograd that got a hook; None for a leaf
         self._record, self._capture = record, capture
         self._stand_ins = {id(real): (real, stand_in) for real, stand_in in known}
         self._inputs = {id(stand_in): real for real, stand_in in known}
         # Those that each run makes anew, as from an array, are known by their turn.
         self._unmet = {id(real): x for real, x in known if not record.is_outside(real)}
 
-    def stand_in(self, stand_in: Tensor, argument: Tensor) -> None:
+    def stand_in(self, position: int, stand_in: Tensor, argument: Tensor) -> None:
         """A stand-in has the attributes that the user gave to the argument."""
-        self._record.stand_in(stand_in, argument)
+        self._record.stand_in(position, stand_in, argument)
         self._inputs[id(stand_in)] = argument
         for name, value in vars(argument).items():
             if not hasattr(stand_in, name) and not name.startswith("_dynamo"):
@@ -57,6 +57,11 @@ class Lifting(TorchFunctionMode):
     def swap(self, x: Any) -> Any:
         if isinstance(x, torch.Generator) and not self._record.is_outside(x):
             raise ambient.UnwatchableError("makes a torch.Generator")
+        if type(x) is slice:
+            return slice(*map(self.swap, (x.start, x.stop, x.step)))
+        if isinstance(x, Tensor) and self._record.is_outside(x) and not is_dense(x):
+            name = self._record.name(x)
+            raise DefinitionError(f"{name} must be a plain, dense tensor, got {kind_of(x)}.")
         if not is_real(x):
             return x
         if id(x) not in self._stand_ins:
@@ -69,6 +74,8 @@ class Lifting(TorchFunctionMode):
         with ambient.paused():
             swapped, options = pytree.tree_map(self.swap, (args, kwargs or {}))
             self._check(func, swapped)
+            if func is torch.autograd.grad:
+                self._expect_no_history(swapped[1])
             mode: Any = _InRange if _is_plain_quantile(func, swapped, options) else nullcontext
             with mode():
                 result = SUBSTITUTES.get(func, func)(*swapped, **options)
@@ -82,6 +89,22 @@ class Lifting(TorchFunctionMode):
                 name = self._record.name(real)
                 raise ambient.UnwatchableError(f"asks for a storage_offset, and {name} has one")
 
+    def _expect_no_history(self, wanted: Any) -> None:
+        """Each stand-in is a leaf of its own, so no gradient flows from one to another."""
+        live = [real for real in self._inputs.values() if real.requires_grad]
+        stand_ins = (x for x in pytree.tree_leaves(wanted) if id(x) in self._inputs)
+        for x in stand_ins:
+            name = self._record.name(real := self._inputs[id(x)])
+            if self._record.read(ATTRIBUTE, real, "_backward_hooks"):
+                raise ambient.UnwatchableError(f"takes the gradient of {name}, which has hooks")
+            for other in live:
+                if other is not real and not self._record.read(ATTRIBUTE, other, "is_leaf"):
+                    raise ambient.UnwatchableError(
+                        f"takes the gradient of {name}, but cannot see whether "
+                        f"{self._record.name(other)} was computed from it"
+                    )
+            self._record.identify(x)
+
     def _check(self, func: Any, args: Sequence[Any]) -> None:
         name, owner = getattr(func, "__name__", ""), getattr(func, "__self__", None)
         if owner is Tensor.grad:
@@ -94,7 +117,10 @@ class Lifting(TorchFunctionMode):
                 raise ambient.UnwatchableError("assigns .data")
         if name == "storage_offset":
             self._expect_no_offsets()
-        self.has_hooks |= name == "register_hook"
+        if name in ("data_ptr", "retain_grad"):
+            raise ambient.UnwatchableError(f"calls {name}")
+        if name == "register_hook":
+            self.hooked.append(args[0].grad_fn)
         if name in _LASTING and args and id(args[0]) in self._inputs:
             wanted = name != "detach_" and all(args[1:2])
             if _LASTING[name] != "requires_grad" or wanted != args[0].requires_grad:

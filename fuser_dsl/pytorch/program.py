@@ -9,10 +9,11 @@ from operator import getitem
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from fuser_dsl.errors import FuserError
+from fuser_dsl.errors import FuserError, InputError
 from fuser_dsl.ir.math import Math
 from fuser_dsl.pytorch import (
     alignment,
@@ -115,6 +116,8 @@ class Program:
         self._run, self._replays = host.forward, Replays(host, nodes.placeholders(self.graph))
 
     def __call__(self, inputs: list[Any]) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(inputs)
         for seen in observers:
             seen.append(self)
         if self._is_to_prepare:
@@ -228,6 +231,14 @@ class Program:
         copy = self._values[node] = self._host.node_copy(node, self._argument)
         copy.meta, copy.target = {TRACED: node}, binding(node)
         return copy
+
+
+def _refuse_tangents(inputs: Sequence[Any]) -> None:
+    unpack: Any = forward_ad.unpack_dual
+    if any(isinstance(x, torch.Tensor) and unpack(x).tangent is not None for x in inputs):
+        raise InputError(
+            "A compiled function has no forward-mode derivative. Call the plain function."
+        )
 
 
 def _seeds(count: int, device: torch.device) -> torch.Tensor:

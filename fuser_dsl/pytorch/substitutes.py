@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from fuser_dsl.pytorch import attention, foreach, interpolation
@@ -30,7 +30,20 @@ def _assign(x: Tensor, key: Any, given: Any) -> None:
     return None
 
 
+def _fill_diagonal(x: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
+    """PyTorch would write at the place in memory that `x` had when it was traced."""
+    if x.ndim < 2 or (x.ndim > 2 and any(size != len(x) for size in x.shape)):
+        return x.fill_diagonal_(fill_value, wrap)  # which raises
+    for start in range(0, len(x), x.size(1) + 1) if wrap else [0]:
+        diagonal = x[start:]
+        for _ in range(x.ndim - 1):
+            diagonal = diagonal.diagonal()
+        diagonal.fill_(fill_value)
+    return x
+
+
 SUBSTITUTES: dict[Any, Any] = {
+    Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.__setitem__: _assign,
     functional.interpolate: interpolation.interpolate,
     functional.scaled_dot_product_attention: attention.scaled_dot_product,
@@ -42,8 +55,12 @@ def substitute(module: GraphModule) -> None:
     """Makes the substitutions in a graph that Dynamo captured, and in the graphs within it."""
     substitutes = SUBSTITUTES | {torch.ops.higher_order.flex_attention: attention.flex}
     for part in (x for x in module.modules() if isinstance(x, GraphModule)):
-        calls = [node for node in part.graph.nodes if node.target in substitutes]
+        calls = [node for node in part.graph.nodes if _function(node) in substitutes]
         for node in calls:
-            node.target = substitutes[node.target]
+            node.op, node.target = "call_function", substitutes[_function(node)]
         if calls:
             part.recompile()
+
+
+def _function(node: Node) -> Any:
+    return getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target

@@ -10,7 +10,7 @@ import logging
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from enum import Enum
 from functools import cached_property
@@ -77,7 +77,11 @@ class Trace:
         self._record = ambient.Record(
             call.function, [*zip(call.names, call.tensors, strict=True), *call.objects]
         )
+        for name, key in call.keys:
+            self._record.adopt(key, name)
         self._has_run = False
+        self._with_history: list[int] = []  # the inputs whose stand-ins are not leaves
+        self._after_forward: dict[Any, object] = {}
         self.captured: list[Tensor] = []
         self.names = list(call.names)
         self._inputs = [self._symbolic(x, number) for number, x in enumerate(call.tensors)]
@@ -92,6 +96,7 @@ class Trace:
         self.has_gradient = False  # whether one flows from a result to an input
         self.differentiable: list[bool] = []  # for each result
         self.has_python_backward = False
+        self.returned: dict[int, int] = {}  # for each result that is an input, which one
         with self.running():
             self.graph = self._final_graph()
             effects.check_updates(call.name, self.graph.graph)
@@ -115,7 +120,7 @@ class Trace:
         record = self._record
         self.guard = ambient.guard(record, self.captured, expire)
         self.mentions = record.mentions()
-        del self._call, self._record, self.captured
+        del self._call, self._record, self._after_forward, self.captured
         if not record.is_complete:
             return "the debugger's state"
         if record.has_filled_a_cache():
@@ -139,7 +144,11 @@ class Trace:
 
     def stand_ins(self) -> list[Tensor]:
         """New tensors without data, to run `flat` on."""
-        return list(map(self._fresh, self._inputs))
+        made = list(map(self._fresh, self._inputs))
+        with self._mode, enable_python_dispatcher():
+            for n in self._with_history:
+                made[n] = self._fresh(made[n].detach()).copy_(made[n])
+        return made
 
     def flat(self, *inputs: Tensor) -> tuple[Any, ...]:
         """The function, from flat inputs to flat results."""
@@ -148,8 +157,8 @@ class Trace:
         call, record, count = self._call, self._record, len(self._arguments)
         known = list(zip(self.captured, inputs[count:], strict=True))
         lifting = Lifting(record, known, self._capture)
-        for stand_in, real in zip(inputs, call.tensors, strict=False):
-            lifting.stand_in(stand_in, real)
+        for position, real in enumerate(call.tensors):
+            lifting.stand_in(position, inputs[position], real)
         watching = nullcontext() if self._has_run else ambient.watching(record)
         with _naming(), self._explaining(), effects.keeping_modes(call.name):
             for tensor, name in zip(inputs, self.names, strict=True):
@@ -163,9 +172,16 @@ class Trace:
             result = pytree.tree_map(lifting.swap, result)
         effects.check_leaks(call.name, record)
         flat = self._flatten(result)
+        places = {id(x): number for number, x in enumerate(inputs)}
+        self.returned = {n: places[id(y)] for n, y in enumerate(flat) if id(y) in places}
         steps = effects.backward_steps(call.name, flat, inputs)
         self.has_gradient |= any(hasattr(step, "variable") for step in steps)
-        self.has_python_backward |= lifting.has_hooks or any(map(effects.is_python, steps))
+        self.has_python_backward |= bool(lifting.hooked) or any(map(effects.is_python, steps))
+        if not self._has_run:
+            effects.check_histories(call.name, [inputs[n] for n in self._with_history])
+            effects.check_views(call.name, flat, inputs, lifting.hooked)
+        if self.has_python_backward:
+            self._after_forward = record.snapshot()
         self.differentiable = [isinstance(y, Tensor) and y.requires_grad for y in flat]
         self._has_run = True
         return flat
@@ -180,9 +196,16 @@ class Trace:
             self.undo()
             raise
 
-    def watching(self) -> AbstractContextManager[None]:
-        """For a backward pass that runs the user's own Python."""
-        return ambient.watching(self._record) if self.has_python_backward else nullcontext()
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For a backward pass, which may run the user's own Python."""
+        if not self.has_python_backward:
+            yield
+            return
+        name = self._call.name
+        with effects.explaining_backward(name), ambient.watching(self._record):
+            yield
+        effects.check_backward(name, self._record, self._after_forward)
 
     @cached_property
     def _guard_code(self) -> str | None:
@@ -195,13 +218,22 @@ class Trace:
             known = len(self.captured), self._record.has_twins
             try:
                 graph = self._graph()
-            except Exception:
-                if known == (len(self.captured), self._record.has_twins):
+            except Exception as error:
+                is_new = known != (len(self.captured), self._record.has_twins)
+                if not (is_new or self._gives_history(error)):
                     raise
                 continue
             if known == (len(self.captured), self._record.has_twins):
                 return graph
             self._has_run = known[1] == self._record.has_twins  # or else it may take another path
+
+    def _gives_history(self, error: Exception) -> bool:
+        """Autograd lets the function update a tensor with a gradient, unless that is a leaf."""
+        computed = [n for n, x in enumerate([*self._call.tensors, *self.captured]) if x.grad_fn]
+        if "a leaf Variable" not in str(error) or computed == self._with_history:
+            return False
+        self._with_history, self._has_run = computed, False
+        return True
 
     def _graph(self) -> GraphModule:
         inputs = self.stand_ins()

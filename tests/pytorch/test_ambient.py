@@ -96,6 +96,14 @@ def world():
     def singleton():
         return types.SimpleNamespace(a=1)
 
+    @functools.lru_cache
+    def remembered():
+        return thing.remembered
+
+    def forget(value):
+        thing.remembered = value
+        remembered.cache_clear()
+
     def lazily():
         yield thing.yielded
 
@@ -133,7 +141,8 @@ def world():
     layer, optimizer = nn.Dropout(0.5), torch.optim.SGD([nn.Parameter(X.clone())], lr=1)
     weak, tagged = weakref.ref(layer), X.clone()
     values = flags.values()
-    local.a = tagged.a = layer.a = 1
+    records, scaler = numpy.ones(2, [("a", int)]), torch.amp.GradScaler("cpu")
+    local.a = tagged.a = layer.a = thing.remembered = 1
     return {
         "pattern": (matched, attr(options, "a")),
         "format": (lambda: "{0.a}".format(slotted), attr(slotted, "a")),  # noqa: UP030, UP032
@@ -185,6 +194,9 @@ def world():
             lambda n: attr(swapped, "__code__")(eval(f"lambda: {n}").__code__),
         ),
         "cached object": (lambda: singleton().a, lambda n: setattr(singleton(), "a", n)),
+        "cleared cache": (lambda: remembered(), forget),
+        "record of an array": (lambda: int(records[0]["a"]), records["a"].fill),
+        "loss scale": (lambda: scaler.get_scale(), attr(scaler, "_init_scale")),
         "weak reference": (lambda: weak().a, attr(layer, "a")),
         "layer": (lambda: layer.p, attr(layer, "p")),
         "on a tensor": (lambda: tagged.a, attr(tagged, "a")),
@@ -280,6 +292,48 @@ def test_what_only_a_real_argument_shows():
     assert fused(X[:3]).tolist() == [0, 1]
     with pytest.raises(DefinitionError, match="storage_offset, and x has one"):
         fused(X[1:])
+
+
+def test_tensors_as_keys():
+    kept, other = X.clone(), X.clone()
+    fused = fuse(lambda *xs: (xs[0], len(set(xs))))
+    assert [fused(X, b)[1] for b in (other, X, other)] == [2, 1, 2]
+    rates, chosen = {id(kept): 1, id(other): 2}, [kept]
+    fused = fuse(lambda x: (x, rates[id(chosen[0])]))
+    assert [fused(X)[1] for chosen[0] in (kept, other)] == [1, 2]
+    frozen = {kept}
+    fused = fuse(lambda x: (x, x in frozen))
+    assert not fused(other)[1]
+    with pytest.raises(DefinitionError, match="whether the argument x is a tensor outside"):
+        fused(kept)
+
+
+def test_objects_as_keys_of_an_argument():
+    layer, fused = nn.Identity(), fuse(lambda given: [key.training for key in given])
+    assert [fused({layer.train(mode): X}) for mode in (True, False)] == [[True], [False]]
+
+
+def test_a_switch_of_pytorch():
+    fused = fuse(lambda x: (x, torch.backends.cuda.flash_sdp_enabled()))
+    assert fused(X)[1]
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        assert not fused(X)[1]
+
+
+def test_a_size_is_asked_for_its_type():
+    def kinds(x):
+        size = x.size(0)
+        return x, isinstance(size, (int, float))
+
+    assert fuse(kinds)(X)[1]
+
+
+def test_tensors_outside_that_cannot_be_inputs():
+    stop, layer = torch.tensor(2), nn.LazyLinear(2)
+    with pytest.raises(DefinitionError, match="branches on the values"):
+        fuse(lambda x: x[:stop])(X)
+    with pytest.raises(DefinitionError, match="plain, dense tensor, got UninitializedParameter"):
+        fuse(layer)(X)
 
 
 def test_a_number_in_a_tensor_outside():

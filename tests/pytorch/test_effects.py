@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from fuser_dsl import DataType, DefinitionError, FusionDefinition, fuse, ops
+from fuser_dsl import DataType, DefinitionError, FusionDefinition, InputError, fuse, ops
 
 X = torch.arange(4.0)
 
@@ -22,6 +22,11 @@ class Holder:
     @fuse
     def same(self, x):
         return x
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: -grad)
 
 
 def test_a_counter_counts_calls():
@@ -100,6 +105,10 @@ def test_a_cache_of_tensors_stays_usable():
         (lambda x, nest: torch.default_generator.manual_seed(1), "state of a Generator"),
         (lambda x, nest: torch.rand(4, generator=torch.Generator()), "makes a torch.Generator"),
         (lambda x, nest: checkpoint(torch.sin, nest["a"], use_reentrant=True), "reentrant"),
+        (lambda x, nest: id(x), "takes the id of the argument x"),
+        (lambda x, nest: x.data_ptr(), "calls data_ptr"),
+        (lambda x, nest: (nest["a"] * 2).retain_grad(), "calls retain_grad"),
+        (lambda x, nest: Reversed.apply(nest["a"])[1:], "would miss a hook or a backward method"),
         (lambda x, nest: x.unfold(0, 1, 2).neg_(), "through unfold"),
         (lambda x, nest: x.neg_().as_strided((2,), (1,)), "as_strided on a strided argument"),
     ],
@@ -110,6 +119,56 @@ def test_refusals_change_nothing(function, message):
         fuse(function)(x, {"a": X.clone().requires_grad_(), "b": []})
     assert x.tolist() == [0, 2, 4, 6] and torch.equal(torch.get_rng_state(), state)
     assert torch.is_grad_enabled() and torch.get_default_dtype() is torch.float32
+
+
+@pytest.mark.parametrize(
+    ("hook", "message"),
+    [
+        (lambda kept, grad: kept.rows.append(grad), "changes kept.rows in a hook"),
+        (lambda kept, grad: setattr(kept, "count", kept.count + 1), "changes kept.count in a hook"),
+        (lambda kept, grad: grad * X, "uses a tensor from outside"),
+    ],
+)
+def test_a_backward_pass_leaves_nothing_behind(hook, message):
+    def function(x):
+        y = x * 2
+        y.register_hook(lambda grad: hook(kept, grad))
+        return y.sin()
+
+    kept = types.SimpleNamespace(rows=[], count=0)
+    with pytest.raises(DefinitionError, match=message):
+        fuse(function)(X.clone().requires_grad_())
+    assert vars(kept) == {"rows": [], "count": 0}
+
+
+def test_a_gradient_taken_inside():
+    x, fused = X.clone().requires_grad_(), fuse(lambda a, b: torch.autograd.grad(a @ b, b)[0])
+    assert fused(x.detach().requires_grad_(), x).tolist() == X.tolist()
+    assert fused(x, x).tolist() == (2 * X).tolist()
+    with pytest.raises(DefinitionError, match="cannot see whether a was computed from it"):
+        fused(x * 3, x)
+    x.register_hook(torch.neg)
+    with pytest.raises(DefinitionError, match="gradient of b, which has hooks"):
+        fused(X, x)
+
+
+def test_an_argument_marked_dirty():
+    class Doubled(Reversed):
+        forward = staticmethod(lambda ctx, x: ctx.mark_dirty(x) or x.mul_(2))
+
+    with pytest.raises(DefinitionError, match=r"through a torch\.autograd\.Function"):
+        fuse(lambda x: Doubled.apply(x).sin())(X.clone().requires_grad_() * 1)
+
+
+def test_an_updated_argument_that_overlaps_itself():
+    with pytest.raises(InputError, match="x in place, whose elements share memory"):
+        fuse(lambda x: x[0].neg_())(X.clone().unfold(0, 2, 1))
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_transforms_are_refused_by_name(transform):
+    with pytest.raises(InputError, match="or another transform"):
+        transform(fuse(lambda x: x.sum()))(X)
 
 
 def test_gradients_turned_back_on():

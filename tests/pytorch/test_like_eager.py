@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.eager import gradients
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from fuser_dsl import fuse
+from fuser_dsl import InputError, fuse
 
 
 @pytest.fixture(params=["fuse", "backend"])
@@ -32,6 +33,61 @@ def test_state_that_is_updated_after_its_use(wrap, device):
 
     args = ramp(3, grad=True, device=device), ramp(3, device=device)
     torch.testing.assert_close(gradients(wrap(step), args), gradients(step, args))
+
+
+def test_an_argument_with_a_history_is_updated(wrap):
+    def step(x, w, count):
+        x[1:] = w * x[0].clone()
+        return count.add_(1), x.view(len(x), -1)[1:]
+
+    def observe(run):
+        leaf, w, count = ramp(4, 3, grad=True), ramp(3, grad=True), ramp(3, 3)
+        x = leaf * 2
+        returned, rows = run(x[1:], w, count)
+        assert returned is count and shares(rows, x)
+        return x, count, rows, torch.autograd.grad(x.sum() + rows.sum(), (leaf, w))
+
+    torch.testing.assert_close(observe(wrap(step)), observe(step))
+
+
+def test_an_updated_argument_may_begin_anywhere(wrap):
+    def step(x):
+        x.fill_diagonal_(0)
+        return x.view(len(x), -1)[1:]
+
+    run = wrap(step)
+    for start in (1, 2):
+        ours, eager = ramp(8, 3), ramp(8, 3)
+        torch.testing.assert_close((run(ours[start:]), ours), (step(eager[start:]), eager))
+
+
+def test_diagonals_that_wrap_or_cross_a_cube():
+    def fill(tall, cube):
+        return tall.fill_diagonal_(0, wrap=True), cube.fill_diagonal_(0)
+
+    torch.testing.assert_close(*(f(ramp(10, 3), ramp(3, 3, 3)) for f in (fuse(fill), fill)))
+
+
+def test_a_value_that_was_copied_into_an_argument_stays_apart(wrap):
+    x = ramp(3)
+    assert not shares(wrap(lambda x: (y := x * 2, x.copy_(y))[0][1:])(x), x)
+
+
+def test_gradients_keep_their_precision_where_autocast_is_off(wrap):
+    def square(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    x = (ramp(3, 3) / 7).requires_grad_()
+    with torch.autocast("cpu"):
+        results = wrap(square)(x), square(x)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, x) for y in results))
+
+
+def test_a_tangent_outside_the_arguments_is_refused(wrap):
+    with forward_ad.dual_level(), pytest.raises(InputError, match="no forward-mode derivative"):
+        dual = forward_ad.make_dual(ramp(3), ramp(3))
+        wrap(lambda x: x * dual)(ramp(3))
 
 
 def test_checkpoints_inside_and_around(wrap, device):

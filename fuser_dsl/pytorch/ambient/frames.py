@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.util import resolve_name
+from itertools import pairwise
+from numbers import Integral, Number
 from operator import attrgetter, methodcaller
 from types import BuiltinMethodType, CodeType, FrameType
 from typing import Any
 
-from torch import SymInt
+from torch import SymInt, Tensor
 
 from fuser_dsl.pytorch.ambient.libraries import Role, is_followed, role
 from fuser_dsl.pytorch.ambient.places import MISSING, RESULT, is_constant, is_native
@@ -98,6 +100,8 @@ class _Watcher:
         if is_wanted:
             if frame.f_code.co_name == "__round__":  # a symbol ignores the digits
                 self._record.needs_numbers |= (frame.f_locals.get("ndigits") or 0) < 0
+            if frame.f_code is Tensor.__hash__.__code__:
+                self._record.identify(frame.f_locals["self"])
             for x in list(frame.f_locals.values()):
                 if not callable(x) and role(type(x).__module__) is Role.USER:
                     self._record.everything(x)
@@ -147,12 +151,15 @@ class _Shadow:
 
     def anything(self, frame: FrameType, argument: Any) -> None:
         stack, self._stack = self._stack, []
+        self._record.needs_numbers |= _tells_symbols_apart(stack)
         for x, following in zip(stack, [*stack[1:], UNKNOWN], strict=False):
             self._record.use(x)
             if id(x) in _BY_NAME or x is vars or x is dir:
                 self._record.everything(following, _BY_NAME.get(id(x), False))
             elif any(x is kind or type(x) is kind for kind in _BY_ANY_NAME):
                 self._reflects = True
+            elif x is id:
+                self._record.address(following)
             elif x is globals:
                 self._record.variable(frame.f_globals, "__name__")
                 self._record.expose(frame.f_globals)
@@ -271,8 +278,6 @@ class _Shadow:
     def _understands(self, function: Any, *args: Any) -> bool:
         """Records a call whose arguments need not be exposed."""
         record = self._record
-        if function is isinstance and len(args) == 2 and type(args[0]) is SymInt:
-            record.needs_numbers |= args[1] is int
         if is_followed(function):
             record.use(function)
         elif function is len and args:
@@ -286,6 +291,17 @@ class _Shadow:
         else:
             return False
         return True
+
+
+def _tells_symbols_apart(stack: list[Any]) -> bool:
+    """Whether it is about to ask a size for its type, and a number would give another answer."""
+    for position, (function, x) in enumerate(pairwise(stack)):
+        if type(x) is SymInt and (function is type or function is isinstance):
+            given = (k if type(k) is tuple else (k,) for k in stack[position + 2 :])
+            kinds = [kind for each in given for kind in each]
+            is_number = any(kind is int or kind is Integral or kind is Number for kind in kinds)
+            return function is type or (is_number and not any(kind is SymInt for kind in kinds))
+    return False
 
 
 def _is_lookup(x: Any) -> bool:

@@ -14,6 +14,7 @@ from functools import cache
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 
 from fuser_dsl.pytorch.ambient.places import CONTAINERS, is_constant, is_native
@@ -26,7 +27,9 @@ class Role(Enum):
     QUIET = auto()  # gives a trace nothing, and nor does what it calls
 
 
-_LAYERS = ("torch.nn.modules", "torch.nn.utils", "torch.nn.parallel", "torch.optim", "torch.ao")
+_STATEFUL: tuple[str, ...] = ("torch.amp.grad_scaler", "torch.distributions", "torch.ao")
+_STATEFUL += ("torch.nn.modules", "torch.nn.utils", "torch.nn.parallel", "torch.optim")
+_STATEFUL += ("fuser_dsl.tuning.workloads",)
 _MACHINERY = {"torch", "fuser_dsl", "sympy", "mpmath", "networkx", "optree", "typing_extensions"}
 _MACHINERY |= {"abc", "enum", "typing"}
 _QUIET = {"logging", "warnings", "_py_warnings", "importlib", "_frozen_importlib", "inspect", "re"}
@@ -36,7 +39,7 @@ _QUIET |= {"threading", "traceback", "pdb", "bdb", "_pytest", "tqdm"}
 @cache
 def role(module: str | None) -> Role:
     package = str(module).partition(".")[0]
-    if str(module).startswith((*_LAYERS, "torch.distributions", "fuser_dsl.tuning.workloads")):
+    if str(module).startswith(_STATEFUL):
         return Role.STANDARD
     if package in _MACHINERY:
         return Role.MACHINERY
@@ -64,6 +67,7 @@ _VOLATILE = {
     **_named(datetime.date, "today"),
     **_named(os, "urandom open read stat access listdir scandir"),
     **_named(builtins, "open input"),
+    **_named(numpy, "fromfile"),
 }
 _GENERATORS = {"manual_seed", "manual_seed_all", "seed", "seed_all", "fork_rng", "initial_seed"}
 _GENERATORS |= {"set_rng_state", "set_rng_state_all", "get_rng_state", "get_rng_state_all"}
@@ -77,10 +81,15 @@ SETTINGS = {
         threading.get_ident,
         threading.current_thread,
         torch.are_deterministic_algorithms_enabled,
+        torch.backends.cuda.cudnn_sdp_enabled,
+        torch.backends.cuda.flash_sdp_enabled,
+        torch.backends.cuda.math_sdp_enabled,
+        torch.backends.cuda.mem_efficient_sdp_enabled,
         torch.cuda.current_device,
         torch.distributed.is_initialized,
         torch.get_float32_matmul_precision,
         torch.get_num_threads,
+        torch.is_anomaly_enabled,
     )
 }
 

@@ -164,6 +164,7 @@ CONTENTS = Access(lambda owner, _: contents(owner), "contents({owner})", put=_re
 PART = Access(getitem, "{owner}[{key}]", "an item of {owner}")  # of what CONTENTS gave
 LENGTH = Access(lambda owner, _: len(owner), "len({owner})", "len({owner})")
 CLASS = Access(lambda owner, _: type(owner), "type({owner})", "type({owner})")
+IDENTITY = Access(lambda owner, _: id(owner), "id({owner})", "id({owner})")
 METHOD = Access(lambda owner, name: getattr(owner, name)(), "getattr({owner}, {key})()")
 RESULT = Access(lambda owner, _: owner(), "{owner}()", "{owner}()")
 

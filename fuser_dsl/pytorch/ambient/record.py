@@ -12,8 +12,7 @@ import gc
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import cache, cached_property, partialmethod
+from functools import cached_property, partialmethod
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -29,7 +28,7 @@ import numpy
 from torch import Tensor
 
 from fuser_dsl.errors import DefinitionError
-from fuser_dsl.pytorch.ambient import libraries, places
+from fuser_dsl.pytorch.ambient import caches, libraries, places
 from fuser_dsl.pytorch.ambient.places import (
     ATTRIBUTE,
     CLASS,
@@ -47,7 +46,6 @@ from fuser_dsl.pytorch.ambient.places import (
 
 UNKNOWN: Any = object()  # a value that only running the code would give
 
-_Memoised: Any = type(cache(len))
 _ADDERS = {"append", "appendleft", "extend", "add"}
 _MUTATORS = _ADDERS | {"clear", "discard", "fill", "insert", "move_to_end", "pop", "popitem", "set"}
 _MUTATORS |= {"popleft", "remove", "reverse", "rotate", "setdefault", "sort", "update"}
@@ -76,24 +74,32 @@ class Record:
         self._cells: dict[str, list[Place]] = defaultdict(list)
         self._memoised: list[tuple[Any, int]] = []
         self._stand_ins: dict[int, Tensor] = {}
+        self._latest: dict[int, Tensor] = {}  # the stand-ins of this run, by position
         for name, x in (("self", function), *arguments):
-            self._adopt(x, name)
+            self.adopt(x, name)
         self.expose(function)
         if not libraries.is_followed(function):
             self.expose(self.arguments)
 
     # What the function does
 
+    def adopt(self, x: object, name: str) -> None:
+        """It is outside."""
+        if not is_constant(x) and id(x) not in self._outside:
+            self._outside[id(x)] = x, name
+            if type(x) is FunctionType:
+                self._functions[x.__code__].append(x)
+
     def read(self, access: Access, owner: Any, key: Any = None, writing: bool = False) -> Any:
         """The value in a place of an owner that is outside."""
         place = self._place(access, owner, key)
         is_first = not (place.is_read or place.is_written)
         place.is_read, place.is_written = True, place.is_written or writing
-        self._adopt(place.value, place.name)
+        self.adopt(place.value, place.name)
         return place.value if is_first or same(now := place.now(), place.value) else now
 
     def variable(self, scope: dict[str, Any], name: str, writing: bool = False) -> Any:
-        self._adopt(scope, "globals()")
+        self.adopt(scope, "globals()")
         return self.read(places.GLOBAL, scope, name, writing)
 
     def cell_written(self, name: str) -> None:
@@ -113,7 +119,7 @@ class Record:
                 if writing:
                     self._refuse(f"assigns to {self.name(owner)}.{name}, on an argument")
         if issubclass(kind, type | ModuleType):
-            self._adopt(owner, owner.__name__)
+            self.adopt(owner, owner.__name__)
         if not self.is_outside(owner):
             self.expose(owner)
             return self._any_attribute(name, writing) if kind is super else UNKNOWN
@@ -153,7 +159,7 @@ class Record:
                     self.expose(self.attribute(owner, "default_factory"))
                 return value
             if kind in (list, tuple, numpy.ndarray) and type(key) is int:
-                is_flat = kind is not numpy.ndarray or owner.ndim == 1
+                is_flat = kind is not numpy.ndarray or (owner.ndim == 1 and not owner.dtype.names)
                 if is_flat and -len(owner) <= key < len(owner):
                     return self.read(ELEMENT, owner, key, writing)
         self.expose(key)
@@ -208,7 +214,7 @@ class Record:
         if kind is MethodType and x.__func__ is threading.Event.is_set and self.is_outside(x):
             self.read(places.RESULT, x)
         if id(x) in libraries.SETTINGS:
-            self._adopt(x, x.__name__)
+            self.adopt(x, x.__name__)
             self.read(places.RESULT, x)
         self.expose(x)
 
@@ -246,7 +252,21 @@ class Record:
         self.has_twins |= first is second and a is not b
         self.compared.append((first, second))
 
-    def stand_in(self, stand_in: Tensor, real: Tensor) -> None:
+    def identify(self, x: object) -> None:
+        """It is hashed, as a key or a member, and so told apart from all other tensors."""
+        if id(x) in self._stand_ins:
+            for other in [*self._latest.values(), *self._kept_tensors()]:
+                self.compare(x, other)
+
+    def address(self, x: object) -> None:
+        """`id(x)`"""
+        if id(x) in self._stand_ins:
+            self._refuse(f"takes the id of the argument {self.name(self._stand_ins[id(x)])}")
+        if isinstance(x, Tensor) and self.is_outside(x):
+            self.read(places.IDENTITY, x)
+
+    def stand_in(self, position: int, stand_in: Tensor, real: Tensor) -> None:
+        self._latest[position] = stand_in
         self._stand_ins[id(stand_in)] = real
         self._exposed[id(stand_in)] = stand_in
 
@@ -270,6 +290,14 @@ class Record:
         names = {"cell_contents" if p.access is places.CELL else p.key for p in read}
         return frozenset({x for x in names if type(x) is str} | {id(p.owner) for p in read})
 
+    def snapshot(self) -> dict[Place, object]:
+        """What it has written so far."""
+        return {place: place.now() for place in self.changed()}
+
+    def changed_since(self, snapshot: dict[Place, object]) -> list[Place]:
+        read = (place for place in self.places.values() if place.is_read)
+        return [p for p in read if not same(p.now(), snapshot.get(p, p.value))]
+
     def has_filled_a_cache(self) -> bool:
         """If so, it has read objects that were new to this run and are outside the next."""
         return any(function.cache_info().currsize > size for function, size in self._memoised)
@@ -282,7 +310,7 @@ class Record:
     def leaks(self, is_traced: Callable[[object], bool]) -> list[Place]:
         """The places where it has left a traced value. A cache that has one is just emptied."""
         for function, _ in self._memoised:
-            if any(map(is_traced, self._new(_cached(function)))):
+            if any(map(is_traced, self._new(caches.held(function)))):
                 function.cache_clear()
         found = [p for p in self.changed() if any(map(is_traced, self._new([p.now()])))]
         for place in found:
@@ -295,18 +323,17 @@ class Record:
         self.refusal = UnwatchableError(what)
         raise self.refusal
 
-    def _adopt(self, x: object, name: str) -> None:
-        if not is_constant(x) and id(x) not in self._outside:
-            self._outside[id(x)] = x, name
-            if type(x) is FunctionType:
-                self._functions[x.__code__].append(x)
-
     def _place(self, access: Access, owner: Any, key: Any) -> Place:
         if (place := self.places.get((access, id(owner), key))) is None:
             name = access.shown.format(owner=self.name(owner), key=key).replace(".__dict__", "")
             place = Place(access, owner, key, access.get(owner, key), name)
             self.places[access, id(owner), key] = place
         return place
+
+    def _kept_tensors(self) -> list[Tensor]:
+        """Those that it has found in containers."""
+        parts = (place.value for place in self.places.values() if place.access is places.PART)
+        return [x for x in parts if isinstance(x, Tensor)]
 
     def _has_grown(self, container: object) -> bool:
         """If so, only the contents that it began with can be compared with a later call's."""
@@ -340,7 +367,7 @@ class Record:
     def _closure(self, function: FunctionType) -> list[Any]:
         values, cells = [], function.__closure__ or ()
         for position, name in enumerate(function.__code__.co_freevars):
-            self._adopt(cell := cells[position], name)
+            self.adopt(cell := cells[position], name)
             self.read(places.PART, self.read(ATTRIBUTE, function, "__closure__"), position)
             values.append(self.read(places.CELL, cell))
             self._cells[name].append(self.places[places.CELL, id(cell), None])
@@ -350,7 +377,7 @@ class Record:
         """What is exposed along with `x`."""
         kind = type(x)
         if issubclass(kind, type | ModuleType):
-            self._adopt(x, x.__name__)
+            self.adopt(x, x.__name__)
         if kind in (BuiltinMethodType, MethodWrapperType):
             is_bound = not issubclass(type(x.__self__), type | ModuleType)
             return [x.__self__] * is_bound
@@ -363,10 +390,13 @@ class Record:
             found += self._index(x)
         elif not is_native(kind) and not issubclass(kind, Tensor):
             found.append(self.read(CLASS, x))
-        elif kind is _Memoised:
+        elif kind is caches.Memoised:
             self._memoised.append((x, x.cache_info().currsize))
-            for result in (results := _cached(x)):
-                self._adopt(result, f"{self.name(x)}()")
+            if is_kept := caches.witness(x):
+                self.adopt(is_kept, f"the cache of {self.name(x)}")
+                self.read(places.RESULT, is_kept)
+            for result in (results := caches.held(x)):
+                self.adopt(result, f"{self.name(x)}()")
             found += results
         if "__wrapped__" in _own(x):
             found.append(self.read(ATTRIBUTE, x, "__wrapped__"))
@@ -380,7 +410,7 @@ class Record:
         for name, found in vars(kind).items():
             for function in _functions_in(found):
                 self._methods[function.__code__].append((kind, name))
-                self._adopt(function, f"{kind.__name__}.{name}")
+                self.adopt(function, f"{kind.__name__}.{name}")
         return kind.__bases__
 
     def _new(self, values: Iterable[object]) -> Iterator[object]:
@@ -426,12 +456,3 @@ def _functions_in(found: Any) -> list[FunctionType]:
         if x is not None and "__wrapped__" in _own(x):
             inside.append(x.__wrapped__)
     return [x for x in inside if type(x) is FunctionType]
-
-
-def _cached(function: Any) -> list[Any]:
-    """What `functools.lru_cache` holds. It shows the collector its links, and then its table."""
-    held = gc.get_referents(function)
-    with suppress(StopIteration):
-        *links, table = held[: next(n for n, x in enumerate(held) if x is function.__wrapped__)]
-        return [x for x in (*links, *table.values()) if not callable(x) or not is_native(type(x))]
-    return []
