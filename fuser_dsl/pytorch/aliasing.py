@@ -99,13 +99,13 @@ def restore(forward: Graph, before: Sequence[Node | None], updated: Set[str]) ->
 def watch(forward: Graph, backward: Graph, count: int) -> None:
     """Also saves each of the first `count` results that holds a saved value under another name.
 
-    Autograd then refuses the backward pass if the caller has overwritten that result.
+    Autograd then refuses the backward pass if the caller has overwritten that result. Another view
+    of the same memory would not do, since each view of a repeated call counts its own writes.
     """
     results = nodes.results(forward)
     shown, saved = results[:count], results[count:]
-    watched = {_versioned(x) for x in saved if _owner(x)}
-    kept = {_owner(x) for x in watched}
-    for x in dict.fromkeys(y for y in shown if _owner(y) in kept and _versioned(y) not in watched):
+    kept = {owner for owner in map(_owner, saved) if owner and owner.op != "placeholder"}
+    for x in dict.fromkeys(y for y in shown if _owner(y) in kept and y not in saved):
         with backward.inserting_before(next(filter(nodes.tensors, nodes.placeholders(backward)))):
             backward.placeholder(f"watched_{x.name}").meta["val"] = nodes.value(x)
         saved.insert(0, x)
@@ -115,12 +115,6 @@ def watch(forward: Graph, backward: Graph, count: int) -> None:
 def _owner(x: Any) -> Node | None:
     is_tensor = isinstance(x, Node) and isinstance(nodes.value(x), torch.Tensor)
     return nodes.storage(x) if is_tensor else None
-
-
-def _versioned(x: Node) -> Node:
-    """The tensor whose counter tells autograd that `x` was overwritten."""
-    is_shared = nodes.is_view(x) and x.target is not aten._unsafe_view.default
-    return _versioned(nodes.operand(x)) if is_shared else x
 
 
 def _copied(x: Node, purpose: Node | None, made: dict[Any, Node]) -> Node:

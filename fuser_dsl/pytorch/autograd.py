@@ -37,6 +37,7 @@ def options(
         # No saved tensor is ever overwritten, so `retain_graph=True` must always be allowed.
         if metadata := TracingContext.get().fw_metadata:
             metadata.bw_donated_idxs = []
+            _keep_watching(metadata, nodes.results(module.graph))
         return forward(module, inputs)
 
     return {
@@ -47,6 +48,13 @@ def options(
         "decompositions": refusals.decompositions(),
         "keep_inference_input_mutations": True,
     }
+
+
+def _keep_watching(metadata: Any, results: Sequence[Any]) -> None:
+    """AOTAutograd would give a saved result that is a view a new count of its writes."""
+    shown = results[len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices :]
+    views = metadata.unsafe_view_out_indices
+    metadata.unsafe_view_out_indices = [n for n in views if shown.count(shown[n]) == 1]
 
 
 def _without_gradients(forward: Compiler, module: GraphModule, inputs: Sequence[Any]) -> Any:

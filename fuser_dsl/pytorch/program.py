@@ -111,6 +111,7 @@ class Program:
         else:
             for group in self._partition.in_order():
                 self._add_fusion(group) if group.ours else self._add_library_call(group.nodes[0])
+        self._detached: dict[Node, Node] = {}  # a view that is returned and saved is one tensor
         self._host.output(map_aggregate(self.graph.output_node().args[0], self._result))
         host = GraphModule(module, self._host)
         self._run, self._replays = host.forward, Replays(host, nodes.placeholders(self.graph))
@@ -213,7 +214,9 @@ class Program:
             isinstance(x, Node) and nodes.is_view(x) and isinstance(nodes.value(x), torch.Tensor)
         )
         if is_view and nodes.storage(x).op == "call_function":
-            return self._host.call_function(torch.detach, (found,))
+            if x not in self._detached:
+                self._detached[x] = self._host.call_function(torch.detach, (found,))
+            return self._detached[x]
         return found
 
     def _arguments(self, arguments: Any) -> Any:

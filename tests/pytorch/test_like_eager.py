@@ -167,3 +167,17 @@ def test_saved_logits_are_not_copied_and_may_not_be_overwritten(dynamic):
     logits.detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_no_call_misses_a_write_to_saved_logits(wrap, has_bias):
+    def head(x, w):
+        logits = F.linear(x, w, w[:, 0] if has_bias else None)
+        return logits, (logits + 1).sin().sum()
+
+    run, x, w = wrap(head), ramp(2, 3, 4, grad=True), ramp(5, 4)
+    for _ in range(4):
+        logits, loss = run(x, w)
+        logits.div_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
