@@ -53,7 +53,7 @@ class Partition:
         return Group(frozenset(kept), reads)
 
     def merge(self, hull: Set[Group], *merged: Group) -> None:
-        """The hull becomes its union, or else `merged`, which do not read each other.
+        """The hull becomes its union, or else `merged`: no more groups than it has, in order.
 
         Only the groups that stand among the hull's are moved, to either side of it.
         """

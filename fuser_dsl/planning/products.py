@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from itertools import groupby
 
 from fuser_dsl.analysis.products import is_product
 from fuser_dsl.ir.scalar import Ref
@@ -20,6 +21,7 @@ class Neighbourhoods:
     def __init__(self, partition: Partition, flow: Dataflow, bases: Mapping[Ref, Ref]) -> None:
         self._partition, self._math, self._views = partition, flow.math, bases
         self._wanted = set(wanted(flow.math))
+        self._elements = flow.problem.elements
 
     def is_product(self, group: Group) -> bool:
         return group.sealed and is_product(self._math.stages[min(group.outputs).stage])
@@ -60,6 +62,33 @@ class Neighbourhoods:
         made = {ref for group in groups for ref in group.outputs}
         kept = frozenset(ref for ref in made if self._is_needed(ref, groups))
         return Group(kept, frozenset(between(self._math, kept, self._sources(groups) - made)[1]))
+
+    def without_bystanders(self, whole: Group) -> tuple[Group, list[Group]]:
+        """The rest of it, and a kernel for each tensor that it stores only in passing.
+
+        Those are smaller than a product, and do not come of it, but were made by a kernel after
+        it: a mask that other layers need too, or a bias that is saved for the backward pass.
+        """
+        stages = between(self._math, whole.outputs, whole.reads)[0]
+        products = [n for n in stages if is_product(self._math.stages[n])]
+        after, largest = (
+            self._math.downstream(products),
+            max(map(self._elements, products), default=0),
+        )
+        aside = {
+            ref
+            for ref in whole.outputs
+            if ref.stage not in after
+            and self._elements(ref.stage) < largest
+            and any(x.stage in after for x in self._partition.maker[ref].outputs)
+        }
+
+        def making(outputs: frozenset[Ref]) -> Group:
+            given = whole.reads | aside - outputs
+            return Group(outputs, frozenset(between(self._math, outputs, given)[1]))
+
+        results = groupby(sorted(aside), key=lambda ref: ref.stage)
+        return making(whole.outputs - aside), [making(frozenset(refs)) for _, refs in results]
 
     def divided(self, whole: Group, is_taken: Callable[[Group], bool]) -> list[Group]:
         """Kernels that between them make its outputs, each repeating what it needs; or none.

@@ -170,9 +170,17 @@ class Segmenter:
                 slower.append(reason)
             return not reason
 
+        def kernels_for(whole: Group) -> list[Group]:
+            if is_taken(whole):
+                return [whole]
+            main, aside = near.without_bystanders(whole)
+            if any(self.verdict(group).refusal for group in aside):
+                return []
+            found = [main] if aside and is_taken(main) else near.divided(main, is_taken)
+            return found and [*aside, *found]
+
         for groups in near.around(product):
-            whole = near.merged(groups)
-            if kernels := [whole] if is_taken(whole) else near.divided(whole, is_taken):
+            if 0 < len(kernels := kernels_for(whole := near.merged(groups))) <= len(groups):
                 self._partition.merge(groups, *kernels)
                 return ""
             if ref not in whole.outputs and (reasons := slower or refusals):
