@@ -17,6 +17,7 @@ from fuser_dsl.pytorch import (
     convolutions,
     nodes,
     pooling,
+    products,
     refusals,
     rewrites,
     scores,
@@ -95,6 +96,7 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     """Parts forward from backward where the least goes through memory."""
     updated = {x.name for x in aliasing.updated_afterwards(joint.graph).values()}
     aliasing.view_updated_inputs(joint.graph, is_joint=True)
+    products.expose_scores(joint.graph)
     rewrites.simplify(joint)
     pooling.save_less(joint.graph)
     scores.recompute(joint.graph, given["num_fwd_outputs"])

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -21,7 +22,7 @@ from fuser_dsl.language.tensor import TensorView
 from fuser_dsl.planning.arguments import TargetLike, resolve_target
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import example, operand, value
-from fuser_dsl.pytorch.rewrites import RESHAPES
+from fuser_dsl.pytorch.rewrites import RESHAPES, call, replace
 from fuser_dsl.pytorch.table.entries import has_plain_operands
 
 aten = torch.ops.aten
@@ -75,6 +76,26 @@ def share_factors(graph: Graph) -> None:
                 rows, first.setdefault((operand(rows), str(value(rows).shape)), rows)
             )
     graph.eliminate_dead_code()
+
+
+def expose_scores(graph: Graph) -> None:
+    """baddbmm(x, a, b) = x + bmm(a, b), for the scores of attention, to which `x` is a bias.
+
+    Not in float16, where the product may overflow unless `alpha` has scaled it.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.baddbmm.default):
+        if value(node).dtype not in (torch.float32, torch.bfloat16):
+            continue
+        if not (has_plain_operands(node) and joins_chain(node)):
+            continue
+        add, factors = partial(call, graph), {"alpha": 1, "beta": 1, **node.kwargs}
+        with graph.inserting_before(node):
+            product = add(aten.bmm.default, *node.args[1:])
+            wide = add(aten._to_copy.default, product, dtype=torch.float32)
+            total = add(aten.mul.Tensor, wide, factors["alpha"])
+            if factors["beta"] != 0:  # or else even NaNs are ignored
+                total = add(aten.add.Tensor, total, node.args[0], alpha=factors["beta"])
+            replace(node, add(aten._to_copy.default, total, dtype=value(node).dtype))
 
 
 def why_left(node: Node, after: Sequence[Node], before: Sequence[Node]) -> str | None:

@@ -82,6 +82,7 @@ class Program:
         complexes.take_apart(module.graph)
         convolutions.arrange(module.graph)
         alignment.pad_products(module.graph)
+        products.expose_scores(module.graph)
         rewrites.prepare(module)
         scores.own_masks(module.graph)
         products.share_factors(module.graph)

@@ -97,6 +97,30 @@ def test_what_training_keeps_is_linear_in_the_length():
         assert not plan.library_calls and plan.bytes_moved < 40 * args[0].nbytes
 
 
+def test_a_bias_that_others_need_too_does_not_keep_the_products_apart(emulated):
+    def attend(q, k, v, table):
+        gaps = torch.arange(k.shape[2]) - torch.arange(q.shape[2])[:, None]
+        bias = table[:, gaps.clamp(-8, 8) + 8]
+        return (q @ k.mT + bias).softmax(-1) @ v, bias
+
+    args = halves((2, 2, 72, 64), (2, 2, 88, 64), (2, 2, 88, 64), (2, 17))
+    exact = attend(*(x.double() for x in args))
+    found = compiled(attend)(*args)
+    torch.testing.assert_close(found, exact, rtol=0.02, atol=0.02, check_dtype=False)
+    assert emulated[-1] == "attention" and "matmul" not in emulated
+
+
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_scores_may_come_from_baddbmm(beta, emulated):
+    def attend(q, k, v, bias):
+        return (
+            torch.baddbmm(bias if beta else bias * inf, q, k.mT, beta=beta, alpha=2).softmax(-1) @ v
+        )
+
+    agrees(attend, halves((2, 72, 64), (2, 88, 64), (2, 88, 64), (2, 1, 88)))
+    assert emulated == ["attention"]
+
+
 def test_keys_are_found_through_a_page_table(emulated):
     def decode(q, keys, values, pages, lengths):
         k, v = (x[pages].flatten(1, 2).transpose(1, 2) for x in (keys, values))
