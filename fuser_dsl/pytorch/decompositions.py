@@ -8,9 +8,10 @@ PyTorch runs it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import accumulate
-from math import inf, pi, sqrt
+from math import inf, pi, prod, sqrt
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -19,13 +20,15 @@ from torch._decomp import get_decompositions
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
+    guard_bool,
     guard_int,
     statically_known_true,
 )
 from torch.utils._pytree import tree_map_only
 
-from fuser_dsl.pytorch import checks, foreach, nodes
+from fuser_dsl.pytorch import checks, distributions, foreach, nodes, special
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
+from fuser_dsl.pytorch.table.searches import steps_for
 from fuser_dsl.pytorch.table.shapes import stored
 
 aten = torch.ops.aten
@@ -49,15 +52,17 @@ _PYTORCH = """
     softshrink stack tanh_backward threshold threshold_backward xlogy
     _unsafe_masked_index _weight_norm_interface addr affine_grid_generator dist logaddexp2
     nll_loss2d_forward norm renorm rot90 soft_margin_loss soft_margin_loss_backward special_entr
-    special_xlog1py take trace
+    special_xlog1py take trace block_diag tril_indices triu_indices
 """
+_FEW_MEMBERS = 64
 _OURS: dict[Any, Callable[..., Any]] = {}
 
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = get_decompositions([getattr(aten, name) for name in _PYTORCH.split()])
-    return {**theirs, **foreach.decompositions(), **_OURS}
+    families = (x.decompositions() for x in (distributions, foreach, special))
+    return reduce(or_, families, theirs) | _OURS
 
 
 def _spells(*overloads: Any) -> Callable[[Function], Function]:
@@ -112,6 +117,11 @@ def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     y = _wide(x)
     gate = torch.sigmoid(y)
     return (_wide(grad) * gate * (y * (1 - gate) + 1)).to(torch.result_type(grad, x))
+
+
+@_spells(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+def shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= limit, 0, grad)
 
 
 @_spells(aten.native_dropout.default)
@@ -213,6 +223,17 @@ def layer_norm(
     return y.to(x.dtype).contiguous(), mean, rstd
 
 
+@_spells(aten._weight_norm_interface_backward.default)
+def weight_norm_backward(
+    grad: Tensor, direction: Tensor, length: Tensor, norm: Tensor, dim: int
+) -> tuple[Tensor, Tensor]:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    unit = _wide(direction) / norm
+    along = (grad * unit).sum(others, keepdim=True) if others else grad * unit
+    across = (grad - unit * along) * (_wide(length) / norm)
+    return across.to(direction.dtype), along.to(length.dtype)
+
+
 @_spells(aten.nll_loss_backward.default)
 def nll_loss_backward(
     grad: Tensor,
@@ -261,6 +282,15 @@ def distances_within(x: Tensor, p: float = 2) -> Tensor:
     return torch.linalg.vector_norm(torch.sub(*pair), p, -1)  # type: ignore[no-any-return]
 
 
+@_spells(aten.linalg_cross.default)
+def cross(a: Tensor, b: Tensor, *, dim: int = -1) -> Any:
+    if not (a.ndim == b.ndim and a.dtype is b.dtype and a.size(dim) == b.size(dim) == 3):
+        return NotImplemented
+    x, y = _wide(a), _wide(b)
+    crossed = x.roll(-1, dim) * y.roll(1, dim) - x.roll(1, dim) * y.roll(-1, dim)
+    return crossed.to(a.dtype).contiguous()
+
+
 @_spells(aten.std.correction)
 def std(x: Tensor, *arguments: Any, **options: Any) -> Any:
     if x.is_complex():
@@ -296,6 +326,40 @@ def convolution(x: Tensor, weight: Tensor, *options: Any) -> Any:
         for size in weight.shape[2:]:
             guard_int(size)
     return NotImplemented
+
+
+@_spells(aten.max_unpool2d.default)
+def max_unpool2d(x: Tensor, places: Tensor, size: Sequence[int]) -> Any:
+    if x.ndim not in (3, 4) or x.shape != places.shape or not x.is_contiguous():
+        return NotImplemented
+    planes = x.new_zeros(*x.shape[:-2], size[0] * size[1])
+    return planes.scatter(-1, places.flatten(-2), x.flatten(-2)).view(*x.shape[:-2], *size)
+
+
+# Searches
+
+
+@_spells(aten.searchsorted.Tensor)
+def searchsorted(sequence: Tensor, values: Tensor, **options: Any) -> Any:
+    """Left as it is. A bisection is unrolled, so its number of steps is fixed in the trace."""
+    if sequence.ndim and not free_unbacked_symbols(sequence):
+        guard_bool(sequence.size(-1) < 2 ** steps_for(sequence.size(-1)))
+    return NotImplemented
+
+
+@_spells(aten.bucketize.Tensor)
+def bucketize(values: Tensor, boundaries: Tensor, **options: Any) -> Any:
+    return searchsorted(boundaries, values)
+
+
+@_spells(aten.isin.Tensor_Tensor)
+def isin(x: Tensor, members: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    """For many members, PyTorch's sort is faster."""
+    if torch.bool in (x.dtype, members.dtype) or nodes.example(members.numel()) > _FEW_MEMBERS:
+        return NotImplemented
+    common = torch.result_type(x, members)
+    found = (x.to(common).unsqueeze(-1) == members.to(common).reshape(-1)).any(-1)
+    return (~found if invert else found).contiguous()
 
 
 # Pieces of tensors
@@ -346,6 +410,17 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     chosen = mask.reshape(-1)
     taken = source.reshape(-1).index_select(0, torch.where(chosen, chosen.cumsum(0) - 1, 0))
     return torch.where(mask, taken.view(x.shape), x).contiguous()
+
+
+@_spells(aten.masked_scatter_backward.default)
+def masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Any:
+    """The nth of the source gets the nth element that is chosen. The others go to a spare place."""
+    if free_unbacked_symbols([grad, mask, *shape]):
+        return NotImplemented
+    chosen, count = mask.expand(grad.shape).reshape(-1), prod(shape)
+    places = torch.where(chosen, chosen.cumsum(0) - 1, count)
+    taken = grad.new_zeros(count + 1).scatter(0, places, grad.reshape(-1))
+    return taken[:count].view(shape).clone()
 
 
 @_spells(aten.select_backward.default)

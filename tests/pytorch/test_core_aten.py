@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support.eager import assert_gradients_like_eager, assert_like_eager
 
+from fuser_dsl import fuse
 from fuser_dsl.pytorch.decompositions import decompositions
 from fuser_dsl.pytorch.table import TABLE
 
@@ -70,6 +71,12 @@ WITH_GRADIENTS = {
     ),
     "extremes": lambda x: (x.fmax(x.flip(0)), x.fmin(x[0] * 2), x.hypot(x[1]), x.logaddexp2(x[0])),
     "entropy": lambda x: (torch.special.entr(x.abs()), torch.special.xlog1py(x, x[0].abs())),
+    "shrinks": lambda x: (F.softshrink(x), F.hardshrink(x, 0.3)),
+    "cross": lambda x: torch.linalg.cross(x[:, :3], x[:1, 1:], dim=1),
+    "blocks": lambda x: torch.block_diag(x[0, 0], x[1, 1, 0], x[0, 1, :2]),
+    "unpool": lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+    "masked_scatter": lambda x: x.transpose(2, 3).masked_scatter(x[0] > 0, x.exp()),
+    "weight_norm": lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous()),
     "margins": lambda x: F.soft_margin_loss(x, x.detach().flip(0).sign()),
     "pixel_losses": lambda x: (
         F.cross_entropy(x, labels(x), x.detach()[0, :, 0, 0].abs(), ignore_index=2),
@@ -113,11 +120,17 @@ FORWARD = {
         (x * 50).int().gcd((x[0] * 9).int()),
     ),
     "outer": lambda x: torch.addr(x[0, 0], x[0, 1, 0], x[1, 1, 1], beta=2),
-    "masked_scatter": lambda x: x.transpose(2, 3).masked_scatter(x[0] > 0, x.exp()),
+    "members": lambda x: (
+        torch.isin(labels(x).mT, labels(x)[0, 0, :2]),
+        torch.isin(x.round(), labels(x)[0, :2, :1], invert=True),
+    ),
+    "triangles": lambda x: (
+        torch.tril_indices(4, 6, -1, device=x.device),
+        torch.triu_indices(5, 3, 1, device=x.device),
+    ),
     "take": lambda x: x.take(labels(x) * 7 - 9),
     "distances": lambda x: (torch.cdist(x, x[0, :, 1:], 1), torch.cdist(x, x), F.pdist(x[0, 0], 3)),
     "affine_grid": lambda x: F.affine_grid(x[:, 0, :2, :3], [2, 1, 4, 5], False),
-    "weight_norm": lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous()),
 }
 QUICK = ("reflect", "factories")
 
@@ -135,6 +148,32 @@ def test_ops_and_their_gradients(name, device):
 @pytest.mark.parametrize("name", sampled(FORWARD))
 def test_ops(name, device):
     assert_like_eager(FORWARD[name], torch.randn(2, 4, 6, 6, device=device), atol=1e-5, rtol=1e-5)
+
+
+def test_searches(device):
+    def function(rows, x):
+        return (
+            torch.searchsorted(rows, x),
+            torch.searchsorted(rows, x, side="right", out_int32=True),
+            torch.bucketize(x[0, 0], rows[0]),
+            torch.bucketize(x.nan_to_num(0, 0, 0).long(), rows[1, :1], right=True),
+        )
+
+    rows = torch.tensor([[-inf, 0, 1, 1, 1, 2, 3, 3], [0, 1, 2, 3, 4, 5, inf, nan]], device=device)
+    x = torch.tensor([1, -inf, 0.5, 3, 7, inf, nan], device=device).repeat(2, 1)
+    assert_like_eager(function, rows, x)
+
+
+def test_a_longer_sequence_gets_more_steps(device):
+    search, x = fuse(torch.bucketize), torch.arange(0.5, 20, device=device)
+    for n in (2, 3, 17):
+        boundaries = torch.arange(n, device=device)
+        assert torch.equal(search(x, boundaries), torch.bucketize(x, boundaries))
+
+
+def test_the_gradient_of_a_mean_of_channels_last_images(device):
+    x = torch.randn(2, 3, 4, 5, device=device).movedim(-1, 1).requires_grad_()
+    assert_gradients_like_eager(lambda x: F.adaptive_avg_pool2d(x, 1) * 2, x)
 
 
 def test_special_values(device):

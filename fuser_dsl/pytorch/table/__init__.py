@@ -15,6 +15,7 @@ from fuser_dsl.pytorch.table import (  # noqa: F401
     resampling,
     sampling,
     scans,
+    searches,
     shapes,
     updates,
 )

@@ -8,6 +8,8 @@ from math import prod
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 from fuser_dsl.language import ops
 from fuser_dsl.pytorch import nodes
@@ -249,3 +251,29 @@ def _as_strided(site: Site, x: Any, shape: Any, strides: Sequence[Any], offset: 
         return memory[clamped(address, memory.size(0))]
 
     return ops.compute(site.shape, element)
+
+
+def _replaces_all(node: Node) -> bool:
+    """Whether the window is all of the operand's memory, as in the gradient of a relabelling."""
+    x, (_, _, shape, strides, *offset) = value(operand(node)), map_arg(node.args, value)
+    is_whole = statically_known_true(x.storage_offset() == 0) and is_dense(operand(node))
+    if not is_whole or any(n is not None and not statically_known_true(n == 0) for n in offset):
+        return False
+    step = 1
+    for axis in _slowest_first(strides)[::-1]:
+        if not statically_known_true((shape[axis] == 1) | (strides[axis] == step)):
+            return False
+        step *= shape[axis]
+    return statically_known_true(x.numel() == step)
+
+
+def _slowest_first(strides: Any) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -nodes.example(value(strides[axis])))
+
+
+@entry("as_strided_scatter.default", _replaces_all)
+def _as_strided_scatter(site: Site, x: Any, values: Any, *window: Any) -> Any:
+    order = nodes.memory_order(value(operand(site.node)))
+    memory = ops.permute(values, _slowest_first(site.node.args[3])) if values.ndim > 1 else values
+    ordered = ops.reshape(memory, [x.size(axis) for axis in order])
+    return ops.permute(ordered, list(map(order.index, range(x.ndim)))) if x.ndim > 1 else ordered
