@@ -35,6 +35,7 @@ from fuser_dsl.planning.groups import Group, Partition
 from fuser_dsl.planning.host import Cut
 from fuser_dsl.planning.products import Neighbourhoods
 from fuser_dsl.planning.registry import Scheduler
+from fuser_dsl.planning.retractions import Retractions
 from fuser_dsl.planning.sections import Sections
 from fuser_dsl.planning.segments import Extractor, Segment, between, operands, tensor_name
 
@@ -71,7 +72,7 @@ class Segmenter:
         self.flow, self.extractor = Dataflow(problem), Extractor(problem)
         self._math, self._sections = problem.math, Sections(self.flow)
         self._verdicts: dict[Group, Verdict] = {}
-        self._retractions: dict[tuple[Group, str], str] = {}
+        self._retractions = Retractions(problem.math)
         self._refused: set[tuple[Group, str]] = set()
         self._left: dict[Group, str] = {}  # the library's products, each with the reason
         self._stored: dict[Ref, str] = {}  # products that a larger kernel would not have stored
@@ -104,8 +105,10 @@ class Segmenter:
 
     def retract(self, group: Group, scheduler: Scheduler, error: ScheduleError) -> None:
         """Counts as a refusal what only scheduling or lowering the group has revealed."""
-        self._retractions[group, scheduler.name] = str(error).partition("\n")[0]
-        del self._verdicts[group]
+        self._retractions.add(group, scheduler.name, str(error).partition("\n")[0])
+        for known, verdict in list(self._verdicts.items()):
+            if verdict.scheduler and self._retractions.reason(known, verdict.scheduler.name):
+                del self._verdicts[known]
 
     def _ask(self, group: Group, as_siblings: bool = False) -> Verdict:
         if not any(map(self.flow.bytes, group.outputs)):
@@ -125,7 +128,7 @@ class Segmenter:
             is_asked = isinstance(scheduler, registry.Rival) or not calls
             if (scheduler.name == SIBLINGS) != as_siblings or not is_asked:
                 continue
-            reason = self._retractions.get((group, scheduler.name))
+            reason = self._retractions.reason(group, scheduler.name)
             if (reason := reason or registry.refusal(scheduler, problem)) is None:
                 return Verdict(None, segment, problem, scheduler)
             if calls or not isinstance(scheduler, registry.Rival):

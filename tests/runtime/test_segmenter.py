@@ -186,6 +186,20 @@ def test_what_a_scheduler_accepts_and_then_cannot_schedule_is_cut(accepting, pla
     assert plan.cuts[0].reason.endswith("(stand_in: It turns out that it has two reductions)")
 
 
+def test_a_failure_is_not_met_again_for_each_stage_that_could_be_left_out(accepting, plan_of):
+    failures = []
+
+    def apply(problem, params):
+        if len(problem.math.outputs) > 6:
+            failures.append(problem)
+            raise ScheduleError("It has too many outputs.")
+        return Schedule.initial(problem.math)
+
+    accepting(lambda math: None).apply = apply
+    plan = plan_of(lambda x: [x := ops.sin(x) for _ in range(24)], torch.ones(8))
+    assert len(failures) <= 12 and len(plan.kernels) <= 8
+
+
 def test_views_share_the_one_tensor_behind_them(accepting, plan_of):
     accepting(lambda math: None)
     plan = plan_of(lambda x: (ops.permute(y := x + 1, [1, 0]), y[1:]), torch.ones(8, 16))
