@@ -176,6 +176,18 @@ def test_the_gradient_of_a_mean_of_channels_last_images(device):
     assert_gradients_like_eager(lambda x: F.adaptive_avg_pool2d(x, 1) * 2, x)
 
 
+def test_bits_are_seen_as_another_type_within_a_kernel(device):
+    def function(x):
+        power = (x.view(torch.int32) >> 23 << 23).view(torch.float32)
+        code = (x / power).to(torch.float8_e4m3fn).view(torch.uint8)
+        halved = (x.bfloat16().view(torch.int16) - 128).view(torch.bfloat16)
+        return code, code.view(torch.float8_e5m2).float(), halved * 3
+
+    x = torch.randn(3, 37, device=device)
+    assert_like_eager(function, x, rtol=0, atol=0)
+    assert len(fuse(function).explain(x).kernels) == 1
+
+
 def test_special_values(device):
     x = torch.tensor([0, 1, -3e38, 1e-40, inf, nan], device=device)
     assert_like_eager(lambda a, b: (a.fmax(b), a.fmin(b), a.hypot(b / 2)), x, x[:, None])

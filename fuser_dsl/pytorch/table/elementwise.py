@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from fuser_dsl.ir.scalar import bitcast
 from fuser_dsl.language import ops
-from fuser_dsl.language.ops import pairs
+from fuser_dsl.language.ops import core, mapping, pairs
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.table.entries import Site, entry
@@ -110,6 +112,17 @@ def _round(site: Site, x: Any, decimals: int) -> Any:
 @entry("where.self")
 def _where(site: Site, condition: Any, a: Any, b: Any) -> Any:
     return ops.where(ops.cast(condition, torch.bool), *site.promoted(a, b))
+
+
+def _keeps_its_width(node: Node) -> bool:
+    old, new = value(operand(node)).dtype, value(node).dtype
+    return bool(old.itemsize == new.itemsize) and torch.bool not in (old, new)
+
+
+@entry("view.dtype", _keeps_its_width)
+def _same_bits(site: Site, x: Any, dtype: torch.dtype) -> Any:
+    with core.declaring(x._definition, "view"):
+        return mapping.over_tensors("bitcast", [x], partial(bitcast, dtype=core.as_dtype(dtype)))
 
 
 def _stays_put(node: Node) -> bool:
