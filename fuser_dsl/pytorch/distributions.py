@@ -54,8 +54,8 @@ def _normal(x: Tensor, mean: Number = 0, std: Number = 1) -> Any:
 
 
 def _normal_of_each(mean: Number, std: Number = 1) -> Any:
-    given = [x for x in (mean, std) if isinstance(x, Tensor)]
-    return _normal(given[0].new_empty(torch.broadcast_shapes(*(x.shape for x in given))), mean, std)
+    like, *_ = aten.broadcast_tensors([x for x in (mean, std) if isinstance(x, Tensor)])
+    return _normal(like.new_empty(like.shape), mean, std)
 
 
 def _log_normal(x: Tensor, mean: float = 1, std: float = 2) -> Any:

@@ -150,6 +150,7 @@ def test_ops(name, device):
     assert_like_eager(FORWARD[name], torch.randn(2, 4, 6, 6, device=device), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_searches(device):
     def function(rows, x):
         return (

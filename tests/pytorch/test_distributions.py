@@ -29,6 +29,7 @@ def draws(x):
     )
 
 
+@pytest.mark.slow
 def test_draws_are_ours_and_have_the_distributions_of_eager(device):
     x = torch.rand(4, 5000, device=device).T
     with observing() as programs:
@@ -47,6 +48,7 @@ def test_halves_keep_small_probabilities_and_open_ends(device):
 
     rare, even, waits = fuse(function)(torch.empty(200_000, dtype=torch.bfloat16, device=device))
     assert 1 < rare.sum() < 60 and even.max() < 2 and waits.min() > 0
+    assert abs(even.float().mean() - 1.5) < 0.02 and abs(waits.float().mean() - 1) < 0.02
 
 
 def test_a_bad_probability_is_refused():
@@ -54,7 +56,10 @@ def test_a_bad_probability_is_refused():
         fuse(lambda x: x.bernoulli(1.5))(torch.ones(3))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.float64, 1e-8)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float32, 2e-6), pytest.param(torch.float64, 1e-8, marks=pytest.mark.slow)],
+)
 def test_the_derivatives_of_lgamma(dtype, tolerance, device):
     x = torch.tensor([-7.3, -2.5, -0.01, 1e-6, 0.3, 1, 1.4616, 2, 5.5, 40, 1e6, 1e30])
     x = x.to(device, dtype)

@@ -255,7 +255,8 @@ def _as_strided(site: Site, x: Any, shape: Any, strides: Sequence[Any], offset: 
 
 def _replaces_all(node: Node) -> bool:
     """Whether the window is all of the operand's memory, as in the gradient of a relabelling."""
-    x, (_, _, shape, strides, *offset) = value(operand(node)), map_arg(node.args, value)
+    given: Any = map_arg(node.args, value)
+    x, _, shape, strides, *offset = given
     is_whole = statically_known_true(x.storage_offset() == 0) and is_dense(operand(node))
     if not is_whole or any(n is not None and not statically_known_true(n == 0) for n in offset):
         return False

@@ -45,7 +45,8 @@ def _searchsorted(
 
     def element(*i: Any) -> Any:
         sought, row = ops.cast(values[i], common), i[: sequence.ndim - 1]
-        start, end = ops.cast(0, torch.int64), ops.cast(length, torch.int64)
+        end = ops.cast(length, torch.int64)
+        start = end * 0
         for _ in range(steps):
             middle = (start + end) >> 1
             found = ops.cast(sequence[(*row, clamped(middle, length))], common)
