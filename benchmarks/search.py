@@ -76,7 +76,8 @@ HELD_OUT = {
         silu_mul:192x704:f32 rms_norm_backward:640x896:f32 layer_norm:384x640:f32
         row_sum:768x1792:bf16 bias_gelu:448x2304:bf16 layer_norm_backward:96x2304:bf16
         add_rms_norm:320x1792:bf16 running_sum:192x1536:bf16 softmax_backward:1024x330:f32
-        bias_gelu:200x1111:f32
+        bias_gelu:200x1111:f32 linear_gelu:200x224x384:f32 attention:1x4x384x64:f32
+        attention:2x3x200x80:f32
     """.split(),  # noqa: SIM905
 }
 

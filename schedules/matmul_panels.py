@@ -61,11 +61,12 @@ def suggest(product: ProductProblem) -> PanelParams:
 
 
 def space(product: ProductProblem) -> Space:
+    suggested, across = suggest(product), ceil_div(product.n, _lanes(product))
     return {
-        "rows": [1, 2, 3, 4, 5, 6, 8, 12, 14],
+        "rows": sorted({*(n for n in (2, 3, 4, 6, 8, 12) if n <= product.m), suggested.rows}),
         "vectors": [1, 2, 3, 4],
-        "panels": sorted({*sizing.powers(1, 64), suggest(product).panels}),
-        "pieces": sorted({1, 2, 4, 8, suggest(product).pieces}),
+        "panels": sorted({*sizing.powers(1, min(64, across)), suggested.panels}),
+        "pieces": sorted({*sizing.powers(1, product.problem.target.processors), suggested.pieces}),
         "unroll": [1, 2, 4, 8],
     }
 
