@@ -1,5 +1,8 @@
 """Problems for the tuner, named as in softmax:4096x768:bf16. They reach every scheduler."""
 
+import os
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -74,4 +77,5 @@ def tasks(label, device):
     else:
         function = {other.__name__: other for other in OTHERS}[name]
         args = OTHERS[function](lambda *x: torch.randn(x, dtype=dtype, device=device), *shape)
-    return tasks_of(fuse(function), args, None)
+    with mock.patch.dict(os.environ, FUSER_DSL_MATMUL="ours"):
+        return tasks_of(fuse(function), args, None)
