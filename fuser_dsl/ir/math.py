@@ -9,9 +9,9 @@ from functools import cached_property
 
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
-from fuser_dsl.ir.expr import TRUE, Expr, find, spell
+from fuser_dsl.ir.expr import TRUE, Expr, find, postorder, spell
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.scalar import Ref, operand
+from fuser_dsl.ir.scalar import ELEMENTWISE, Ref, operand
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,12 @@ class Stage:
         """Whether each element is the same element of another tensor."""
         reads = (v.op == "read" and v.args == (TRUE, *self.axes) for v in self.values)
         return self.is_elementwise and all(reads)
+
+    @cached_property
+    def computes(self) -> bool:
+        """Whether it does more than move and select elements."""
+        nodes = postorder(self.values, stop=lambda node: node.op in ("read", "root"))
+        return any(node.op in ELEMENTWISE for node in nodes)
 
     @property
     def guard(self) -> Expr:

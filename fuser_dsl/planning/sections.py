@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, count
 
 from fuser_dsl.analysis.places import Place, are_neighbours, own_place, reads_at
-from fuser_dsl.ir import index, scalar
+from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import TRUE, Expr, postorder
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.rewrite import Rewriter
@@ -89,7 +89,7 @@ class Sections:
                 demand = _Demand()
             elif not stage.is_elementwise:
                 demand = _Demand(reductions=demand.reductions + 1)
-            elif demand.is_stencil and _computes(stage):
+            elif demand.is_stencil and stage.computes:
                 demand = _Demand(reductions=demand.reductions, stencils=demand.stencils + 1)
             if reason := demand.excess:
                 return position + 1, reason
@@ -142,18 +142,12 @@ def _pass_on(
             depth = 0 if _is_plain(there) else moves + (not _is_plain(read.args))
             places = demands[producer].places
             places[there] = max(places.get(there, 0), depth)
-    repeated = demand.repeated or (len(demand.places) > 1 and _computes(stage))
+    repeated = demand.repeated or (len(demand.places) > 1 and stage.computes)
     for theirs in map(demands.__getitem__, stage.producers):
         theirs.reader_places = max(theirs.reader_places, len(demand.places), 1)
         theirs.repeated |= repeated
         theirs.reductions = max(theirs.reductions, demand.reductions)
         theirs.stencils = max(theirs.stencils, demand.stencils)
-
-
-def _computes(stage: Stage) -> bool:
-    """Whether it does more than move and select elements."""
-    nodes = postorder(stage.values, stop=lambda node: node.op in ("read", "root"))
-    return any(node.op in scalar.ELEMENTWISE for node in nodes)
 
 
 def _is_plain(place: Place) -> bool:

@@ -84,6 +84,8 @@ def checks_of(node: Node) -> Iterator[Check]:
 def _values(x: Any) -> Any:
     """The earliest node that holds the same values."""
     while isinstance(x, Node) and getattr(x.target, "overloadpacket", None) in _SAME_VALUES:
+        if x.target is aten.view.dtype:
+            break
         x = operand(x)
     return x
 

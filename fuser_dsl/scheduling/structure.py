@@ -29,6 +29,7 @@ from fuser_dsl.primitives.online import online_element
 Dimensions = frozenset[Expr]
 
 READS_PER_OP = 16  # inlining may multiply a fusion's reads by this much, as stencils do
+MOST_PLACES = 32  # at which work on several tensors may be repeated: those of a large window
 MINOR_ELEMENTS = 16
 MANY_PASSES = 4  # what more passes than this need is worth storing, however cheap
 REPETITIVE = "inlining it would compute the same elements too many times"
@@ -102,6 +103,8 @@ class Structure:
         places: defaultdict[int, set[Place]] = defaultdict(set)
         for number, stage in reversed(list(self._prepared.math.stages.items())):
             inlined = self._prepared.placements[number].inlined
+            if inlined and len(places[number]) > MOST_PLACES and stage.reads[1:] and stage.computes:
+                return True
             for place in places[number] if inlined else [own_place(stage)]:
                 for producer, there in reads_at(stage, place):
                     places[producer].add(there)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from fuser_dsl import fuse
 from fuser_dsl.ir.expr import find
 from fuser_dsl.ir.problem import H100
+from fuser_dsl.runtime.executor import recording
 
 
 def pooled(x):
@@ -35,3 +36,17 @@ def test_no_large_tensor_has_a_loop_over_an_axis_that_it_lacks(case):
         schedule = kernel._launch.choice.schedule
         for ref in schedule.math.outputs:
             assert not find("phantom", *(x.axis for x in schedule.placements[ref.stage].loops))
+
+
+def test_the_gradient_of_a_loss_is_not_inlined_into_each_tap_of_an_upsampling():
+    def head(x, labels):
+        return F.cross_entropy(F.interpolate(x, size=(32, 32), mode="bilinear"), labels), x * 2
+
+    x = torch.randn(2, 8, 8, 3).movedim(-1, 1).requires_grad_()
+    args, given = (x, torch.randint(3, (2, 32, 32))), (torch.tensor(1.0), torch.randn_like(x))
+    torch.compiler.reset()
+    ours, theirs = (f(*args) for f in (torch.compile(head, backend="fuser_dsl"), head))
+    with recording() as runs:
+        (gradient,) = torch.autograd.grad(ours, x, given)
+    torch.testing.assert_close(gradient, torch.autograd.grad(theirs, x, given)[0])
+    assert len(runs) > 1
