@@ -66,7 +66,7 @@ PROBLEMS = {
         transpose_add:1500x2000:bf16 row_sum:16x200000:f32 softmax_backward:4096x200:bf16
         bias_gelu:300x1001:bf16 column_sum:30000x96:bf16 running_sum_down:512x1024:bf16
         layer_norm_backward:128x3001:bf16 batch_norm_relu_nhwc:8x128x16x16:bf16
-        linear_gelu:256x512x256:f32
+        linear_gelu:256x512x256:f32 attention:1x8x256x48:f32 linear_gelu:100x300x768:f32
     """.split(),  # noqa: SIM905
 }
 

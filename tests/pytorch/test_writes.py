@@ -92,7 +92,7 @@ def test_an_index_out_of_range_raises_on_the_cpu_before_anything_is_written(bad)
 
 def test_an_index_is_checked_as_the_type_that_it_is_viewed_as():
     x, places = torch.arange(5.0), torch.tensor([0, 4], dtype=torch.int32).view(torch.float32)
-    fused = fuse(lambda x, places: x.index_select(0, places.view(torch.int32)) + 1)
+    fused = fuser_dsl.fuse(lambda x, places: x.index_select(0, places.view(torch.int32)) + 1)
     assert fused(x, places).tolist() == [1, 5]
     with pytest.raises(IndexError, match="index 4 is out of bounds"):
         fused(x[:4], places)
