@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/fuser-dsl tune layer_norm --trials 24
 
-# Idle OpenMP threads must sleep, or the two workers take turns spinning.
+# Idle OpenMP threads must sleep, or the two workers take turns spinning. Many tests start a
+# process, which needs our bytecode even where Python is told to write none.
 test: .venv/.installed-dev $(if $(CI),chromium)
+	$(BIN)/python -m compileall -q fuser_dsl schedules tuning
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 # The GPU tests, then random fusions of up to 1e8 elements. FUZZ takes the fuzzer's options.

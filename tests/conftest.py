@@ -5,6 +5,9 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+# If several threads make a process's first call of MKL's functions, one may get only 4 digits.
+torch.ones(1).exp()
+
 SETTINGS = (
     "FUSER_DSL_CHECK",
     "FUSER_DSL_DUMP",

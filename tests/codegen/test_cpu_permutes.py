@@ -19,7 +19,7 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("width", [70, 384])
+@pytest.mark.parametrize("width", [pytest.param(70, marks=pytest.mark.slow), 384])
 @pytest.mark.parametrize("name", PATTERNS)
 def test_elements_are_not_loaded_one_by_one(name, width):
     x = torch.randn(1, 5, 6, width + 1)[..., 1:]

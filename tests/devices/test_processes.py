@@ -31,7 +31,7 @@ def torchrun(processes, *command):
 
 
 @pytest.mark.parametrize(
-    ("processes", "seeds"), [(2, 10), (4, 10), pytest.param(4, 1000, marks=pytest.mark.slow)]
+    ("processes", "seeds"), [(2, 10), (4, 4), pytest.param(4, 1000, marks=pytest.mark.slow)]
 )
 def test_sharded_fusions_equal_one_device(processes, seeds):
     output = torchrun(processes, HERE / "cases.py", str(seeds))

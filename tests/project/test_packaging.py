@@ -41,7 +41,7 @@ def repository(_):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [wheel, repository])
+@pytest.mark.parametrize("requirement", [wheel, pytest.param(repository, marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_the_first_example_and_the_command(requirement, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)

@@ -20,7 +20,7 @@ def shifted(x):
 
 
 x = torch.randn(64, 300)
-torch.testing.assert_close(shifted(x), x.exp() + 1)
+torch.testing.assert_close(shifted(x), (x.double().exp() + 1).float())
 assert fuser_dsl.fuse(lambda x: x.sum(1)).explain(x).kernels[0].scheduler == "reduction"
 
 result = fuser_dsl.tuning.tune(shifted, [x], trials=3)
@@ -28,7 +28,7 @@ assert result.measured >= 2 and not any(trial.failure for trial in result.trials
 assert all(trial.params.keys() == {"threads"} for trial in result.trials)
 
 (kernel,) = shifted.explain(x).kernels
-torch.testing.assert_close(shifted(x), x.exp() + 1)
+torch.testing.assert_close(shifted(x), (x.double().exp() + 1).float())
 assert sys.modules["tuning"] is tuning and sys.modules["schedules"] is schedules
 print(Flat.__module__, kernel.scheduler, kernel.origin)
 """

@@ -80,7 +80,9 @@ def test_a_norm_before_one_row_is_in_the_same_kernel(emulated):
     assert emulated == ["matmul"]
 
 
-@pytest.mark.parametrize(("features", "kernels"), [(64, 3), (128, 4)])
+@pytest.mark.parametrize(
+    ("features", "kernels"), [pytest.param(64, 3, marks=pytest.mark.slow), (128, 4)]
+)
 def test_training_stores_no_scores(features, kernels, emulated):
     case = Case(72, 88, features, 1, change="soft cap", mask="window")
     case.check_gradients(case.arguments(batch=2), compiled(case.function))

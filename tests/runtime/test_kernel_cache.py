@@ -97,6 +97,7 @@ assert [process.exitcode for process in processes] == [0] * 4
 """
 
 
+@pytest.mark.slow
 def test_four_processes_share_one_directory(cache):
     command = [sys.executable, "-W", "error:Cannot save", "-c", FOUR_PROCESSES]
     subprocess.run(command, check=True, timeout=300)

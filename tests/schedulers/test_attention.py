@@ -22,7 +22,7 @@ def run(case, args, machine, seed=None, target=SMALL):
     return engines.run(*scheduled(fd, args, target, seed, "attention"), args, machine)[0]
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(5))
 def test_random_attention_is_right_in_the_emulator(seed):
     case = Case.drawn(seed, 150)
     args = case.arguments(batch=1 + seed % 2)

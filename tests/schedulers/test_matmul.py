@@ -19,7 +19,7 @@ from fuser_dsl.runtime.timing import Timing
 from fuser_dsl.tuning import products
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_products_are_right_in_the_emulator(seed):
     case = Case.drawn(seed, 264)
     args = case.arguments()

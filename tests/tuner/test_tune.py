@@ -268,6 +268,7 @@ def test_kill_9_loses_no_finished_trial_and_leaves_no_worker(tmp_path):
     assert not is_running(pids[0])
 
 
+@pytest.mark.slow
 def test_four_tuners_share_one_store(store, tmp_path):
     others = [start_script(tmp_path, rows) for rows in (8, 8, 100)]
     others[0].stdout.readline()
