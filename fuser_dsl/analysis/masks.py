@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from math import inf
 
 from fuser_dsl.ir import axes, index, scalar
@@ -13,6 +14,7 @@ from fuser_dsl.ir.rewrite import Rewriter
 
 _SMALL = 2**30  # with constants below this, int64 arithmetic on indices does not wrap
 _ARITHMETIC: dict[str, Callable[..., Expr]] = {"add": index.add, "sub": index.sub, "mul": index.mul}
+_COMPARISONS = {name: getattr(operator, name) for name in scalar.COMPARISONS}
 
 
 def on_indices() -> Rewriter:
@@ -69,6 +71,7 @@ def support(x: Expr, outside: float = 0) -> Expr:
 
 def _implied(condition: Expr, truth: bool) -> Expr:
     """What follows for the indices, if `condition` is `truth`."""
+    condition = _as_logic(condition)
     if exact := _exactly(condition, truth):
         return exact
     if condition.op == "not":
@@ -86,7 +89,7 @@ def _implied(condition: Expr, truth: bool) -> Expr:
 
 def _exactly(condition: Expr, truth: bool) -> Expr | None:
     """The inequalities that hold just when `condition` is `truth`, if there are such."""
-    if condition.op == "negative":
+    if (condition := _as_logic(condition)).op == "negative":
         return condition if truth else index.less(-1, condition.args[0])
     if condition.op == "const":
         return TRUE if condition.value == truth else FALSE
@@ -102,6 +105,38 @@ def _exactly(condition: Expr, truth: bool) -> Expr | None:
     signs = (1, -1) if is_distance else (1,)
     bound = index.add(large, order[2])
     return small and index.all_of(*(index.less(index.mul(small, k), bound) for k in signs))
+
+
+def _as_logic(x: Expr) -> Expr:
+    """A test of a tensor that is filled by positions, as `ones.tril() == 0` is, in ands and ors."""
+    if x.op in _COMPARISONS and x.args[1].op == "const":
+        return _holds(x.args[0], lambda y: _COMPARISONS[x.op](y, x.args[1].value)) or x
+    if x.op in _COMPARISONS and x.args[0].op == "const":
+        return _holds(x.args[1], partial(_COMPARISONS[x.op], x.args[0].value)) or x
+    return (x.op == "where" and _chosen(*x.args)) or x
+
+
+def _holds(x: Expr, test: Callable[[float], bool]) -> Expr | None:
+    """When it passes the test, if it is a choice among constants."""
+    if x.op == "const":
+        return TRUE if test(x.value) else FALSE
+    if x.op == "cast" and (x.dtype.is_float or not x.args[0].dtype.is_float):
+        return _holds(x.args[0], lambda y: test(scalar.const(y, x.dtype).value))
+    if x.op == "where":
+        a, b = (_holds(side, test) for side in x.args[1:])
+        return a and b and _chosen(x.args[0], a, b)
+    is_truth = x.dtype is DataType.Bool
+    return _chosen(x, *(TRUE if test(y) else FALSE for y in (True, False))) if is_truth else None
+
+
+def _chosen(test: Expr, a: Expr, b: Expr) -> Expr | None:
+    """where(test, a, b) for truths, if one of them is a constant."""
+    if a is b:
+        return a
+    if b.op != "const":
+        return _chosen(scalar.apply("not", test), b, a) if a.op == "const" else None
+    sole = scalar.apply("not", test) if b.value else test
+    return sole if a.op == "const" else scalar.apply("or" if b.value else "and", sole, a)
 
 
 def _ordering(condition: Expr, truth: bool) -> tuple[Expr, Expr, int] | None:

@@ -50,7 +50,10 @@ def test_scores_pass_through_registers_without_a_race():
     case.check(args, run(case, args, "simulator"))
 
 
-@pytest.mark.parametrize(("mask", "turns"), [("causal", 8), ("window", 2), ("finite", 16)])
+@pytest.mark.parametrize(
+    ("mask", "turns"),
+    [("causal", 8), ("tril", 8), ("tril of truths", 8), ("window", 2), ("finite", 16)],
+)
 def test_tiles_that_a_mask_of_indices_rules_out_are_skipped(mask, turns):
     case = Case(2048, 2048, heads=1, mask=mask)
     args = case.arguments("meta", batch=1)

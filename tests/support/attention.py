@@ -17,12 +17,18 @@ CHANGES = {
 MASKS = {
     "none": lambda s, i, j, extra, lengths: s,
     "causal": lambda s, i, j, extra, lengths: s.masked_fill(i < j, -inf),
+    "tril": lambda s, i, j, extra, lengths: s.masked_fill(_ones(s).tril() == 0, -inf),
+    "tril of truths": lambda s, i, j, extra, lengths: s.where(_ones(s).bool().tril(), -inf),
     "window": lambda s, i, j, extra, lengths: torch.where((j <= i) & (i - j < 50), s, -inf),
     "band": lambda s, i, j, extra, lengths: s + torch.where((i - j).abs() <= 40, 0.0, -inf),
     "finite": lambda s, i, j, extra, lengths: s.masked_fill(j > i + 3, -1e9),
     "lengths": lambda s, i, j, extra, lengths: s.masked_fill(j >= lengths, -inf),
     "tensor": lambda s, i, j, extra, lengths: s.masked_fill((extra > 0) & (j > 0), -inf),
 }
+
+
+def _ones(scores):
+    return torch.ones(scores.shape[-2:], device=scores.device)
 
 
 @dataclass(frozen=True)
