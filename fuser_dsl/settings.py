@@ -57,7 +57,7 @@ def matmul() -> str:
 
 def product_state() -> object:
     """What decides which products a trace takes. It is cheap enough for every call."""
-    return _variable(b"FUSER_DSL_MATMUL"), matmul_override.get(), _verdicts
+    return _variable(b"FUSER_DSL_MATMUL"), matmul_override.get(), _verdicts, _is_deterministic()
 
 
 def invalidate(traces: bool = False) -> None:

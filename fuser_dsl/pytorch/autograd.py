@@ -14,13 +14,13 @@ from torch.fx import GraphModule
 from fuser_dsl.pytorch import (
     aliasing,
     alignment,
+    attention,
     convolutions,
     nodes,
     pooling,
     products,
     refusals,
     rewrites,
-    scores,
     sizes,
 )
 
@@ -99,7 +99,7 @@ def least_saved(joint: GraphModule, inputs: Any, **given: Any) -> Parts:
     products.expose_scores(joint.graph)
     rewrites.simplify(joint)
     pooling.save_less(joint.graph)
-    scores.recompute(joint.graph, given["num_fwd_outputs"])
+    attention.prepare_joint(joint, given["num_fwd_outputs"])
     convolutions.arrange(joint.graph)
     alignment.pad_products(joint.graph)
     aliasing.draw_once(joint.graph)

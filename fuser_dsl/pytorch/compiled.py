@@ -17,7 +17,17 @@ from torch.fx.node import map_arg
 
 from fuser_dsl.errors import DefinitionError, InputError, ScheduleError
 from fuser_dsl.language.definition import FusionDefinition
-from fuser_dsl.pytorch import ambient, autograd, nodes, opaque, plans, regions, rewrites, sizes
+from fuser_dsl.pytorch import (
+    ambient,
+    autograd,
+    nodes,
+    opaque,
+    plans,
+    products,
+    regions,
+    rewrites,
+    sizes,
+)
 from fuser_dsl.pytorch.calls import Call
 from fuser_dsl.pytorch.options import ByHand, Options, automatic
 from fuser_dsl.pytorch.program import Program
@@ -73,6 +83,7 @@ class Compiled:
     def _traced(call: Call, options: Options) -> Compiled:
         """For any sizes; or for these alone, if Python or one of PyTorch's ops needs numbers."""
         token = inlining.set(options.inlines or options.is_by_hand)
+        written = products.as_written.set(options.is_definition or options.is_by_hand)
         try:
             return Compiled(call, options, symbolic=not options.fixes_sizes)
         except (DefinitionError, ScheduleError):
@@ -85,6 +96,7 @@ class Compiled:
             raise
         finally:
             inlining.reset(token)
+            products.as_written.reset(written)
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         """Takes the tensors of a call, and then those that the trace's guard gives."""

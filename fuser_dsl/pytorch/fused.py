@@ -111,8 +111,9 @@ class Fused:
         Its inputs are the tensors among the arguments. With `backward` it is the gradient's, whose
         inputs are the values that the forward pass saves, and then the gradients of the results.
         """
+        whole = self._variant(inlines=True, is_definition=True)
         with torch.set_grad_enabled(backward):
-            return self._variant(inlines=True)._examine(args, kwargs, backward).definition(backward)
+            return whole._examine(args, kwargs, backward).definition(backward)
 
     def explain(self, /, *args: Any, backward: bool = False, **kwargs: Any) -> Plan:
         """The kernels and library calls of such a call, or of its backward pass. Nothing runs.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -125,3 +126,22 @@ def recorded(tensor: Tensor) -> Node | None:
     inner = tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
     slot = proxy_tensor.get_proxy_slot(inner, mode.tracer, None)
     return None if slot is None else slot.proxy.node
+
+
+def ancestors(ends: Iterable[Node]) -> set[Node]:
+    """Those nodes, and all that they need."""
+    found, pending = set(ends := list(ends)), ends
+    while pending:
+        pending += (new := set(pending.pop().all_input_nodes) - found)
+        found |= new
+    return found
+
+
+def descendants(starts: Iterable[Node], follows: Callable[[Node, Node], bool]) -> set[Node]:
+    """Those nodes, and each user that `follows` one that is found."""
+    found, pending = set(starts := list(starts)), starts
+    while pending:
+        node = pending.pop()
+        pending += (new := {x for x in node.users if x not in found and follows(x, node)})
+        found |= new
+    return found

@@ -21,6 +21,7 @@ class Options:
     backward_schedule: ByHand | None = None
     saves_inputs: bool = False  # and little else, so that the backward pass repeats the forward
     inlines: bool = False  # every fused function that it calls, whatever their schedules
+    is_definition: bool = False  # it is taken as one, and never run
     fixes_sizes: bool = False  # the trace serves the sizes that it has seen, and no others
 
     @property

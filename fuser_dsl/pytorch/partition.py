@@ -155,7 +155,8 @@ class Partition:
         readers = sorted(self.group_of[product].dependants, key=self.position.__getitem__)
         after = next((self.group_of[x] for x in readers if x in self._ours), None)
         if after and (chain := self._chain(product, after)):
-            self._take(chain, [after, *(x for node in chain for x in self._copiers(node))])
+            copiers = (x for node in chain for x in self._copiers(node))
+            self._take(chain, [after, *copiers, *self._normalisers(chain[-1], after)])
             return
         rows = self.source(product.all_input_nodes[-2:][0])
         before = self.group_of[rows] if rows in self._ours and rows in self.group_of else None
@@ -191,6 +192,14 @@ class Partition:
         for maker in (self.group_of[x] for x in self._needs[product] if x in self._ours):
             if all(nodes.op_name(node) in _COPIES for node in maker.nodes):
                 yield maker
+
+    def _normalisers(self, product: Node, region: Group) -> Iterator[Group]:
+        """The regions that combine its result with statistics from the region before it."""
+        for reader in self._users(product):
+            if reader in self._ours and any(
+                self.group_of[x] is region for x in self._needs[reader]
+            ):
+                yield self.group_of[reader]
 
     def _take(self, taken: list[Node], regions: list[Group | None]) -> None:
         for node in taken:

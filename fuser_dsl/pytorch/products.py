@@ -28,6 +28,8 @@ from fuser_dsl.pytorch.table.entries import has_plain_operands
 aten = torch.ops.aten
 
 _asked_about: ContextVar[Target | None] = ContextVar("asked_about", default=None)
+# Whether the graph is to become a definition, which must have the products that the user wrote.
+as_written: ContextVar[bool] = ContextVar("as_written", default=False)
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 _HALVES = (torch.bfloat16, torch.float16)
@@ -36,6 +38,7 @@ _MOST_DEPTH = 4096  # beside a longer sum, a pass over the result costs next to 
 _LEAST_WEIGHTS = 2**22
 _MOST_FEATURES, _LEAST_KEYS, _FEW_ROWS = 256, 64, 8
 _LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
+_LONG_ROW = 512  # keys: from there on, our CPU kernel is level with the library's
 _LEAST_RECOMPUTED = 2**26
 
 
@@ -131,6 +134,18 @@ def joins_chain(node: Node) -> bool:
     if not target_of(result.device).is_cuda:
         return fits and result.dtype is torch.float32 and elements(node) >= _LEAST_SCORES
     return fits and (rows <= _FEW_ROWS or _why_no_instruction(result) is None)
+
+
+def suits_library(node: Node, has_backward: bool) -> bool:
+    """Whether standard attention with these scores is faster in PyTorch's own kernel."""
+    result, (*_, rows, keys, depth) = value(node), _sizes(node)
+    fits = depth <= _MOST_FEATURES and rows > _FEW_ROWS and keys >= _LEAST_KEYS
+    if not fits or settings.matmul() != "auto" or as_written.get():
+        return False
+    if target_of(result.device).is_cuda:
+        return result.dtype in _HALVES
+    is_level = result.dtype is torch.float32 and keys >= _LONG_ROW and not has_backward
+    return elements(node) >= _LEAST_SCORES and not is_level
 
 
 def is_recomputed(node: Node) -> bool:

@@ -17,6 +17,7 @@ from fuser_dsl.errors import FuserError, InputError
 from fuser_dsl.ir.math import Math
 from fuser_dsl.pytorch import (
     alignment,
+    attention,
     complexes,
     convolutions,
     in_place,
@@ -25,7 +26,6 @@ from fuser_dsl.pytorch import (
     products,
     regions,
     rewrites,
-    scores,
     sizes,
 )
 from fuser_dsl.pytorch.bindings import binding
@@ -84,7 +84,7 @@ class Program:
         alignment.pad_products(module.graph)
         products.expose_scores(module.graph)
         rewrites.prepare(module)
-        scores.own_masks(module.graph)
+        attention.prepare(module)
         products.share_factors(module.graph)
         in_place.write_back_early(module.graph)
         self._boxed_call = True  # tells AOTAutograd about the list
@@ -101,7 +101,8 @@ class Program:
         self._partition = (
             Partition(self.graph) if undivided else partitioned(self.graph, self._symbols)
         )
-        self.products_left = {} if undivided else self._partition.left
+        left = self._partition.left | attention.left_to_library(self.graph)
+        self.products_left = {} if undivided else left
         self._host = Graph()
         self._seeds: dict[torch.device, Node] = {}
         given = self._host.placeholder("inputs")

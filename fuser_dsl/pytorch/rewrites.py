@@ -24,8 +24,8 @@ from fuser_dsl.pytorch.nodes import operand, value
 aten, prims = torch.ops.aten, torch.ops.prims
 
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
-_CASTS = (aten._to_copy.default, prims.convert_element_type.default)
-_COPIES = (aten.clone.default, aten.lift_fresh_copy.default, *_CASTS)
+CASTS = (aten._to_copy.default, prims.convert_element_type.default)
+_COPIES = (aten.clone.default, aten.lift_fresh_copy.default, *CASTS)
 _ALIASES = (aten.alias.default, aten.detach.default, aten.expand.default, aten.slice.Tensor)
 _LIKE: dict[Any, Any] = {
     aten.empty_like.default: 0,
@@ -92,6 +92,15 @@ def symbols(graph: Graph) -> dict[sympy.Symbol, Node]:
     return {symbol: node for symbol, node in found.items() if symbol.is_Symbol}
 
 
+def share_sizes(graph: Graph) -> None:
+    """Takes each size from where it is first known, so that asking for it keeps no tensor alive."""
+    first = dict[sympy.Expr, Node](symbols(graph))
+    for node in [x for x in graph.nodes if isinstance(value(x), torch.SymInt)]:
+        if first.setdefault(sizes.expression(value(node)), node) < node and node.target in _QUERIES:
+            replace(node, first[sizes.expression(value(node))])
+    graph.eliminate_dead_code()
+
+
 def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(op, args, kwargs)
     with enable_python_dispatcher():
@@ -118,13 +127,13 @@ def size_of(x: Node, axis: int) -> Node | int:
     return size if isinstance(size, int) else call(x.graph, aten.sym_size.int, x, axis % rank)
 
 
-def _shape(like: Node) -> list[Node | int]:
+def shape_of(like: Node) -> list[Node | int]:
     return [size_of(like, axis) for axis in range(value(like).ndim)]
 
 
 def _cast_number(node: Node) -> Node | None:
     """`vmap` promotes a Python number by casting it, as if it were a tensor."""
-    if node.target not in _CASTS or isinstance(node.args[0], Node) or not node.users:
+    if node.target not in CASTS or isinstance(node.args[0], Node) or not node.users:
         return None
     options = {
         "dtype": value(node).dtype,
@@ -152,7 +161,7 @@ def _fill_directly(node: Node) -> Node | None:
         return None
     graph, result, fill = node.graph, value(node), _LIKE[node.target]
     is_new = nodes.op_name(node).startswith("new_")
-    shape = node.args[1] if is_new else _shape(operand(node))
+    shape = node.args[1] if is_new else shape_of(operand(node))
     fill = node.args[1 + is_new] if fill is None else fill
     options = {"dtype": result.dtype, "device": result.device}
     full = graph.call_function(aten.full.default, (shape, fill), options)
@@ -212,7 +221,7 @@ def is_returned(node: Node) -> bool:
 
 def _cast_after_reshape(node: Node) -> Node | None:
     """view(cast(view(x))) = cast(view(x)), whose view often does nothing at all."""
-    if node.target not in RESHAPES or (cast := operand(node)).target not in _CASTS:
+    if node.target not in RESHAPES or (cast := operand(node)).target not in CASTS:
         return None
     inner = operand(cast)
     if inner.target not in RESHAPES or len(cast.users) > 1 or nodes.NAMES in cast.meta:
@@ -251,7 +260,7 @@ def _gather_first(node: Node) -> Node | None:
                 picked[x] = call(graph, x.target, *args, **kwargs)
             else:
                 fits = same(given.shape, shape)
-                full = x if fits else call(graph, aten.expand.default, x, _shape(whole))
+                full = x if fits else call(graph, aten.expand.default, x, shape_of(whole))
                 picked[x] = call(graph, aten.gather.default, full, dim, positions)
         return picked[x]
 
@@ -266,7 +275,7 @@ def _sum_of_one(node: Node) -> Node | None:
     if node.target is not aten.sum.dim_IntList or node.args[2:] != (True,) or node.kwargs:
         return None
     summed = operand(node)
-    chosen = operand(summed) if summed.target in _CASTS else summed
+    chosen = operand(summed) if summed.target in CASTS else summed
     shape, dims = value(summed).shape, node.args[1]
     if chosen.target is not aten.where.self or dims not in ([-1], [len(shape) - 1]):
         return None

@@ -46,6 +46,11 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def plain(size: int | torch.SymInt) -> Any:
+    """A symbol that turned out to have one value, as that value."""
+    return nodes.example(size) if expression(size).is_Integer else size
+
+
 @lru_cache(maxsize=4096)
 def _is_arithmetic(x: sympy.Expr) -> bool:
     if x.is_Integer or (x.is_Symbol and x.is_integer):

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-from fuser_dsl.pytorch import attention, foreach, interpolation
+from fuser_dsl.pytorch import foreach, interpolation
+from fuser_dsl.pytorch.attention import forms
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -46,14 +47,14 @@ SUBSTITUTES: dict[Any, Any] = {
     Tensor.fill_diagonal_: _fill_diagonal,
     Tensor.__setitem__: _assign,
     functional.interpolate: interpolation.interpolate,
-    functional.scaled_dot_product_attention: attention.scaled_dot_product,
+    functional.scaled_dot_product_attention: forms.scaled_dot_product,
     **foreach.substitutes(),
 }
 
 
 def substitute(module: GraphModule) -> None:
     """Makes the substitutions in a graph that Dynamo captured, and in the graphs within it."""
-    substitutes = SUBSTITUTES | {torch.ops.higher_order.flex_attention: attention.flex}
+    substitutes = SUBSTITUTES | {torch.ops.higher_order.flex_attention: forms.flex}
     for part in (x for x in module.modules() if isinstance(x, GraphModule)):
         calls = [node for node in part.graph.nodes if _function(node) in substitutes]
         for node in calls:

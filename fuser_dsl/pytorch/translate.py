@@ -23,7 +23,7 @@ from fuser_dsl.planning import views
 from fuser_dsl.pytorch import nodes, products, table
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.regions import Region
-from fuser_dsl.pytorch.sizes import Sizes, is_index
+from fuser_dsl.pytorch.sizes import Sizes, is_index, plain
 
 
 def translate(
@@ -57,7 +57,7 @@ class _Translator:
     def _declare(self, node: Node) -> Any:
         traced = value(node)
         if isinstance(traced, torch.Tensor):
-            shape = [size if isinstance(size, int) else -1 for size in map(_plain, traced.shape)]
+            shape = [size if isinstance(size, int) else -1 for size in map(plain, traced.shape)]
             name = node.meta.get(nodes.NAMES, [node.name])[0]
             return self._fd.define_tensor(shape, dtype=traced.dtype).named(name)
         kind = type(nodes.example(traced))
@@ -153,9 +153,3 @@ class _Translator:
             run = LibraryCall(str(call.target), given, options, position)  # type: ignore[arg-type]
             name = nodes.op_name(call)
             return core.add_stage(Stage("", name, axes.roots(shape), (dtype,), library=run))
-
-
-def _plain(size: int | torch.SymInt) -> Any:
-    """A symbol that turned out to have one value, as that value."""
-    is_known = isinstance(size, torch.SymInt) and size.node.expr.is_Integer
-    return nodes.example(size) if is_known else size

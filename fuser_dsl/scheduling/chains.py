@@ -53,7 +53,7 @@ class Chain(Structure):
         if is_deeper or not {len(self.inner), len(self.outer)} <= {1, 2}:
             self._fault = "it takes one or two products, which feed one or two more"
             return frozenset()
-        between = math.downstream(self.inner) & math.upstream(self.outer) - set(sums)
+        between = math.downstream(self.inner) - math.downstream(self.outer) - set(sums)
         if reductions := sorted(n for n in between if math.stages[n].reduction):
             self._take_softmax(fd, reductions)
         stored = set()

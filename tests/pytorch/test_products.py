@@ -264,5 +264,5 @@ def test_fuse_sends_flex_attention_to_the_backend():
 def test_the_cpu_makes_scores_again_only_where_they_are_huge(length, calls, monkeypatch):
     monkeypatch.setenv("FUSER_DSL_MATMUL", "auto")
     args = [torch.empty(4, length, 16, requires_grad=True) for _ in "qkv"]
-    plan = fuse(lambda q, k, v: (q @ k.mT).softmax(-1) @ v).explain(*args, backward=True)
+    plan = fuse(lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v).explain(*args, backward=True)
     assert plan.library_calls == ["bmm"] * calls

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from fuser_dsl import settings
 
-_LIBRARY = functional.scaled_dot_product_attention
+LIBRARY = functional.scaled_dot_product_attention
 
 
 def scaled_dot_product(
@@ -30,7 +30,7 @@ def scaled_dot_product(
     is_valid = query.dtype == key.dtype == value.dtype and not (is_causal and attn_mask is not None)
     if settings.matmul() != "ours" or dropout_p or not is_valid:
         options: Any = {"scale": scale, "enable_gqa": enable_gqa}
-        return _LIBRARY(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        return LIBRARY(query, key, value, attn_mask, dropout_p, is_causal, **options)
     if enable_gqa:
         key, value = (_for_each_head(x, query) for x in (key, value))
     scores = _scores(query, key, query.shape[-1] ** -0.5 if scale is None else scale)
