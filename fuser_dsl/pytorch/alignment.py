@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import operator
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -48,6 +48,8 @@ def pad_products(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in _PRODUCTS and not any(map(nodes.depends_on_data, node.all_input_nodes)):
             padder.align(node)
+        elif node.target is aten.sum.dim_IntList:
+            padder.sum_padded(node)
 
 
 def _pays(result: Tensor, work: int, copied: int) -> bool:
@@ -133,6 +135,17 @@ class _Padder:
                     product.update_arg(position, self._pad(x, chosen))
         if ends:
             self._crop(product, ends)
+
+    def sum_padded(self, total: Node) -> None:
+        """sum(x) = sum(pad(x))[..., :n] across rows, so a bias's gradient needs no unpadded x."""
+        x, dims = operand(total), cast(list[int] | None, total.args[1])
+        if (x, (-1,)) not in self._padded or value(total).dtype is not value(x).dtype:
+            return
+        if dims and {-1, value(x).ndim - 1}.isdisjoint(dims) and is_row_major(total):
+            with self._graph.inserting_before(total):
+                end = size_of(x, -1)
+            total.update_arg(0, self._padded[x, (-1,)])
+            self._crop(total, {-1: end})
 
     def _pad(self, x: Node, axes: Axes) -> Node:
         if (x, axes) not in self._padded:

@@ -1,5 +1,7 @@
 """The padding of matrix products. The tests force it on, since it pays only for large ones."""
 
+from math import prod
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from support.eager import assert_like_eager, calls_of, gradients
 from torch._subclasses import FakeTensorMode
 
 from fuser_dsl import fuse
+from fuser_dsl.planning import host
 from fuser_dsl.pytorch import alignment
 from fuser_dsl.pytorch.program import observing
 
@@ -67,8 +70,8 @@ def test_a_large_vocabulary_is_padded_unasked():
     assert_aligned(programs)
 
 
-def loss(x, w, labels):
-    return F.cross_entropy(F.linear(x, w).flatten(0, 1), labels.flatten())
+def loss(x, w, labels, bias=None):
+    return F.cross_entropy(F.linear(x, w, bias).flatten(0, 1), labels.flatten())
 
 
 def test_any_size_stays_right_in_one_graph(device, forced):
@@ -77,8 +80,9 @@ def test_any_size_stays_right_in_one_graph(device, forced):
         for tokens, width, words in [(3, 6, 13), (5, 8, 16)]:
             labels = torch.randint(words, (2, tokens), device=device)
             args = [*matrices(device, (2, tokens, width), (words, width)), labels]
+            args += matrices(device, (words,))
             torch.testing.assert_close(gradients(fast, args), gradients(loss, args))
-    assert len(set(programs)) == 2 and set(calls_of(programs)) == {"mm"}
+    assert len(set(programs)) == 2 and set(calls_of(programs)) == {"addmm", "mm"}
     assert_aligned(programs)
 
 
@@ -93,6 +97,28 @@ def test_logits_are_never_copied(forced):
     ]
     large = [shape for shape in written if torch.Size(shape).numel() >= 64 * 101]
     assert [shape[-1] for shape in large] == [104]  # their gradient
+
+
+def test_a_bias_does_not_keep_a_second_gradient_of_the_logits_alive(forced):
+    x, w, bias = matrices("cpu", (4, 64, 8), (1001, 8), (1001,))
+    plan = fuse(loss).explain(
+        x, w, torch.randint(1001, (4, 64)), bias, backward=True, target="cuda"
+    )
+    held = peak = 0
+    for step in plan.parts[0].host_program.statements:
+        if isinstance(step, host.Allocate | host.Free):
+            size = prod(step.tensor.shape) * step.tensor.dtype.itemsize
+            held += size if isinstance(step, host.Allocate) else -size
+            peak = max(peak, held)
+    assert 1 < peak / (4 * 64 * 1001 * x.itemsize) < 1.1
+
+
+def test_other_sums_of_a_padded_operand_are_eagers(device, forced):
+    def sums(a, b):
+        return a @ b, a.sum(0), a.sum(-1), a.sum((0, 1)), a.sum(0, dtype=torch.float64)
+
+    a, b = torch.randn(5, 7, device=device), torch.randn(7, 3, device=device)
+    assert_like_eager(sums, a, b, library_calls=["mm"])
 
 
 @pytest.mark.parametrize(
