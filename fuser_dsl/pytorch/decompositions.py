@@ -26,7 +26,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._pytree import tree_map_only
 
-from fuser_dsl.pytorch import checks, distributions, foreach, nodes, special
+from fuser_dsl.pytorch import checks, distributions, foreach, nodes, quantisers, special
 from fuser_dsl.pytorch.table.convolutions import is_depthwise
 from fuser_dsl.pytorch.table.searches import steps_for
 from fuser_dsl.pytorch.table.shapes import stored
@@ -61,7 +61,7 @@ _OURS: dict[Any, Callable[..., Any]] = {}
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     theirs = get_decompositions([getattr(aten, name) for name in _PYTORCH.split()])
-    families = (x.decompositions() for x in (distributions, foreach, special))
+    families = (x.decompositions() for x in (distributions, foreach, quantisers, special))
     return reduce(or_, families, theirs) | _OURS
 
 

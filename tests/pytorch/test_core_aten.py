@@ -1,7 +1,8 @@
 """The rest of the table against eager, and what of Core ATen is left to PyTorch."""
 
-from math import inf, nan
+from math import frexp, inf, nan
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -78,6 +79,11 @@ WITH_GRADIENTS = {
     "masked_scatter": lambda x: x.transpose(2, 3).masked_scatter(x[0] > 0, x.exp()),
     "weight_norm": lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous()),
     "margins": lambda x: F.soft_margin_loss(x, x.detach().flip(0).sign()),
+    "exponents": lambda x: (x.frexp().mantissa, x.ldexp(labels(x).unsqueeze(1))),
+    "fake_quantize": lambda x: (
+        torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -8, 7),
+        torch.fake_quantize_per_tensor_affine(x, x.new_full([1], 0.1), x.new_ones(1).int(), 0, 15),
+    ),
     "pixel_losses": lambda x: (
         F.cross_entropy(x, labels(x), x.detach()[0, :, 0, 0].abs(), ignore_index=2),
         F.nll_loss(x, labels(x), reduction="none"),
@@ -187,6 +193,26 @@ def test_bits_are_seen_as_another_type_within_a_kernel(device):
     x = torch.randn(3, 37, device=device)
     assert_like_eager(function, x, rtol=0, atol=0)
     assert len(fuse(function).explain(x).kernels) == 1
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, *(pytest.param(x, marks=pytest.mark.slow) for x in (torch.half, torch.double))],
+)
+def test_exponents_are_exact_for_any_bits(dtype, device):
+    def function(x, n):
+        return *torch.frexp(x), torch.ldexp(x, n)
+
+    x = torch.randint(256, (4000 * dtype.itemsize,), dtype=torch.uint8).view(dtype)
+    x[:4] = torch.tensor([0, inf, nan, torch.finfo(dtype).tiny / 8], dtype=dtype)
+    reach = 3 * frexp(torch.finfo(dtype).max)[1]
+    n = torch.randint(-reach, reach, x.shape)
+    with numpy.errstate(all="ignore"):
+        expected = *torch.frexp(x), torch.tensor(numpy.ldexp(x.numpy(), n.numpy()))
+    fused, args = fuse(function), (x.to(device), n.to(device))
+    actual = [y.cpu() for y in fused(*args)]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert not fused.explain(*args).library_calls
 
 
 def test_special_values(device):
