@@ -38,7 +38,7 @@ class Family:
 
 @lru_cache(maxsize=32)
 def families(math: Math) -> tuple[Family, ...]:
-    parts = [(stages, _lifted(math, stages)) for stages in _components(math)]
+    parts = [(stages, _lifted(math, stages)) for stages in _joined(math, [*_components(math)])]
     flat = [_flattened(part) for _, part in parts]
     alike = Counter(each[0].digest for each in flat if each)
     found: dict[str, tuple[Math, list[Sibling]]] = {}
@@ -68,6 +68,27 @@ def _components(math: Math) -> Iterator[tuple[int, ...]]:
         found.sort(key=position.__getitem__)
         read = (p for n in found for p in math.stages[n].producers if p in shared)
         yield *dict.fromkeys(x for number in read for x in shared[number]), *found
+
+
+def _joined(math: Math, parts: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Elementwise parts that sweep one input are one sibling, if that leaves several such.
+
+    Apart, each would read the input for itself, and none could overwrite it.
+    """
+    eldest = list(range(len(parts)))
+    sweeper: dict[int, int] = {}
+    for place, part in enumerate(parts):
+        stages = [math.stages[number] for number in part]
+        if not any(stage.reduction for stage in stages) and _flattened(_lifted(math, part)):
+            swept = (n for n, x in zip(part, stages, strict=True) if x.is_input and x.axes)
+            met = {place, *(eldest[sweeper.setdefault(number, place)] for number in swept)}
+            eldest = [min(met) if x in met else x for x in eldest] if len(met) > 1 else eldest
+    if sum(count > 1 for count in Counter(eldest).values()) < 2:
+        return parts
+    joined: dict[int, dict[int, None]] = {}
+    for first, part in zip(eldest, parts, strict=True):
+        joined.setdefault(first, {}).update(dict.fromkeys(part))
+    return [tuple(stages) for stages in joined.values()]
 
 
 def _shared(math: Math) -> dict[int, tuple[int, ...]]:

@@ -45,6 +45,16 @@ def test_an_optimizer_step_is_one_kernel(device):
     assert_like_eager(adam, args, kernels=1)
 
 
+def test_a_state_that_two_results_read_is_overwritten_in_the_same_launch(device):
+    def lion(params, grads, means):
+        for param, grad, mean in zip(params, grads, means, strict=True):
+            param.sub_(mean.lerp(grad, 0.1).sign(), alpha=1e-2)
+            mean.lerp_(grad, 0.01)
+
+    args = [tensors(device, [(7,), (33, 5), (9000,)]) for _ in range(3)]
+    assert assert_like_eager(lion, args, kernels=1).explain(*args).copies == 0
+
+
 def test_clipping_is_three_kernels(device):
     plan = assert_like_eager(clip, [tensors(device)], kernels=3).explain(tensors(device))
     assert (
