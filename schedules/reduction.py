@@ -120,11 +120,13 @@ def schedule_reductions(
     else:
         arrange = _arrange_outer_gpu if problem.target.is_cuda else _arrange_outer_cpu
     outside, loops = arrange(reference, params)
-    recipes.propagate(reference, loops, stages)
+    caches = recipes.cache_overwritten(fd, structure, problem, least_readers=2)
+    recipes.propagate(reference, loops, stages + caches)
     for members in structure.passes:
         recipes.sweep_together(recipes.tensors_of(fd, members), loops)
     recipes.inline(reference, outside, stages)
-    if params.stream:
+    recipes.inline(reference, loops - recipes.count(reference, "lane"), caches)
+    if params.stream and not caches:
         recipes.stream_outputs(fd, structure)
     return fd
 

@@ -215,11 +215,15 @@ def counterparts(math: Math, reference: int, terms: Iterable[Expr]) -> dict[int,
         onward = [(p, to_producer(math, p, number, here, loose=True)) for p in producers]
         onward += [(c, to_consumer(math, number, c, here, loose=True)) for c in consumers]
         for producer, there in onward[: len(producers)]:
-            if there.count(None) > here.count(None):  # as through a slice that is then reshaped
+            if _shortfall(there) > _shortfall(here):  # as through a slice that is then reshaped
                 others = (c for c in math.consumers[producer] if c not in found)
                 onward += [(c, _across(math, producer, number, c, here)) for c in others]
         for neighbour, there in onward:
             kept = sum(leaf.op == "root" for term in there if term for leaf in axes.leaves(term))
-            shortfall = sum(term is None or bool(find("phantom", term)) for term in there)
-            heapq.heappush(queue, (shortfall * 1024 - kept, next(ticket), neighbour, there))
+            heapq.heappush(queue, (_shortfall(there) * 1024 - kept, next(ticket), neighbour, there))
     return found
+
+
+def _shortfall(terms: Terms) -> int:
+    """How many are lost, wholly or in part."""
+    return sum(term is None or bool(find("phantom", term)) for term in terms)

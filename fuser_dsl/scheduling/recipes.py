@@ -172,10 +172,14 @@ def stream_outputs(fd: FusionDefinition, structure: Structure) -> None:
 
 
 def cache_overwritten(
-    fd: FusionDefinition, structure: Structure, problem: Problem
+    fd: FusionDefinition, structure: Structure, problem: Problem, least_readers: int = 1
 ) -> list[TensorView]:
-    """A copy of each input that an output may overwrite, so that it is read once and first."""
-    wanted = {given for _, given in problem.overwrites}
+    """A copy of each input that an output may overwrite, so that it is read once and first.
+
+    An input that fewer than `least_readers` stages read gets none.
+    """
+    readers = structure.skeleton.consumers
+    wanted = {given for _, given in problem.overwrites if len(readers[given]) >= least_readers}
     chosen = (n for n in structure.cacheable_inputs() if n in wanted and structure.is_full(n))
     return [tv.cache_after() for tv in tensors_of(fd, chosen)]
 
