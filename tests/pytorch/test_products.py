@@ -5,15 +5,12 @@ from math import inf
 
 import pytest
 import torch
-from support import emulator
 from support.attention import Case
-from support.engines import SMALL
 from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from fuser_dsl import DefinitionError, fuse, testing
 from fuser_dsl.ir.problem import H100
-from fuser_dsl.pytorch.fusions import Fusion
 from fuser_dsl.pytorch.program import observing
 from fuser_dsl.runtime.executor import recording
 
@@ -21,22 +18,6 @@ from fuser_dsl.runtime.executor import recording
 @pytest.fixture(autouse=True)
 def ours(monkeypatch):
     monkeypatch.setenv("FUSER_DSL_MATMUL", "ours")
-
-
-@pytest.fixture
-def emulated(monkeypatch):
-    """Plans each fusion for a GPU, and runs it in the emulator. It lists the schedulers."""
-    launched = []
-
-    def call(self, *inputs):
-        program = self.runner.program(inputs, SMALL)
-        assert "library" not in str(program)
-        launched.extend(launch.choice.scheduler for launch in program.launches)
-        return emulator.function_of(program)(self.device, *inputs)
-
-    monkeypatch.setattr(Fusion, "__call__", call)
-    with recording():  # so that no call takes a shortcut
-        yield launched
 
 
 def halves(*shapes):

@@ -45,7 +45,7 @@ def split(scores: Scores) -> bool:
         if not nodes.tensors(x) or not same(value(x).shape[-1:], value(wide[0]).shape[-1:]):
             return x
         if same(_widths(x), widths):
-            return _piece(x, n)
+            return _piece(x, n, operand(scores.product, -2))
         if is_elementwise(x):
             return add(x.target, *map_arg(x.args, lambda y: part(y, n)), **x.kwargs)
         before, after = n, len(widths) - 1 - n  # the sinks are counted from the nearer end
@@ -79,11 +79,13 @@ def _widths(node: Node) -> list[Any]:
     return [plain(value(x).shape[-1]) if nodes.tensors(x) else 1 for x in _pieces(node)]
 
 
-def _piece(node: Node, n: int) -> Node:
-    piece, add = _pieces(node)[n], partial(call, node.graph)
+def _piece(node: Node, n: int, queries: Node) -> Node:
+    """Padding is made like the `queries`, so that it does not count as reading the scores."""
+    piece, add, dtype = _pieces(node)[n], partial(call, node.graph), value(node).dtype
     if nodes.tensors(piece):
-        return add(aten._to_copy.default, piece, dtype=value(node).dtype)
-    return add(aten.new_full.default, operand(node), [*shape_of(operand(node))[:-1], 1], piece)
+        return add(aten._to_copy.default, piece, dtype=dtype)
+    shape = [*shape_of(operand(node))[:-1], 1]
+    return add(aten.new_full.default, queries, shape, piece, dtype=dtype)
 
 
 def _sliced(node: Node, widths: Sequence[Any]) -> int | None:
