@@ -109,6 +109,8 @@ class Fingerprints:
             x = x.args[0]
         if isinstance(x, Node) and x.target in (aten.scalar_tensor.default, aten.full.default):
             x = x.args[-1]
+        elif isinstance(x, Node) and x.target is aten.zeros.default:
+            x = 0
         if not nodes.tensors(x):
             is_known = isinstance(x, int | float) and isfinite(x)
             return Fingerprint.of(x) if is_known else Fingerprint.unknown(x)
