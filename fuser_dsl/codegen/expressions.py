@@ -23,6 +23,7 @@ _NESTING = 5  # deeper expressions are named, which keeps both the code and TVM'
 _HEAVIEST = 2000  # TVM analyses a value with its names written out, so heavier ones are sealed
 _COMPARISONS = {"lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ}
 _ARITHMETIC = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}
+_SELECTIONS = ("maximum", "minimum", "abs", "truncdiv", "truncmod")
 _BITWISE = {
     "and": tirx.BitwiseAnd,
     "or": tirx.BitwiseOr,
@@ -129,7 +130,7 @@ class Expressions:
             shared = uses[node] > 1 and node.op not in ("lane", "linear")
             if shared or depth > _NESTING or node.op in ("load", "words", "shuffle"):
                 tir, depth = self.named(tir), 0
-            if (weight := 1 + sum(arg.weight for arg in args)) > _HEAVIEST:
+            if (weight := 1 + _mentions(node) * sum(arg.weight for arg in args)) > _HEAVIEST:
                 tir, depth, weight = self.sealed(tir), 0, 1
             values[node] = Value(tir, lanes, depth, weight)
         return [values[root] for root in roots]
@@ -296,6 +297,12 @@ class Expressions:
 def arithmetic(op: str, a: Tir, b: Tir, working: str, result: str) -> Tir:
     """A sum, difference or product, taken in the type `working`."""
     return tirx.Cast(result, _ARITHMETIC[op](tirx.Cast(working, a), tirx.Cast(working, b)))
+
+
+def _mentions(node: Expr) -> int:
+    """At most how often its TIR names an operand. Only float32 has functions for all ops."""
+    is_spelled = node.op in _SELECTIONS and node.dtype is not DataType.Float
+    return 5 if is_spelled else 1
 
 
 def _folded(node: Any, args: Sequence[Tir]) -> Tir:

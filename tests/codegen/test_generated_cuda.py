@@ -1,6 +1,7 @@
 """The generated CUDA, compiled for the host, is right; and each way of breaking it is noticed."""
 
 import re
+from functools import reduce
 
 import pytest
 import torch
@@ -179,3 +180,13 @@ def test_every_short_integer_becomes_its_float(dtype):
     values = torch.arange(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1).to(dtype)
     _, program = planned(lambda x: [ops.cast(x, torch.float32)], values)
     assert torch.equal(emulated(program, [values])[0][0], values.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int32])
+def test_a_long_chain_of_maxima_compiles(dtype):
+    """Each names its operands several times, and TVM would write them all out."""
+
+    def peak(x):
+        return [reduce(lambda a, b: ops.abs(ops.maximum(a, b)), (x[n] for n in range(40)))]
+
+    check(peak, (torch.randn(40, 50) * 100).to(dtype))
