@@ -95,6 +95,11 @@ def arguments(dtype=torch.double, length=LENGTH, features=16):
     return [x.requires_grad_() for x in made]
 
 
+def in_fp8(x):
+    """With the gradient of no rounding."""
+    return x + (x.to(torch.float8_e4m3fn).to(x.dtype) - x).detach()
+
+
 def step(function, args):
     """The results, and the gradients of the arguments that have one."""
     results = function(*args)
@@ -106,7 +111,7 @@ def step(function, args):
     return *results, *torch.autograd.grad(loss, wanted, materialize_grads=True)
 
 
-def rewritten(function):
+def rewritten(function, dynamic=False):
     """It runs op by op. Its graphs are noted in `graphs`, forward first."""
 
     def compile_graph(module, inputs):
@@ -118,7 +123,7 @@ def rewritten(function):
 
     options = autograd.options(compile_graph, compile_graph)
     run = partial(
-        torch.compile(function, backend=aot_autograd(**options), dynamic=False, fullgraph=True)
+        torch.compile(function, backend=aot_autograd(**options), dynamic=dynamic, fullgraph=True)
     )
     run.graphs = []
     return run
@@ -175,6 +180,28 @@ def test_the_gradient_of_a_gate_that_is_zero_is_not_divided_by_it(ours):
 
     args = [*arguments()[:3], torch.randn(2, 3, LENGTH, 1).double().relu().requires_grad_()]
     torch.testing.assert_close(step(rewritten(attend), args), step(attend, args))
+
+
+def test_weights_that_are_rounded_on_purpose_keep_their_own_gradient(ours):
+    def attend(q, k, v, z):
+        return in_fp8(scores(q, k).softmax(-1)) @ v
+
+    args = arguments()
+    torch.testing.assert_close(step(rewritten(attend), args), step(attend, args))
+
+
+def test_scores_that_are_rounded_on_purpose_stay_so(ours):
+    args, attend = [x.detach() for x in arguments()], NOT_STANDARD["rounded scores"]
+    torch.testing.assert_close(rewritten(attend)(*args), attend(*args))
+
+
+def test_an_exponential_may_overflow_harmlessly(ours):
+    def attend(q, k, v, z):
+        s = scores(q, k) * 900
+        return (s.softmax(-1) + 1 / (1 + (s - s.mean(-1, keepdim=True)).exp())) @ v
+
+    args = [x.detach() for x in arguments()]
+    torch.testing.assert_close(rewritten(attend)(*args), attend(*args))
 
 
 def test_dropout_saves_only_its_mask(ours):
@@ -269,6 +296,11 @@ NOT_STANDARD = {
     "no gradient through the total": lambda q, k, v, z: (
         (e := (scores(q, k) - 3).exp()) / e.sum(-1, keepdim=True).detach() @ v
     ),
+    "a negative scale": plain(lambda s, z: causal(s * -0.25)),
+    "a scale of zero": plain(lambda s, z: causal(s * 0.0)),
+    "rounded scores": plain(lambda s, z: s.to(torch.float8_e4m3fn).to(s.dtype).detach()),
+    "two types": lambda q, k, v, z: scores(q, k).softmax(-1).float() @ v.float(),
+    "both ways": lambda q, k, v, z: ((w := scores(q, k).softmax(-1)) @ v, w.mT @ q[..., :8]),
     "weights returned": lambda q, k, v, z: ((w := scores(q, k).softmax(-1)) @ v, w),
 }
 
@@ -301,14 +333,36 @@ def test_heads_that_are_cut_from_the_features_are_never_copied(any_size):
     assert "clone" not in {nodes.op_name(x) for graph in run.graphs for x in graph.nodes}
 
 
-def test_the_library_is_told_of_dropout(any_size, monkeypatch):
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_the_library_is_told_of_dropout_of_single_weights(by_rows, any_size, monkeypatch):
     def attend(q, k, v, z):
-        return functional.dropout(causal(scores(q, k)).softmax(-1), 0.25) @ v
+        s = causal(scores(q, k))
+        e = (s - peak(s).detach()).exp()
+        if by_rows:
+            return (e * functional.dropout(1 / e.sum(-1, keepdim=True), 0.25)) @ v
+        return functional.dropout(normalised(e), 0.25) @ v
 
     asked = []
     monkeypatch.setattr(forms, "LIBRARY", lambda q, k, v, **x: asked.append(x) or q * k * v)
     step(rewritten(attend), arguments())
-    assert asked == [{"dropout_p": 0.25, "is_causal": True, "scale": 0.25}]
+    assert asked == ([] if by_rows else [{"dropout_p": 0.25, "is_causal": True, "scale": 0.25}])
+
+
+def test_a_scale_follows_the_size_that_it_comes_from(any_size):
+    run = rewritten(function := plain(lambda s, z: s * s.shape[-1] ** -0.5), dynamic=True)
+    for length in (LENGTH, 90):
+        args = [x.detach() for x in arguments(length=length)]
+        torch.testing.assert_close(run(*args), function(*args))
+    assert library_calls(run.graphs[-1]) == ["sdpa"]
+
+
+def test_returned_views_of_the_result_share_its_memory(any_size):
+    def attend(q, k, v):
+        result = scores(q, k).softmax(-1) @ v
+        return result[..., :8], result.transpose(1, 2)
+
+    a, b = rewritten(attend)(*torch.randn(3, 2, LENGTH, 3, 16).transpose(2, 3))
+    assert a.untyped_storage() is b.untyped_storage()
 
 
 def test_a_fused_function_follows_new_sizes_and_may_have_its_result_overwritten(any_size):

@@ -19,7 +19,7 @@ def prepare(module: GraphModule) -> None:
 def prepare_joint(joint: GraphModule, outputs: int) -> None:
     """For a graph that is about to be parted. The first of its `outputs` are forward's."""
     graph = joint.graph
-    is_handed = standard.hand_to_library(graph, is_joint=True)
+    is_handed = standard.hand_to_library(graph, gradients.Backward(graph, outputs))
     backward = gradients.Backward(graph, outputs)
     steps = scores.draw_apart, backward.drop_cancelled, sinks.split
     if scores.rewrite_each(graph, *steps, only=backward.remakes) or is_handed:

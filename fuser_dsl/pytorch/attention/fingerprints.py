@@ -18,9 +18,9 @@ import torch
 from torch.fx import Node
 
 from fuser_dsl.pytorch import nodes
-from fuser_dsl.pytorch.attention.scores import is_along_keys, original
+from fuser_dsl.pytorch.attention.scores import Scores, is_along_keys, is_cast_within, original
 from fuser_dsl.pytorch.nodes import operand, value
-from fuser_dsl.pytorch.rewrites import CASTS, same
+from fuser_dsl.pytorch.rewrites import same
 
 aten = torch.ops.aten
 
@@ -88,13 +88,14 @@ _ARITHMETIC: dict[Any, Callable[..., Fingerprint]] = {
 
 
 class Fingerprints:
-    """Of the tensors with as many rows as `product`. Some may be `given`."""
+    """Of the tensors with as many rows as the scores. Some may be `given`."""
 
-    def __init__(self, product: Node, given: Mapping[Node, Fingerprint] | None = None) -> None:
-        self._rows, self._known = prod(value(product).shape[:-1]), dict(given or {})
+    def __init__(self, scores: Scores, given: Mapping[Node, Fingerprint] | None = None) -> None:
+        self._rows, self._precision = prod(value(scores.product).shape[:-1]), scores.precision
+        self._known = dict(given or {})
 
     def __call__(self, node: Node, depth: int = 0) -> Fingerprint:
-        if (node := original(node)) not in self._known:
+        if (node := original(node, self._precision)) not in self._known:
             varies = not same([prod(value(node).shape)], [self._rows])
             found = self._evaluated(node, depth + 1) if depth < _DEEPEST else None
             self._known[node] = found or Fingerprint.unknown(node.name, varies)
@@ -105,7 +106,7 @@ class Fingerprints:
 
     def broadcast(self, x: Any, reader: Node, depth: int = 0) -> Fingerprint:
         """An operand, as an elementwise op sees it."""
-        while isinstance(x, Node) and x.target in CASTS and value(x).dtype.is_floating_point:
+        while isinstance(x, Node) and is_cast_within(x, self._precision):
             x = x.args[0]
         if isinstance(x, Node) and x.target in (aten.scalar_tensor.default, aten.full.default):
             x = x.args[-1]

@@ -37,7 +37,7 @@ class Backward:
         returned = nodes.results(joint)[:outputs]
         self._forward = nodes.ancestors(x for x in returned if isinstance(x, Node))
 
-    def __contains__(self, node: Node) -> bool:
+    def __contains__(self, node: object) -> bool:
         return node not in self._forward
 
     def remakes(self, product: Node) -> bool:
@@ -45,7 +45,7 @@ class Backward:
 
     def drop_cancelled(self, scores: Scores) -> bool:
         """A softmax that is written out has a gradient through its maximum, which comes to zero."""
-        prints = Fingerprints(scores.product)
+        prints = Fingerprints(scores)
         mine = (x for x in scores.statistics if x in self and isinstance(value(x), torch.Tensor))
         zeros = {x for x in mine if prints(x) == ZERO}
         adds = (x for x in scores.large if zeros and x in self and x.target is aten.add.Tensor)
@@ -89,7 +89,7 @@ def _sum_over_features(total: Node, result: Node, scores: Scores) -> bool:
     """Rewrites `total`, if it sums the weights of `result` times their gradient."""
     if not is_along_keys(total, aten.sum.dim_IntList) or total < result:
         return False
-    graph, prints, terms = total.graph, Fingerprints(scores.product), operand(total)
+    graph, prints, terms = total.graph, Fingerprints(scores), operand(total)
     gradient = gradient_of_weights(result, before=total)
     if gradient is None or not same(value(terms).shape[-1:], value(gradient).shape[-1:]):
         return False

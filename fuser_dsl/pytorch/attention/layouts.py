@@ -60,6 +60,10 @@ def substitute(old: Node, new: Node, is_gradient: bool = False) -> None:
     Views are taken of it in turn, and it is laid out as `old` only for the readers at their ends.
     Autograd takes a gradient with any strides.
     """
+    views = nodes.descendants([old], lambda x, _: nodes.is_view(x))
+    if not is_gradient and len(views.intersection(old.graph.output_node().all_input_nodes)) > 1:
+        with old.graph.inserting_before(min(old.users)):  # they must go on sharing memory
+            old.replace_all_uses_with(_laid_out(_shaped(new, old), old))
     for user in list(old.users):
         with old.graph.inserting_before(user):
             if user.target in SAME_ORDER:

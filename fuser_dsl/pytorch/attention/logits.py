@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -35,7 +36,7 @@ class Logits:
 
     @staticmethod
     def of(node: Node, scores: Scores) -> Logits | None:
-        if (node := original(node)) is scores.product:
+        if (node := original(node, scores.precision)) is scores.product:
             return Logits()
         inner = [x for x in node.all_input_nodes if x in scores.large]
         others = [x for x in node.args if x not in inner]
@@ -73,7 +74,7 @@ def _evaluated(x: Any) -> Any:
     if not isinstance(x, Node):
         return x
     if not nodes.tensors(x):
-        return value(x).node.evaluate() if isinstance(value(x), nodes.SYMBOLIC) else value(x)
+        return guard_scalar(value(x))
     op: Any = x.target
     on_host = {"device": "cpu"} if "device" in x.kwargs else {}
     options = {**map_arg(x.kwargs, _evaluated), **on_host}

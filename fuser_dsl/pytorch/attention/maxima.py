@@ -13,11 +13,24 @@ from math import inf
 import torch
 from torch.fx import Node
 
-from fuser_dsl.pytorch.attention.scores import Scores, is_along_keys, maxima_of, original
+from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch.attention.scores import (
+    PERMUTES,
+    SAME_ORDER,
+    Scores,
+    is_along_keys,
+    maxima_of,
+    original,
+)
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.rewrites import CASTS, call
 
 aten = torch.ops.aten
+
+_LINEAR = (
+    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor),
+    *(aten.clone.default, aten.expand.default, *CASTS, *SAME_ORDER, *PERMUTES),
+)
 
 
 def share(scores: Scores) -> bool:
@@ -30,7 +43,7 @@ def share(scores: Scores) -> bool:
     core = cores.pop()
     powers = [x for x in powers if paths[x][0] is core and _subtrahends(paths[x])]
     is_plain = len(peaks) == len(powers) == 1 and _is_against(paths[powers[0]], maxima_of(peaks[0]))
-    if is_plain or not powers:
+    if is_plain or not powers or not _is_linear_in(powers, scores):
         return False
     row = _Row(core)
     for node in sorted([*peaks, *powers]):
@@ -44,10 +57,18 @@ def share(scores: Scores) -> bool:
     return True
 
 
+def _is_linear_in(powers: list[Node], scores: Scores) -> bool:
+    """If so, an exponential that overflows spoils its row however it is computed."""
+    after = nodes.descendants(powers, lambda x, _: x in scores.large)
+    is_divisor = any(x.target is aten.div.Tensor and x.args[1] in after for x in after)
+    return not is_divisor and all(x.target in _LINEAR for x in after.difference(powers))
+
+
 def _is_widening(node: Node) -> bool:
     if node.target not in CASTS or not value(node).dtype.is_floating_point:
         return False
-    return torch.promote_types(value(operand(node)).dtype, value(node).dtype) is value(node).dtype
+    before, after = value(operand(node)).dtype, value(node).dtype
+    return min(before.itemsize, after.itemsize) > 1 and torch.promote_types(before, after) is after
 
 
 def _unwidened(node: Node) -> Node:
@@ -75,7 +96,7 @@ def _is_against(path: list[Node], maxima: list[Node]) -> bool:
     """Whether it subtracts just that maximum, and in full precision."""
     first, *others = _subtrahends(path)
     is_wide = value(next(x for x in path[1:] if first in x.args)).dtype.itemsize >= 4
-    return not others and is_wide and original(first) in maxima
+    return not others and is_wide and original(first, value(path[0]).dtype) in maxima
 
 
 class _Row:

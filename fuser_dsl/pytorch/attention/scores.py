@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from math import prod
+from math import inf, prod
 from operator import getitem
 
 import torch
@@ -53,6 +53,12 @@ class Scores:
     def later(self) -> list[Node]:
         """The products that read them."""
         return list(filter(products.is_product, self.readers))
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """The coarsest type of the products. A cast to a coarser one is a part of the math."""
+        dtypes: list[torch.dtype] = [value(x).dtype for x in (self.product, *self.later)]
+        return max(dtypes, key=_spacing)
 
     @cached_property
     def statistics(self) -> set[Node]:
@@ -117,20 +123,29 @@ def from_positions(node: Node) -> set[Node]:
     return set().union(*filter(None, map(made, node.all_input_nodes)))
 
 
-def original(node: Node) -> Node:
-    """The earliest tensor with the same numbers in the same order, but for rounding."""
+def _spacing(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point else inf
+
+
+def is_cast_within(node: Node, precision: torch.dtype) -> bool:
+    is_cast = node.target in CASTS and isinstance(node.args[0], Node)
+    return is_cast and _spacing(value(node).dtype) <= _spacing(precision)
+
+
+def original(node: Node, precision: torch.dtype) -> Node:
+    """The earliest tensor with the same numbers in the same order, to that precision."""
     source = node
     while source.target in (*SAME_ORDER, *PERMUTES) and source.target is not aten.reshape.default:
         source = operand(source)
     if source is not node and is_row_major(source) and is_row_major(node):
-        return original(source)
-    if node.target in CASTS:
-        is_same = value(node).dtype.is_floating_point and isinstance(node.args[0], Node)
-    elif node.target is aten.expand.default:
+        return original(source, precision)
+    if node.target is aten.expand.default:
         is_same = same([prod(value(node).shape)], [prod(value(operand(node)).shape)])
     else:
-        is_same = node.target in (*SAME_ORDER, aten.clone.default)
-    return original(operand(node)) if is_same else node
+        is_same = node.target in (*SAME_ORDER, aten.clone.default) or is_cast_within(
+            node, precision
+        )
+    return original(operand(node), precision) if is_same else node
 
 
 def is_for_rows(node: Node, product: Node) -> bool:

@@ -6,8 +6,9 @@ masked, which is where the two would differ. Its gradients are known by their fi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from fuser_dsl.pytorch.attention.gradients import gradient_of_weights
 from fuser_dsl.pytorch.attention.logits import Logits
 from fuser_dsl.pytorch.attention.scores import PERMUTES, Scores, is_same_memory, original
 from fuser_dsl.pytorch.nodes import operand, value
-from fuser_dsl.pytorch.rewrites import call
+from fuser_dsl.pytorch.products import elements
+from fuser_dsl.pytorch.rewrites import call, same
 
 aten = torch.ops.aten
 
@@ -32,12 +34,12 @@ _WHY = "it is a part of standard attention, which scaled_dot_product_attention r
 _GATHERS = ("expand", "index", "index_select")
 
 
-def hand_to_library(graph: Graph, is_joint: bool = False) -> bool:
-    """Says whether it found any."""
-    is_edited = False
+def hand_to_library(graph: Graph, backward: Container[Node] = ()) -> bool:
+    """Says whether it found any. A joint graph comes with the nodes of its `backward` pass."""
+    is_edited, is_joint = False, bool(backward)
     for product in graph.find_nodes(op="call_function", target=aten.bmm.default):
         scores = Scores.of(product) if products.suits_library(product, is_joint) else None
-        if scores and (found := _Standard.of(scores)):
+        if scores and (found := _Standard.of(scores, backward)):
             is_edited |= found.hand_over()
     if is_edited:
         graph.eliminate_dead_code()
@@ -55,7 +57,7 @@ class _Standard:
     gradients: dict[Node, tuple[int, bool]] = field(default_factory=dict)
 
     @staticmethod
-    def of(scores: Scores) -> _Standard | None:
+    def of(scores: Scores, backward: Container[Node]) -> _Standard | None:
         inside = nodes.descendants([scores.product], _is_between)
         result, *others = sorted(
             {x for y in inside for x in y.users if not nodes.is_size(x)} - inside
@@ -63,18 +65,22 @@ class _Standard:
         powers = [x for x in inside if x.target is aten.exp.default]
         if len(powers) != 1 or any(x.target is not aten.bmm.default for x in (result, *others)):
             return None
-        power, shifted = powers[0], original(operand(powers[0]))
+        if value(result).dtype is not value(scores.product).dtype:
+            return None
+        if not all(x in backward for x in others):
+            return None
+        power, shifted = powers[0], original(operand(powers[0]), scores.precision)
         if shifted.target is not aten.sub.Tensor or shifted.kwargs or shifted.args[0] not in inside:
             return None
-        prints, logits = Fingerprints(scores.product), Logits.of(operand(shifted), scores)
+        prints, logits = Fingerprints(scores), Logits.of(operand(shifted), scores)
         if not logits or not prints.broadcast(shifted.args[1], shifted).is_even:
             return None
-        dropout, kept = _dropout(inside, prints)
+        dropout, kept = _dropout(inside, scores, prints)
         softmax = prints(power) / prints.total(prints(power), scores.product)
         if prints(operand(result)) != softmax * kept:
             return None
         found = _Standard(scores, result, logits, dropout)
-        slope = _slope(operand(shifted), scores.product)
+        slope = _slope(operand(shifted), scores)
         for product in others:
             if not found._is_gradient(product, inside, prints, softmax, kept, slope):
                 return None
@@ -107,15 +113,20 @@ class _Standard:
         else:
             return False
         self.upstream, self.gradients[product] = self.upstream or upstream, (place, is_flipped)
+        is_right &= same(value(upstream).shape, value(self.result).shape)
         return is_right and is_same_memory(upstream, self.upstream)
 
     def hand_over(self) -> bool:
         """Unless the library has no kernel for such operands, or ours would spare them a copy."""
         product, graph = self.scores.product, self.result.graph
-        is_gathered = nodes.op_name(original(operand(self.result, 1))) in _GATHERS
+        is_gathered = (
+            nodes.op_name(original(operand(self.result, 1), self.scores.precision)) in _GATHERS
+        )
         if is_gathered and not self.upstream and products.joins_chain(product):
             return False
         if self.upstream and torch.are_deterministic_algorithms_enabled():
+            return False
+        if not 0 < self.logits.scale() < inf:  # the library scales what it has masked
             return False
         heads = layouts.heads_of(operand(product))
         with graph.inserting_before(self.result):
@@ -147,10 +158,10 @@ def _is_between(node: Node, _: Node) -> bool:
     return table.covers(node) and not nodes.is_mutation(node)
 
 
-def _dropout(inside: set[Node], prints: Fingerprints) -> tuple[float, Fingerprint]:
+def _dropout(inside: set[Node], scores: Scores, prints: Fingerprints) -> tuple[float, Fingerprint]:
     """Its probability, and what it multiplies the weights by."""
     draws = [x for x in inside if x.target is aten.rand_like.default]
-    tests = [x for draw in draws for x in draw.users]
+    tests = [x for draw in draws if elements(draw) == elements(scores.product) for x in draw.users]
     if len(tests) != 1 or tests[0].target is not aten.ge.Scalar:
         return 0.0, ONE
     if not isinstance(chance := tests[0].args[1], float) or not 0 < chance < 1:
@@ -158,8 +169,8 @@ def _dropout(inside: set[Node], prints: Fingerprints) -> tuple[float, Fingerprin
     return chance, prints(tests[0]) * Fingerprint.of(1 / (1 - chance))
 
 
-def _slope(logits: Node, product: Node) -> Fingerprint:
-    high, low = (Fingerprints(product, {product: x})(logits) for x in (ONE, ZERO))
+def _slope(logits: Node, scores: Scores) -> Fingerprint:
+    high, low = (Fingerprints(scores, {scores.product: x})(logits) for x in (ONE, ZERO))
     return high - low
 
 
