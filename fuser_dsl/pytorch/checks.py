@@ -16,6 +16,7 @@ from torch.fx import Node
 from fuser_dsl.errors import InputError
 from fuser_dsl.pytorch.nodes import operand, recorded, value
 from fuser_dsl.pytorch.sizes import expression
+from fuser_dsl.pytorch.targets import target_of
 
 aten = torch.ops.aten
 
@@ -59,7 +60,7 @@ def expect_classes(chosen: Tensor, ignored: int) -> None:
 
 def checks_of(node: Node) -> Iterator[Check]:
     result = value(node)
-    if not isinstance(result, Tensor) or result.device.type != "cpu":
+    if not isinstance(result, Tensor) or target_of(result.device).is_cuda:
         return
     op = getattr(node.target, "overloadpacket", None)
     args: Any = node.args

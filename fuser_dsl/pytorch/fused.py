@@ -121,7 +121,7 @@ class Fused:
         `target="cuda"` asks about a GPU, whatever the arguments are on.
         """
         from fuser_dsl.pytorch.plans import plan_of
-        from fuser_dsl.pytorch.products import asking_about
+        from fuser_dsl.pytorch.targets import asking_about
 
         target = kwargs.pop("target") if isinstance(kwargs.get("target", 0), _TARGETS) else None
         tensors = Call(self.function, args, kwargs).tensors

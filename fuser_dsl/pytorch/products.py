@@ -5,8 +5,7 @@ A product that cannot win stays a plain call, which costs the host least and kee
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import partial
 from math import prod
@@ -16,18 +15,16 @@ import torch
 from torch.fx import Graph, Node
 
 from fuser_dsl import settings
-from fuser_dsl.ir.problem import Target
 from fuser_dsl.language import ops
 from fuser_dsl.language.tensor import TensorView
-from fuser_dsl.planning.arguments import TargetLike, resolve_target
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.nodes import example, operand, value
 from fuser_dsl.pytorch.rewrites import RESHAPES, call, replace
 from fuser_dsl.pytorch.table.entries import has_plain_operands
+from fuser_dsl.pytorch.targets import target_of
 
 aten = torch.ops.aten
 
-_asked_about: ContextVar[Target | None] = ContextVar("asked_about", default=None)
 # Whether the graph is to become a definition, which must have the products that the user wrote.
 as_written: ContextVar[bool] = ContextVar("as_written", default=False)
 
@@ -40,20 +37,6 @@ _MOST_FEATURES, _LEAST_KEYS, _FEW_ROWS = 256, 64, 8
 _LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
 _LONG_ROW = 512  # keys: from there on, our CPU kernel is level with the library's
 _LEAST_RECOMPUTED = 2**26
-
-
-@contextmanager
-def asking_about(target: TargetLike | None) -> Iterator[None]:
-    """Has products chosen for that target, whatever device their tensors are on."""
-    token = _asked_about.set(resolve_target(target) if target else None)
-    try:
-        yield
-    finally:
-        _asked_about.reset(token)
-
-
-def target_of(device: torch.device) -> Target:
-    return _asked_about.get() or resolve_target(device)
 
 
 def is_product(node: Node) -> bool:

@@ -17,6 +17,7 @@ from fuser_dsl.planning.segmenter import Segmenter
 from fuser_dsl.pytorch import products, regions
 from fuser_dsl.pytorch.partition import Partition
 from fuser_dsl.pytorch.regions import Region
+from fuser_dsl.pytorch.targets import target_of
 from fuser_dsl.pytorch.translate import translate
 
 
@@ -35,7 +36,7 @@ def _why_left(region: Region) -> str:
     """For the sizes that were traced; nothing, if any of its products is taken."""
     try:
         math = translate(region)._builder.math()
-        target = products.target_of(region.device)
+        target = target_of(region.device)
         parts = Segmenter(problem_for(math, region.examples(math), target)).parts()
     except FuserError as error:  # a number that depends on data has no good example
         return str(error)
