@@ -72,7 +72,7 @@ def _add(site: Site, a: Any, b: Any, alpha: Any = 1) -> Any:
     return (ops.add if nodes.op_name(site.node) == "add" else ops.sub)(a, b)
 
 
-@entry("div", takes_data=True)
+@entry("div true_divide.Tensor", takes_data=True)
 def _div(site: Site, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     a, b = site.promoted(a, b)
     if rounding_mode == "floor":
