@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import count, product
 
-from fuser_dsl.analysis.domains import admits
+from fuser_dsl.analysis.domains import admits, disjoint, missing
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.math import Math, Stage
@@ -198,13 +198,44 @@ def refitted(term: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def counterparts(math: Math, reference: int, terms: Iterable[Expr]) -> dict[int, Terms]:
-    """The reference's `terms` in every stage that is connected to it.
+    """The reference's `terms` in every stage that is connected to it."""
+    found = _along_paths(math, reference, terms := tuple(terms))
+    short = (n for n, there in found.items() if math.stages[n].producers[1:] and _shortfall(there))
+    if any(missing(math.stages[n], [x for x in found[n] if x]) for n in short):
+        for number, known in _pieced_together(math, reference).items():
+            whole = _carry(math.stages[number], terms, known, _Phantoms())
+            found[number] = min(found[number], whole, key=_shortfall)
+    return found
 
-    Each stage is reached by the path that loses least on the way, to reductions and broadcasts.
+
+def _pieced_together(math: Math, reference: int) -> dict[int, dict[Expr, Expr]]:
+    """The reference's roots in the stages that no one path brings them all to.
+
+    Two sums of f(a[i], b[j]) have their i in common through `a`, and their j through `b`.
     """
+    roots = math.stages[reference].roots
+    found, gained = _along_paths(math, reference, roots), set()
+    edges = [(p, c) for c in math.stages if c in found for p in math.stages[c].producers]
+
+    def offer(number: int, more: Terms) -> None:
+        both = tuple(old or new for old, new in zip(found[number], more, strict=True))
+        if both != found[number] and disjoint([x for x in both if x]):
+            found[number] = both
+            gained.add(number)
+
+    for producer, consumer in edges:
+        offer(consumer, to_consumer(math, producer, consumer, found[producer]))
+    for producer, consumer in reversed(edges):
+        if consumer in gained:
+            offer(producer, to_producer(math, producer, consumer, found[consumer]))
+    return {n: {root: x for root, x in zip(roots, found[n], strict=True) if x} for n in gained}
+
+
+def _along_paths(math: Math, reference: int, terms: Terms) -> dict[int, Terms]:
+    """Each stage is reached by the path that loses least, to reductions and broadcasts."""
     found: dict[int, Terms] = {}
     ticket = count()
-    queue: list[tuple[int, int, int, Terms]] = [(0, next(ticket), reference, tuple(terms))]
+    queue: list[tuple[int, int, int, Terms]] = [(0, next(ticket), reference, terms)]
     while queue:
         _, _, number, here = heapq.heappop(queue)
         if number in found:
