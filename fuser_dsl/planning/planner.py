@@ -16,14 +16,14 @@ from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.rewrite import evaluate, substitute
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.ir.schedule import Schedule
-from fuser_dsl.planning import host, layouts, lifetimes, variants
+from fuser_dsl.planning import host, layouts, lifetimes, restatements, variants
 from fuser_dsl.planning.choice import Choice, choose, choose_whole, may_have_winners
 from fuser_dsl.planning.dataflow import Dataflow
 from fuser_dsl.planning.groups import Group
 from fuser_dsl.planning.layouts import Shape
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.planning.segmenter import Part, Segmenter
-from fuser_dsl.planning.segments import Segment, tensor_name, wanted
+from fuser_dsl.planning.segments import Extractor, Segment, tensor_name, wanted
 from fuser_dsl.planning.variants import Variant
 from fuser_dsl.planning.views import StridedView
 
@@ -94,10 +94,11 @@ class Planner:
         yield host.Return(self._returned())
 
     def _segmented(self) -> Statements:
-        segmenter = Segmenter(self._problem)
+        segmenter = restatements.cheapest(self._problem)
         flow, (parts, kernels) = segmenter.flow, self._scheduled(segmenter)
-        if len(parts) > 1 and not flow.calls and may_have_winners():
-            whole = segmenter.extractor.whole()
+        is_cut = len(parts) > 1 or flow.math is not self._math
+        if is_cut and not flow.calls and may_have_winners():
+            whole = Extractor(self._problem).whole()
             problem = whole.problem(flow.layout, self._problem.target)
             if choice := choose_whole(problem):
                 self._donors, problem = (
@@ -106,6 +107,7 @@ class Planner:
                 )
                 yield from self._launch(whole, self._kernel(problem, None, choice))
                 return
+        self._problem, self._math = flow.problem, flow.math
         uses = Counter(ref for part in parts for ref in part.group.reads)
         kept = set(wanted(self._math))
         for part in parts:

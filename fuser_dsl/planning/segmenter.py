@@ -19,6 +19,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -97,6 +98,11 @@ class Segmenter:
         self._merge_siblings()
         self._take_products()
         return [self._part(group) for group in self._partition.running_order(self.flow.donors)]
+
+    @cached_property
+    def kernels(self) -> list[Problem]:
+        """Those of its parts, before anything is retracted."""
+        return [x.verdict.problem for x in self.parts() if x.verdict and x.verdict.problem]
 
     def verdict(self, group: Group) -> Verdict:
         if group not in self._verdicts:

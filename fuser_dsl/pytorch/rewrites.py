@@ -12,7 +12,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._sympy.interp import sympy_interp
@@ -53,6 +53,7 @@ def simplify(module: GraphModule) -> None:
         _cast_after_reshape,
         _gather_first,
         _sum_of_one,
+        _sum_of_scattered,
         _pool_first,
     ):
         for node in list(graph.nodes):
@@ -298,6 +299,32 @@ def _sum_of_one(node: Node) -> Node | None:
     for dtype in (value(summed).dtype, value(node).dtype):
         term = add(prims.convert_element_type.default, term, dtype)
     return term
+
+
+def _sum_of_scattered(node: Node) -> Node | None:
+    """sum(scatter_add(0, dim, j, x), dim) = sum(x, dim), as after a gather from a log_softmax."""
+    if node.target is not aten.sum.dim_IntList or len(node.args) != 3 or node.kwargs:
+        return None
+    summed = operand(node)
+    scattered = operand(summed) if summed.target in CASTS else summed
+    if scattered.target is not aten.scatter_add.default or not value(scattered).is_floating_point():
+        return None
+    args: Any = scattered.args
+    (base, dim, positions, x), shape = args, list(value(scattered).shape)
+    if not (shape and _is_zeros(base) and value(summed).is_floating_point()):
+        return None
+    shape[dim] = value(positions).shape[dim]
+    shapes = (list(value(y).shape) for y in (positions, x))
+    is_along = node.args[1] in ([dim % len(shape)], [dim % len(shape) - len(shape)])
+    if not (is_along and all(guard_or_false(sym_eq(y, shape)) for y in shapes)):
+        return None
+    terms = call(node.graph, prims.convert_element_type.default, x, value(summed).dtype)
+    return call(node.graph, aten.sum.dim_IntList, terms, *node.args[1:])
+
+
+def _is_zeros(node: Node) -> bool:
+    is_filled = node.target is aten.full.default and isinstance(node.args[1], int | float)
+    return node.target is aten.zeros.default or (is_filled and not node.args[1])
 
 
 def _pool_first(node: Node) -> Node | None:
