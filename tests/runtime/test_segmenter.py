@@ -74,7 +74,7 @@ def across(x, axis):
 
 def test_a_cut_falls_on_the_smallest_tensor_and_says_why(accepting, plan_of):
     accepting(one_reduction)
-    plan = plan_of(lambda x: ops.sum(x * across(x * x, 0), [1]), torch.ones(8, 16))
+    plan = plan_of(lambda x: ops.sum(x * across(x * x, 0), [1]), torch.ones(12, 16))
     assert len(plan.kernels) == 2
     (cut,) = plan.cuts
     assert cut.bytes == 16 * 4
@@ -90,7 +90,7 @@ def test_a_widening_cast_is_made_again_and_a_narrowing_one_is_stored(accepting, 
         wide = ops.cast(narrow, DataType.Float)
         return ops.sum(wide, [0]), ops.sum(wide, [1])
 
-    plan = plan_of(both_sums, *[torch.ones(8, 16)] * 3)
+    plan = plan_of(both_sums, *[torch.ones(12, 16)] * 3)
     assert [cut.tensor for cut in plan.cuts] == ["narrow"]
 
 
