@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from fuser_dsl.errors import InputError
 from fuser_dsl.pytorch.nodes import operand, recorded, value
+from fuser_dsl.pytorch.rewrites import CASTS
 from fuser_dsl.pytorch.sizes import expression
 from fuser_dsl.pytorch.targets import target_of
 
@@ -26,6 +27,7 @@ _ALONG_AN_AXIS = (
     *(aten.gather, aten.index_select, aten.index_add, aten.index_copy, aten.index_reduce),
     *(aten.scatter, aten.scatter_add, aten.scatter_reduce),
 )
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _FEW_POSITIONS = 32  # which Python looks through sooner than an op starts
 _SAME_VALUES = (aten.view, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.clone)
 
@@ -84,11 +86,16 @@ def checks_of(node: Node) -> Iterator[Check]:
 
 def _values(x: Any) -> Any:
     """The earliest node that holds the same values."""
-    while isinstance(x, Node) and getattr(x.target, "overloadpacket", None) in _SAME_VALUES:
-        if x.target is aten.view.dtype:
-            break
+    while isinstance(x, Node) and _keeps_values(x):
         x = operand(x)
     return x
+
+
+def _keeps_values(node: Node) -> bool:
+    if node.target in CASTS and value(node).dtype is torch.int64:
+        return value(node.args[0]).dtype in _NARROW and value(node.args[0]).is_cpu
+    op = getattr(node.target, "overloadpacket", None)
+    return op in _SAME_VALUES and node.target is not aten.view.dtype
 
 
 def _range_check(positions: Node, size: Any) -> Check:

@@ -335,6 +335,8 @@ def test_an_index_out_of_range_raises_on_the_cpu():
         fuse(lambda x, labels: F.cross_entropy(x, labels))(logits, torch.tensor([0, -100, 5]))
     with pytest.raises(IndexError, match="index -1 is out of bounds"):
         fuse(lambda x, rows: F.embedding(rows - 1, x))(logits, torch.tensor([0, 2]))
+    with pytest.raises(IndexError, match="index 15 is out of bounds"):
+        fuse(lambda x, codes: x[(codes >> 4).long()])(logits, torch.tensor([0, 255]).byte())
 
 
 def test_our_own_bug_raises_with_a_script(monkeypatch):
