@@ -174,7 +174,9 @@ class InnerPersistent(Scheduler[PersistentParams]):
     def schedule(self, problem: Problem, params: PersistentParams) -> FusionDefinition:
         cuda, flow = problem.target.is_cuda, traffic(problem)
         reuse = params.reuse and not params.online and (params.keep == "registers" or not cuda)
-        structure = structure_of(problem.math).storing(statistics=True, costly=reuse)
+        structure = structure_of(problem.math).storing(
+            statistics=True, costly=reuse, rounded=not cuda
+        )
         fd = structure.definition()
         passes, model = structure.passes, structure.reference
         if params.online and (pair := structure.online_pair):

@@ -221,11 +221,12 @@ class Structure:
         pairs = product(self.reductions, self.reductions)
         return next((pair for pair in pairs if online_element(self.math, *pair)), None)
 
-    def storing(self, statistics: bool, costly: bool) -> Structure:
+    def storing(self, statistics: bool, costly: bool, rounded: bool = False) -> Structure:
         """The same fusion with more stages stored, as long as it stays regular.
 
         `statistics` are what is made from reductions before being broadcast back, such as
-        1 / sum. `costly` ones are transcendentals that more than one pass needs.
+        1 / sum. `costly` ones are transcendentals that more than one pass needs. With `rounded`, a
+        cast to a narrow type counts as one.
         """
         math = self._prepared.math
         terms, after = self._terms(math), math.downstream(self.reductions)
@@ -242,7 +243,9 @@ class Structure:
         dear: set[int] = set()  # transcendentals, and the only reader of each that is dear
         for number in filter(full.__contains__, inlined):
             sole = (p for p in math.stages[number].producers if len(math.consumers[p]) == 1)
-            if _is_costly(math.stages[number].values) or dear.intersection(sole):
+            stage = math.stages[number]
+            rounds = rounded and stage.op == "cast" and stage.dtypes[0].is_narrow
+            if rounds or _is_costly(stage.values) or dear.intersection(sole):
                 dear.add(number)
         for number in reversed(inlined):
             passes[number] = {

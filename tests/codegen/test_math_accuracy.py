@@ -178,3 +178,11 @@ def test_narrowing_is_right_at_every_rounding_boundary(dtype, sample, device):
     x = torch.cat([with_neighbours(torch.cat([values, ties, -ties])), sample[:SAMPLE]])
     narrow = kernel(lambda t: ops.cast(t, DataType.from_torch(dtype)))
     assert_identical(narrow(x.to(device)), x.to(dtype))
+
+    def twice(t, cast):
+        """The first step rounds, the second need not, and the third must again."""
+        return cast(cast(abs(cast(t))) * 1.5)
+
+    half, single = map(DataType.from_torch, (dtype, torch.float32))
+    in_place = kernel(lambda t: twice(t, lambda y: ops.cast(ops.cast(y, half), single)))
+    assert_identical(in_place(x.to(device)), twice(x, lambda y: y.to(dtype).float()))

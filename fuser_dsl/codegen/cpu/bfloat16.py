@@ -7,8 +7,12 @@ from collections.abc import Callable
 from tvm import tirx
 
 from fuser_dsl.codegen.expressions import Tir, number, vector
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import Expr
+from fuser_dsl.ir.scalar import const
 
 _HALFWAY, _NAN = 0x8000, 0x7FC0
+_DEEPEST = 4  # choices
 
 
 def widened(bits: Tir, lanes: int) -> Tir:
@@ -31,3 +35,35 @@ def rounded(x: Tir, lanes: int, named: Callable[[Tir], Tir]) -> Tir:
     nearest = tirx.Select(rises, tirx.Add(high, constant(1)), high)
     # Rounding would carry some NaNs into an infinity or a zero.
     return tirx.Select(tirx.EQ(x, x), nearest, constant(_NAN))
+
+
+def there_and_back(x: Expr) -> Expr:
+    """A float that goes to bfloat16 and back can stay in its lane, and may need no rounding."""
+    if x.op != "cast" or (half := x.args[0]).op != "cast" or half.dtype is not DataType.BFloat16:
+        return x
+    return half.args[0] if _fits(half.args[0]) else Expr("round_bfloat16", x.dtype, half.args)
+
+
+def _fits(x: Expr, depth: int = _DEEPEST) -> bool:
+    """Whether it only chooses among values that a bfloat16 holds, as a ReLU does."""
+    if x.op == "const":
+        return bool(const(x.value, DataType.BFloat16).value == x.value)
+    if x.op in ("abs", "maximum", "minimum", "neg", "where"):
+        return depth > 0 and all(_fits(y, depth - 1) for y in x.args[x.op == "where" :])
+    return x.op == "round_bfloat16" or (x.op == "cast" and x.args[0].dtype is DataType.BFloat16)
+
+
+def rounded_in_place(x: Tir, lanes: int, named: Callable[[Tir], Tir]) -> Tir:
+    """As `rounded`, but the result is a float32."""
+
+    def constant(value: int) -> Tir:
+        return number(value, "uint32", lanes)
+
+    x = named(x)
+    word = named(tirx.reinterpret(vector("uint32", lanes), x))
+    is_odd = tirx.BitwiseAnd(tirx.RShift(word, constant(16)), constant(1))
+    raised = tirx.Add(tirx.Add(word, constant(_HALFWAY - 1)), is_odd)
+    nearest = tirx.reinterpret(
+        vector("float32", lanes), tirx.BitwiseAnd(raised, constant(0xFFFF0000))
+    )
+    return tirx.Select(tirx.EQ(x, x), nearest, x)

@@ -224,6 +224,8 @@ class CpuExpressions(Expressions):
     def function(self, op: str, dtype: str, args: Sequence[Tir], lanes: int) -> Tir:
         if op in ("maximum", "minimum"):
             return self.extremum(op, args)
+        if op == "round_bfloat16":
+            return bfloat16.rounded_in_place(args[0], lanes, self.named)
         if op == "fma" and not self._has_fma:
             return _without_fma(args, dtype, lanes)
         if op in _INTRINSICS:
@@ -263,7 +265,13 @@ class CpuFunction(Function):
         super().__init__(program)
         self._passes = [
             Rewriter(rule=rule)
-            for rule in (float8.spelled_out, _in_libm_terms, _in_vector_terms, _deferred)
+            for rule in (
+                float8.spelled_out,
+                bfloat16.there_and_back,
+                _in_libm_terms,
+                _in_vector_terms,
+                _deferred,
+            )
         ]
         self._on_heap: list[Buffer] = []
         self._imported: set[str] = set()  # functions in LLVM's own language
