@@ -15,6 +15,7 @@ FUNCTIONS = {
     "expm1": (torch.expm1, 2, 2),
     "log": (torch.log, 1.5, 1.5),
     "log2": (torch.log2, 2.5, 1.5),
+    "log10": (torch.log10, 0.51, 3.5),
     "log1p": (torch.log1p, 2, 1.5),
     "sigmoid": (torch.sigmoid, 4, 4),
     "tanh": (torch.tanh, 3, 2.5),
@@ -131,6 +132,7 @@ def test_worst_error_of_float64_inverses(name, device):
         ("exp", [0, -math.inf, -1e30, -200], [1, 0, 0, 0]),
         ("exp2", range(-149, 128), [2.0**n for n in range(-149, 128)]),
         ("log2", [2.0**n for n in range(-149, 128)], range(-149, 128)),
+        ("log10", [10.0**n for n in range(11)], range(11)),
         ("log", [1], [0]),
         ("expm1", [-math.inf, -100, 1e-40], [-1, -1, 1e-40]),
         ("sigmoid", [-math.inf, -200, 0, 100, math.inf], [0, 0, 0.5, 1, 1]),
@@ -143,6 +145,16 @@ def test_worst_error_of_float64_inverses(name, device):
 def test_exact_values(name, x, expected):
     x, expected = (torch.tensor(values, dtype=torch.float32) for values in (x, expected))
     assert_identical(kernel(getattr(ops, name))(x), expected)
+
+
+def test_a_power_is_rounded_once_on_the_cpu(sample):
+    with FusionDefinition() as fd:
+        fd.add_output(ops.pow(*(fd.define_tensor([-1], dtype=torch.float32) for _ in "xy")))
+    edges = [0, 2.0**-149, 0.5, 1, 1.5, 2, 3, 10, 128, 149, 2**23 + 1, 2**24, math.inf, math.nan]
+    x, y = torch.cartesian_prod(*[torch.tensor([*edges, *(-x for x in edges), -0.0])] * 2).T
+    assert_identical(fd.execute([x, y])[0], (x.double() ** y.double()).float())
+    y = torch.randn(len(sample)) * 60 / sample.abs().log2()
+    assert ulps(fd.execute([sample, y])[0], sample.double() ** y.double()).max() <= 0.51
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "tanh", "erf", "sin", "cos"])

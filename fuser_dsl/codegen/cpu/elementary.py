@@ -124,13 +124,51 @@ def _log2(x: Expr) -> Expr:
 
 
 def _log_parts(x: Expr) -> tuple[Expr, Expr]:
-    """n and log(m), where x = 2^n m and m is within a factor of sqrt(2) of 1."""
+    """n and log(m), where x = 2^n m."""
+    n, m = _factored(x)
+    return n, _log1p_near_zero(apply("sub", m, 1))
+
+
+def _factored(x: Expr) -> tuple[Expr, Expr]:
+    """n and m, where x = 2^n m and m is within a factor of sqrt(2) of 1."""
     subnormal = apply("lt", x, 2.0 ** (1 - _BIAS))
     x = where(subnormal, apply("mul", x, 2.0**_FRACTION_BITS), x)
     exponent = _nearest_exponent(x)
     n = cast(exponent, DataType.Float)
-    fraction = apply("sub", _lower_exponent(x, exponent), 1)
-    return where(subnormal, apply("sub", n, _FRACTION_BITS), n), _log1p_near_zero(fraction)
+    return where(subnormal, apply("sub", n, _FRACTION_BITS), n), _lower_exponent(x, exponent)
+
+
+def _wide_log2(x: Expr) -> Expr:
+    """As a float64, from log(m) = 2 atanh((m - 1) / (m + 1))."""
+    n, m = _factored(x)
+    n, m = cast(_within_log_domain(x, n), DataType.Double), cast(m, DataType.Double)
+    t = apply("div", apply("sub", m, 1), apply("add", m, 1))
+    series = _polynomial(apply("mul", t, t), [2 / _LN2 / (2 * k + 1) for k in range(7)])
+    return apply("fma", t, series, n)
+
+
+def _log10(x: Expr) -> Expr:
+    """It is rounded only once, so it is exact at powers of ten."""
+    return cast(apply("mul", _wide_log2(x), math.log10(2)), x.dtype)
+
+
+def _pow(x: Expr, y: Expr) -> Expr:
+    """|x|^y = 2^n 2^r in float64, so that a power which a float32 can hold is exact."""
+    size = apply("abs", x)
+    z = apply("mul", _wide_log2(size), cast(y, DataType.Double))
+    z, rounder = _clamp(z, -2 * _BIAS, 2 * _BIAS), 1.5 * 2**52 + 1023
+    rounded = apply("add", z, rounder)
+    scale = bitcast(apply("shl", bitcast(rounded, DataType.Int), 52), DataType.Double)
+    r = apply("sub", z, apply("sub", rounded, rounder))
+    series = _polynomial(r, [_LN2**k / math.factorial(k) for k in range(10)])
+    is_one = apply("or", apply("eq", y, 0), apply("eq", size, 1))
+    value = where(is_one, const(1, x.dtype), cast(apply("mul", series, scale), x.dtype))
+    half, is_whole = apply("mul", y, 0.5), apply("eq", apply("trunc", y), y)
+    is_odd = apply("and", is_whole, apply("ne", apply("trunc", half), half))
+    is_negative = apply("and", apply("lt", x, 0), apply("lt", -math.inf, x))
+    is_complex = apply("and", is_negative, apply("not", is_whole))
+    signed = where(is_odd, apply("copysign", value, x), value)
+    return where(is_complex, const(math.nan, x.dtype), signed)
 
 
 def _log1p(x: Expr) -> Expr:
@@ -275,7 +313,9 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "expm1": _expm1,
     "log": _log,
     "log2": _log2,
+    "log10": _log10,
     "log1p": _log1p,
+    "pow": _pow,
     "sigmoid": _sigmoid,
     "tanh": _tanh,
     "erf": _erf,
