@@ -2,8 +2,9 @@
 
 from math import prod
 
+from fuser_dsl.ir import index
 from fuser_dsl.ir.expr import find
-from fuser_dsl.ir.rewrite import evaluate
+from fuser_dsl.ir.rewrite import substitute
 from fuser_dsl.ir.schedule import BLOCK, GRID, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.windows import narrowed
@@ -57,10 +58,12 @@ def of(schedule, program):
 
 def cost(program, problem):
     """Upper bounds of the statements in the unrolled code, and of those that all threads run."""
-    sizes = {problem.compiled_sizes[size]: problem.sizes[size] for size, _ in problem.dynamic}
+    sizes = {problem.arguments[size]: problem.sizes[size] for size, _ in problem.dynamic}
 
     def extent(var):
-        return evaluate(var.args[0], sizes)
+        """A sibling's extent comes from a table, and only its limit is known."""
+        known = {argument: index.lift(size) for argument, size in sizes.items()}
+        return int(index.bounds(substitute(var.args[0], known))[1])
 
     def count(body, repeated):
         total = 0
