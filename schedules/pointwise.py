@@ -5,7 +5,7 @@ Slices, pads, concatenations and gathers are reads at other indices, so they are
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
 from fuser_dsl.scheduling import (
@@ -24,6 +24,7 @@ from fuser_dsl.scheduling import (
 from fuser_dsl.scheduling.sizing import powers
 
 CPU_CHUNK = 8192  # elements in one task
+MOST_SHORT, LEAST_ROWS = 12, 16  # elements of the short axes, and of the axis outside them
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class PointwiseParams:
     # How many of the innermost axes are swept as one. The rest choose the block.
     inner_axes: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
+    # How many of the innermost axes are unrolled instead, so that their elements share their work.
+    short_axes: int = field(default=0, metadata=MAY_BE_ZERO)
 
 
 class Pointwise(Scheduler[PointwiseParams]):
@@ -46,10 +49,14 @@ class Pointwise(Scheduler[PointwiseParams]):
         flow, target = traffic(problem), problem.target
         if not target.is_cuda:
             inner = flow.contiguous_suffix(flow.order)
+            threads, stream = 1 + sizing.is_worth_threads(problem), sizing.outgrows_cache(problem)
+            if (short := short_axes(flow)) >= len(inner) and _gains_by_rows(flow, short):
+                rows = flow.contiguous_suffix(flow.order[:-short])
+                vector = sizing.cpu_lanes(problem, flow.size(rows), registers=1)
+                return PointwiseParams(vector, 1, threads, len(rows), False, short)
             if flow.size(inner) < 4:  # too short for a vector: gather instead
                 inner = flow.order
             vector = sizing.cpu_lanes(problem, flow.size(inner), registers=4)
-            threads, stream = 1 + sizing.is_worth_threads(problem), sizing.outgrows_cache(problem)
             return PointwiseParams(vector, 1, threads, len(inner), stream)
         elements = flow.size(flow.order)
         vector = min(
@@ -83,10 +90,13 @@ class Pointwise(Scheduler[PointwiseParams]):
             "threads": threads,
             "inner_axes": inner_axes,
             "stream": sizing.stream_choices(problem),
+            **({"short_axes": [0, short]} if (short := short_axes(flow)) else {}),
         }
 
     def schedule(self, problem: Problem, params: PointwiseParams) -> FusionDefinition:
         structure, flow = structure_of(problem.math), traffic(problem)
+        if flow.most(flow.order[len(flow.order) - params.short_axes :]):  # it cannot be unrolled
+            params = replace(params, inner_axes=params.short_axes, short_axes=0)
         fd = structure.definition()
         reference = tensor(fd, structure.reference)
         caches = recipes.cache_overwritten(fd, structure, problem)
@@ -95,17 +105,33 @@ class Pointwise(Scheduler[PointwiseParams]):
         recipes.propagate(reference, loops, recipes.tensors_of(fd, structure.stages) + caches)
         recipes.sweep_together(recipes.tensors_of(fd, structure.passes[0]), loops)
         recipes.inline(
-            reference, loops - recipes.count(reference, "turn", "thread", "lane"), caches
+            reference, loops - recipes.count(reference, "turn", "thread", "short", "lane"), caches
         )
         if params.stream and not caches:
             recipes.stream_outputs(fd, structure)
         return fd
 
 
+def short_axes(flow: Traffic) -> int:
+    """How many innermost axes fill no vector between them, as those of a point or a pixel."""
+    count = sum(flow.size(flow.order[n:]) <= MOST_SHORT for n in range(len(flow.order)))
+    has_rows = 0 < count < len(flow.order) and flow.size([flow.order[-count - 1]]) >= LEAST_ROWS
+    return count if has_rows and flow.size(flow.order[-count:]) % 8 else 0
+
+
+def _gains_by_rows(flow: Traffic, short: int) -> bool:
+    """Pairs are moved well as they are, and so are longer runs that every tensor has whole."""
+    size = flow.size(flow.order[len(flow.order) - short :])
+    return size > 2 and (size <= 6 or not all(stream.is_plain for stream in flow.streams))
+
+
 def _merge(tv: TensorView, flow: Traffic, params: PointwiseParams) -> None:
-    boundary = max(0, len(flow.order) - params.inner_axes)
+    end = len(flow.order) - params.short_axes
+    boundary = max(0, end - params.inner_axes)
     recipes.merge_as(tv, "outer", flow.order[:boundary])
-    recipes.merge_as(tv, "inner", flow.order[boundary:])
+    recipes.merge_as(tv, "inner", flow.order[boundary:end])
+    recipes.merge_as(tv, "short", flow.order[end:])
+    recipes.bind(tv, short=ParallelType.unroll)
 
 
 def _for_gpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
@@ -120,7 +146,7 @@ def _for_gpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
     if params.unroll > 1:  # so that a full tile's loads can all be issued first
         recipes.split_inner(tv, "inner", tile=(1, ParallelType.unswitch))
     recipes.bind(tv, outer=ParallelType.grid_y, inner=ParallelType.grid_x)
-    return recipes.arrange(tv, "outer", "inner", "tile", "turn", "thread", "lane")
+    return recipes.arrange(tv, "outer", "inner", "tile", "turn", "thread", "short", "lane")
 
 
 def _for_cpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
@@ -132,11 +158,9 @@ def _for_cpu(tv: TensorView, flow: Traffic, params: PointwiseParams) -> int:
     recipes.split_inner(tv, "inner", **lanes)
     if params.threads > 1:
         recipes.bind(tv, outer=ParallelType.grid_y)
-        if (
-            flow.size(flow.order[len(flow.order) - params.inner_axes :]) > 2 * CPU_CHUNK
-            or "outer" not in tv.loop_names
-        ):
+        swept = flow.order[max(0, len(flow.order) - params.inner_axes - params.short_axes) :]
+        if flow.size(swept) > 2 * CPU_CHUNK or "outer" not in tv.loop_names:
             steps = max(1, CPU_CHUNK // (params.vector * params.unroll))
             recipes.split_inner(tv, "inner", step=(steps, ParallelType.serial))
             recipes.bind(tv, inner=ParallelType.grid_x)
-    return recipes.arrange(tv, "outer", "inner", "step", "turn", "lane")
+    return recipes.arrange(tv, "outer", "inner", "step", "turn", "short", "lane")

@@ -6,7 +6,7 @@ it; computed for each tile, which repeats only its halo; or stored whole, which 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
 
@@ -29,14 +29,15 @@ from fuser_dsl.scheduling import (
     reused_stages,
     sizing,
     tensor,
+    traffic,
 )
 from fuser_dsl.scheduling.sizing import powers
 
-from .pointwise import Pointwise
+from .pointwise import Pointwise, short_axes
 
 INLINED, TILED, WHOLE = "itw"
 MOST_STAGES = 24
-FEW_PLANES = 4
+FEW_PLANES, FEW_COLUMNS = 4, 8
 CHEAP_WORK = 12  # ops and reads that may be repeated for each element, to save storing a stage
 
 
@@ -73,20 +74,21 @@ class Stencil(Scheduler[StencilParams]):
         for reused in stages:
             cheap = reused.work * (reused.places - 1) <= CHEAP_WORK
             cheap &= not (reused.has_window and reused.stage in later)
-            letters.append(INLINED if cheap else TILED if reused.has_window else WHOLE)
+            stored = TILED if reused.has_window else WHOLE
+            letters.append(WHOLE if reused.is_deep else INLINED if cheap else stored)
         if WHOLE in letters:  # what a whole stage reads cannot wait for the output's tiles
             last = len(letters) - letters[::-1].index(WHOLE)
             letters[:last] = [WHOLE if letter == TILED else letter for letter in letters[:last]]
+        flat = _wastes_tiles(problem, letters) and not Pointwise().why_not(problem.math)
+        flat &= not any(reused.is_deep for reused in stages)
         if problem.target.is_cuda:
-            flat = _wastes_tiles(problem, letters) and not Pointwise().why_not(problem.math)
             return StencilParams("".join(letters), 16, 128, 1, 256, flat)
         output = min(problem.math.output_stages)
         threads = 1 + (problem.target.processors > 1 and problem.elements(output) > 4096)
         # Long runs suit the hardware's prefetcher.
         columns = min(4096, max(64, sizing.ceil_power(problem.shape(output)[-1])))
-        return StencilParams(
-            "".join(letters), 32, columns, problem.target.vector_bytes // 2, threads
-        )
+        vector = problem.target.vector_bytes // 2
+        return StencilParams("".join(letters), 32, columns, vector, threads, flat)
 
     def space(self, problem: Problem) -> Space:
         suggested, cuda = self.suggest(problem), problem.target.is_cuda
@@ -111,7 +113,10 @@ class Stencil(Scheduler[StencilParams]):
         if params.flat:
             if reason := Pointwise().why_not(math):
                 raise ScheduleError(f"it cannot be flat: {reason}.")
-            return Pointwise().schedule(problem, Pointwise().suggest(problem))
+            sweep = Pointwise().suggest(problem)
+            if cuda and (short := short_axes(traffic(problem))):
+                sweep = replace(sweep, vector=1, unroll=1, short_axes=short)
+            return Pointwise().schedule(problem, sweep)
         fd, (output,) = definition_of(math), math.output_stages
         if len(params.stages) != len(reused_stages(math)) or params.stages.strip("itw"):
             raise ScheduleError(
@@ -145,9 +150,11 @@ class Stencil(Scheduler[StencilParams]):
 
 
 def _wastes_tiles(problem: Problem, letters: list[str]) -> bool:
-    """Whether most of a tile's threads would idle, or move half words to share nothing."""
+    """Whether most of a tile's threads or lanes would idle, or move half words to share nothing."""
     (output,) = problem.math.output_stages
     *planes, _, columns = problem.shape(output)
+    if columns < FEW_COLUMNS or not problem.target.is_cuda:
+        return columns < FEW_COLUMNS
     is_narrow = problem.math.stages[output].dtypes[0].itemsize < 4
     return (columns <= 64 and prod(planes) > FEW_PLANES) or (is_narrow and {*letters} == {INLINED})
 

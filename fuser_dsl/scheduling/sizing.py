@@ -73,7 +73,9 @@ def stream_choices(problem: Problem) -> list[bool]:
 def is_worth_threads(problem: Problem) -> bool:
     """Whether a CPU kernel has enough work to repay waking other threads."""
     weight = 4 if structure_of(problem.math).is_transcendental else 1
-    return problem.target.processors > 1 and traffic(problem).bytes * weight >= SERIAL_BYTES
+    flow = traffic(problem)
+    work = max(flow.bytes, flow.size(flow.order))  # a function of pairs reads next to nothing
+    return problem.target.processors > 1 and work * weight >= SERIAL_BYTES
 
 
 def cluster_choices(problem: Problem, most: int) -> list[int]:
