@@ -225,10 +225,33 @@ def _pieced_together(math: Math, reference: int) -> dict[int, dict[Expr, Expr]]:
 
     for producer, consumer in edges:
         offer(consumer, to_consumer(math, producer, consumer, found[producer]))
+    for number in found:
+        offer(number, _unanchored(math.stages[reference], math.stages[number], found[number]))
     for producer, consumer in reversed(edges):
         if consumer in gained:
             offer(producer, to_producer(math, producer, consumer, found[consumer]))
     return {n: {root: x for root, x in zip(roots, found[n], strict=True) if x} for n in gained}
+
+
+def _unanchored(reference: Stage, stage: Stage, known: Terms) -> Terms:
+    """A sum of f(a[i], j) has its j in common with no tensor. Any axis as long will do for it."""
+
+    def is_free(root: Expr, own: Stage) -> bool:
+        return root in own.reduced and root not in find("root", *own.reads)
+
+    spare = missing(stage, [x for x in known if x]) if stage.values else []
+    return tuple(
+        next(
+            (
+                x
+                for x in spare
+                if axes.extent(x) is axes.extent(root)
+                and (is_free(root, reference) or is_free(x, stage))
+            ),
+            None,
+        )
+        for root in reference.roots
+    )
 
 
 def _along_paths(math: Math, reference: int, terms: Terms) -> dict[int, Terms]:
