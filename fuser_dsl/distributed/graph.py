@@ -13,7 +13,7 @@ from fuser_dsl.distributed.shardings import DIMENSIONS, STREAM, Sharding
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.mesh import Mesh, Team
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.planning.dataflow import BOUNDARY
+from fuser_dsl.planning.dataflow import BOUNDARIES
 
 
 class Turn(NamedTuple):
@@ -84,7 +84,12 @@ class Graph:
     def _compute(self, number: int) -> None:
         access, work = self.propagation.accesses[number], self.propagation.work[number]
         stage, result = access.stage, self.propagation.results[number]
-        if stage.is_copy and len(stage.values) == 1 and not stage.layout and stage.op != BOUNDARY:
+        if (
+            stage.is_copy
+            and len(stage.values) == 1
+            and not stage.layout
+            and stage.op not in BOUNDARIES
+        ):
             operand = stage.reads[0].value
             moves = route(self._given(operand.stage), result)
             if any(move.kind in (*COLLECTIVES, "send") for move in moves):  # which makes the copy

@@ -15,7 +15,12 @@ from fuser_dsl.planning import layouts, views
 from fuser_dsl.planning.segments import operands, wanted
 from fuser_dsl.planning.views import StridedView
 
-BOUNDARY = "segment_set"  # the op by which a user asks for a cut
+TABLE = "table"  # the op of a stage that the planner would rather store than repeat
+# The ops whose results are stored, each with the reason.
+BOUNDARIES = {
+    "segment_set": "segment_set asks for a cut at {}",
+    TABLE: "{} is read too often to be computed each time",
+}
 _TRIVIAL_NODES = 24  # the largest expression of no tensor that counts as cheap: an iota, a mask
 
 
@@ -123,7 +128,7 @@ class Dataflow:
 
 
 def _is_trivial(stage: Stage) -> bool:
-    if not stage.is_elementwise or stage.values[1:] or stage.reads[1:] or stage.op == BOUNDARY:
+    if not stage.is_elementwise or stage.values[1:] or stage.reads[1:] or stage.op in BOUNDARIES:
         return False
     if not stage.reads:
         return len(postorder(stage.values)) <= _TRIVIAL_NODES

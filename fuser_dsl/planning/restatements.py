@@ -1,8 +1,8 @@
-"""Other ways to state a fusion's math, which may need fewer cuts.
+"""Other ways to state a fusion's math, which may give it better kernels.
 
 A kernel holds only reductions over the same axes, and cannot read what it updates. A short
 reduction or update gets out of the way by becoming elementwise, and a long sum by being taken a row
-at a time. Each keeps the numbers of the stages.
+at a time. A table is a cut that saves work. Each keeps the numbers of the stages.
 """
 
 from __future__ import annotations
@@ -23,11 +23,13 @@ from fuser_dsl.ir.reducers import COMBINERS, REDUCERS, combined
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.planning.choice import known_winners
-from fuser_dsl.planning.costs import cost
-from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
+from fuser_dsl.planning.costs import cost, is_shared, work
+from fuser_dsl.planning.dataflow import BOUNDARIES, TABLE, Dataflow
 from fuser_dsl.planning.segmenter import Segmenter
 
 MAX_UNROLLED = 8  # terms of a reduction, or points of an update that may meet in one element
+_LEAST_REUSE, _LEAST_WORK = 16, 16  # of a table: reads of each element, and its plain ops
+_LEAST_READS = 2**16  # in all: fewer cannot repay a launch
 _CLEAR_GAIN = 0.8  # the measure is rough: a smaller gain in it has been a loss in time
 
 Stages = Iterator[tuple[int, Stage]]
@@ -36,7 +38,7 @@ Stages = Iterator[tuple[int, Stage]]
 def cheapest(problem: Problem) -> Segmenter:
     """The segmenter of the problem, or of a restatement whose kernels cost clearly less."""
     best = Segmenter(problem)
-    for restate in (_selected, _by_rows, _unrolled):
+    for restate in (_selected, _by_rows, _unrolled, _tabulated):
         if (changed := dict(restate(best.flow))) and _may_change(kernels := best.kernels):
             math = replace(best.flow.math, stages={**best.flow.math.stages, **changed})
             other = Segmenter(replace(problem, math=math))
@@ -46,8 +48,8 @@ def cheapest(problem: Problem) -> Segmenter:
 
 
 def _may_change(kernels: Sequence[Problem]) -> bool:
-    """One kernel is as few as can be, and one that was tuned stays as it is."""
-    return len(kernels) > 1 and not any(known_winners(x.math.digest)[0] for x in kernels)
+    """A kernel that was tuned stays as it is."""
+    return not any(known_winners(x.math.digest)[0] for x in kernels)
 
 
 def _is_better(new: Sequence[Problem], old: Sequence[Problem]) -> bool:
@@ -119,20 +121,37 @@ def _unrolled(flow: Dataflow) -> Stages:
             yield number, replace(stage, values=values, reduction=None, loops=None)
 
 
+def _tabulated(flow: Dataflow) -> Stages:
+    """A small tensor that is costly, and is broadcast across rows, is stored by itself."""
+    chains: dict[int, int] = {}  # the work along the heaviest path of elementwise stages
+    for number, stage in flow.stages.items():
+        before = max((chains[producer] for producer in stage.producers), default=0)
+        chains[number] = before + work(stage) if stage.is_elementwise else 0
+        for read in stage.reads:
+            table = flow.stages[source := read.value.stage]
+            if chains[source] < _LEAST_WORK or table.op in BOUNDARIES or source in flow.math.bases:
+                continue
+            least = max(_LEAST_REUSE * flow.problem.elements(source), _LEAST_READS)
+            is_reused = read.args[0] is TRUE and flow.domain(number) >= least
+            if is_reused and not is_shared(flow.problem, stage, read.args[1:]):
+                yield source, replace(table, op=TABLE)
+
+
 def _by_rows(flow: Dataflow) -> Stages:
     """sum(f(x, max(x, [1])), [0, 1]) = sum(sum(f(...), [1]), [0]), as for a loss after a softmax.
 
     The sum along each row takes the place of `f`.
     """
-    math, rows = flow.math, _row_axes(flow.stages)
-    for number, stage, reduction in _plain_reductions(flow):
+    totals = [x for x in _plain_reductions(flow) if len(x[1].reduced) > 1]
+    math, rows = flow.math, _row_axes(flow.stages) if totals else {}
+    for number, stage, reduction in totals:
         kept = [x for x in reduction.axes if x in rows[number]]
         folded = [x for x in reduction.axes if x not in kept]
         if not (kept and folded) or len(stage.producers) != 1:
             continue
         terms = math.stages[place := stage.producers[0]]
         is_private = math.consumers[place] == (number,) and place not in math.output_stages
-        if not (is_private and terms.is_elementwise) or terms.op == BOUNDARY:
+        if not (is_private and terms.is_elementwise) or terms.op in BOUNDARIES:
             continue
         old = *stage.axes, *kept, *folded
         new, count = axes.roots(map(axes.extent, old)), len(old) - len(folded)

@@ -18,7 +18,7 @@ from fuser_dsl.ir.expr import TRUE, Expr, postorder
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
+from fuser_dsl.planning.dataflow import BOUNDARIES, Dataflow
 from fuser_dsl.planning.segments import operands
 
 # The most that one path through a section may hold.
@@ -85,7 +85,7 @@ class Sections:
             stage, demand = self._stages[number], demands.pop(number, _Demand())
             if self._flow.is_given(number):
                 continue
-            if stage.op == BOUNDARY:
+            if stage.op in BOUNDARIES:
                 demand = _Demand()
             elif not stage.is_elementwise:
                 demand = _Demand(reductions=demand.reductions + 1)

@@ -31,7 +31,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.scalar import Ref
 from fuser_dsl.planning import registry, siblings
 from fuser_dsl.planning.choice import why_slower
-from fuser_dsl.planning.dataflow import BOUNDARY, Dataflow
+from fuser_dsl.planning.dataflow import BOUNDARIES, Dataflow
 from fuser_dsl.planning.groups import Group, Partition
 from fuser_dsl.planning.host import Cut
 from fuser_dsl.planning.products import Neighbourhoods
@@ -124,8 +124,8 @@ class Segmenter:
             return Verdict(f"one kernel takes at most {most} tensors")
         segment = self.extractor.segment(group.outputs, group.reads, self.flow.orders)
         for number, stage in segment.math.stages.items():
-            if stage.op == BOUNDARY and segment.math.consumers[number]:
-                return Verdict(f"{BOUNDARY} asks for a cut at {stage.name}", segment)
+            if stage.op in BOUNDARIES and segment.math.consumers[number]:
+                return Verdict(BOUNDARIES[stage.op].format(stage.name), segment)
         if reason := self._early_write(group, segment):
             return Verdict(reason, segment)
         problem = segment.problem(self.flow.layout, self.flow.problem.target)
@@ -261,7 +261,7 @@ class Segmenter:
                 continue
             made = [Ref(number, k) for k in range(len(stage.dtypes))]
             apart = number in required or number in anchors or made[0] in self._stretched
-            final = not stage.is_elementwise or stage.op == BOUNDARY
+            final = not stage.is_elementwise or stage.op in BOUNDARIES
             sections = {self._sections.of[n] for n in (number, *readers[made[0]])}
             alone = apart or final or len(readers[made[0]]) != 1 or len(sections) > 1
             if alone and number not in self._math.bases:

@@ -99,6 +99,22 @@ def test_the_gradient_of_a_chosen_log_probability_is_one_pass(device):
     testing.assert_matches(fuse(chosen), [x.to(device) for x in labelled(37)], grad=True)
 
 
+def test_the_gradient_of_smoothed_labels_is_one_kernel(device):
+    fused = fuse(lambda a, labels: F.cross_entropy(a, labels[:, 0], label_smoothing=0.1))
+    a, labels = labelled(4096)
+    plan = fused.explain(a.requires_grad_(), labels, backward=True, target=H100)
+    assert plan.bytes_moved < 1.05 * plan.least_bytes
+    testing.assert_matches(fused, [x.to(device) for x in labelled(37)], grad=True)
+
+
+@pytest.mark.parametrize(("axis", "cuts"), [(1, 1), (2, 0)])
+def test_costly_work_is_stored_unless_neighbours_share_it(axis, cuts):
+    fused = fuse(lambda x, w: x * (w.sqrt() / (w + 1)).tanh().unsqueeze(axis))
+    args = [torch.rand(4, 256, 256), torch.rand(4, 256)]
+    assert str(fused.explain(*args)).count("is read too often") == cuts
+    testing.assert_matches(fused, args)
+
+
 def test_points_that_collide_and_special_values_are_kept(forced, device):
     def function(x, places, y):
         total = x.tanh().scatter_add(1, places, y)
