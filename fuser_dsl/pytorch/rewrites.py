@@ -311,7 +311,12 @@ def _sum_of_scattered(node: Node) -> Node | None:
         return None
     args: Any = scattered.args
     (base, dim, positions, x), shape = args, list(value(scattered).shape)
-    if not (shape and _is_zeros(base) and value(summed).is_floating_point()):
+    is_exact = value(summed).dtype in (value(scattered).dtype, torch.float64) or (
+        value(summed).dtype is torch.float32 and value(scattered).itemsize < 4
+    )
+    users = {*scattered.users, *summed.users} - {summed, node}
+    stays = not all(map(nodes.is_size, users))  # and so its indices are still checked
+    if not (is_exact and stays and _is_zeros(base) and 0 < len(shape) == value(positions).ndim):
         return None
     shape[dim] = value(positions).shape[dim]
     shapes = (list(value(y).shape) for y in (positions, x))
