@@ -103,6 +103,12 @@ def library_race(problem: Problem) -> Winner | None:
     return next((w for w in known_winners(key.math)[0] if (w.key, w.space) == (key, LIBRARY)), None)
 
 
+def is_tuned(problem: Problem) -> bool:
+    """Whether these very sizes have a winner."""
+    winners = known_winners(problem.math.digest)[0] if may_have_winners() else []
+    return any(winner.key == Key.of(problem) for winner in winners) or bool(twins(problem))
+
+
 def may_have_winners() -> bool:
     return bool(os.environ.get("FUSER_DSL_TUNED")) or Store.current().path.exists()
 

@@ -22,7 +22,7 @@ from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.reducers import COMBINERS, REDUCERS, combined
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.planning.choice import known_winners
+from fuser_dsl.planning.choice import is_tuned
 from fuser_dsl.planning.costs import cost, is_shared, work
 from fuser_dsl.planning.dataflow import BOUNDARIES, TABLE, Dataflow
 from fuser_dsl.planning.segmenter import Segmenter
@@ -39,24 +39,19 @@ def cheapest(problem: Problem) -> Segmenter:
     """The segmenter of the problem, or of a restatement whose kernels cost clearly less."""
     best = Segmenter(problem)
     for restate in (_selected, _by_rows, _unrolled, _tabulated):
-        if (changed := dict(restate(best.flow))) and _may_change(kernels := best.kernels):
+        if changed := dict(restate(best.flow)):
             math = replace(best.flow.math, stages={**best.flow.math.stages, **changed})
             other = Segmenter(replace(problem, math=math))
-            if _is_better(other.kernels, kernels):
+            if _is_better(other.kernels, best.kernels):
                 best = other
     return best
 
 
-def _may_change(kernels: Sequence[Problem]) -> bool:
-    """A kernel that was tuned stays as it is."""
-    return not any(known_winners(x.math.digest)[0] for x in kernels)
-
-
 def _is_better(new: Sequence[Problem], old: Sequence[Problem]) -> bool:
-    """Kernels that both have do not count, or they would hide a gain in a large fusion."""
+    """Kernels that both have do not count. No kernel that was tuned may be lost."""
     common = {x.math.digest for x in new} & {x.math.digest for x in old}
-    after, before = (cost(x for x in each if x.math.digest not in common) for each in (new, old))
-    return after < _CLEAR_GAIN * before
+    gained, lost = ([x for x in each if x.math.digest not in common] for each in (new, old))
+    return cost(gained) < _CLEAR_GAIN * cost(lost) and not any(map(is_tuned, lost))
 
 
 def _fixed(flow: Dataflow, root: Expr) -> int | None:

@@ -142,6 +142,23 @@ def test_a_size_that_an_export_leaves_dynamic_is_not_unrolled(forced, tmp_path):
     torch.testing.assert_close(library(x := torch.randn(5, 50, 40)), function(x))
 
 
-def test_a_kernel_that_was_tuned_stays_as_it_is(monkeypatch):
-    monkeypatch.setattr(restatements, "known_winners", lambda _: (["a winner"], []))
-    assert len(fuse(nearest).explain(*points(4096)).kernels) == 2
+def test_a_sum_of_what_is_scattered_keeps_its_rounding_and_its_check():
+    def total(places, y, dtype):
+        return y.new_zeros(1, 4).scatter_add(1, places, y).to(dtype).sum(1, keepdim=True)
+
+    places, y = torch.tensor([[0, 0]]), torch.tensor([[1e5, -99999.0]])
+    assert fuse(total)(places, y, torch.half).item() == 1
+    with pytest.raises(IndexError, match="index 9 is out of bounds"):
+        fuse(total)(places + 9, y, torch.float)
+    picked = fuse(lambda a, label: a.log_softmax(0).gather(0, label))
+    testing.assert_matches(picked, [torch.randn(5), torch.tensor(1)], grad=True)
+
+
+@pytest.mark.parametrize(("tuned", "kernels"), [("sum", 3), ("exp", 2)])
+def test_only_a_tuned_kernel_that_would_be_lost_keeps_the_plan(tuned, kernels, monkeypatch):
+    def is_tuned(problem):
+        return any(stage.op == tuned for stage in problem.math.stages.values())
+
+    monkeypatch.setattr(restatements, "is_tuned", is_tuned)
+    fused = fuse(lambda a, b, c: (nearest(a, b).values, c.exp().cumsum(1)))
+    assert len(fused.explain(*points(4096), torch.randn(40, 50)).kernels) == kernels
