@@ -105,7 +105,9 @@ def library_race(problem: Problem) -> Winner | None:
 
 def is_tuned(problem: Problem) -> bool:
     """Whether these very sizes have a winner."""
-    winners = known_winners(problem.math.digest)[0] if may_have_winners() else []
+    if mode() == "off":
+        return False
+    winners = known_winners(problem.math.digest)[0]
     return any(winner.key == Key.of(problem) for winner in winners) or bool(twins(problem))
 
 
