@@ -190,6 +190,6 @@ CPU_CASES = {
     "cpu_product": _on_the_cpu(lambda a, b: a @ b, [(1024, 1024)] * 2, "ours"),
     "cpu_attention": _on_the_cpu(causal_attention, [(1, 8, 2048, 64)] * 3, "auto"),
     "cpu_attention_training": _on_the_cpu(causal_attention, [(1, 8, 2048, 64)] * 3, "ours", True),
-    "cpu_ragged_attention": _on_the_cpu(attend, [(2, 12, 197, 64)] * 3, "auto"),
+    "cpu_ragged_attention": _on_the_cpu(attend, [(2, 12, 197, 64)] * 3, "ours"),
     "cpu_ragged_training": _on_the_cpu(attend, [(2, 12, 197, 64)] * 3, "ours", True),
 }
