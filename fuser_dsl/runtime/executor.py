@@ -31,7 +31,7 @@ dumpers: dict[str, Callable[[host.Launch], str]] = {}
 
 _Plan = Callable[..., list[torch.Tensor]]
 whole_recorders: dict[int, list[Run]] = {}
-_remembering = locks.fork_safe()
+_planning = locks.fork_safe()  # planning imports modules, and a child must not inherit half of one
 
 
 class Planned(NamedTuple):
@@ -106,13 +106,13 @@ class Executor:
         dumps = settings.dumps()
         copied = arguments.copied(self.math, args, device)
         expected = None if copied else self._expected.get((problem.signature, settings.state()))
-        program = expected or self._program(problem, generalisation.shared, copied)
-        _dump(program, dumps)
-        self.latest = program
-        plan: _Plan = partial(function_of(program, problem.target), device)
-        if self.declarations:
-            plan = partial(self._noting, problem, plan)
-        with _remembering:
+        with _planning:
+            program = expected or self._program(problem, generalisation.shared, copied)
+            _dump(program, dumps)
+            self.latest = program
+            plan: _Plan = partial(function_of(program, problem.target), device)
+            if self.declarations:
+                plan = partial(self._noting, problem, plan)
             if len(self._plans) >= MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             planned = self._plans[key] = Planned(plan, program, problem.target)
@@ -123,9 +123,10 @@ class Executor:
         return plan(*args)
 
     def _program(self, problem: Problem, variant: Varying, copied: list[int]) -> host.HostProgram:
-        if self.declarations:
-            return distributed.program(self.declarations, problem, variant, copied, self._streams)
-        return Planner(problem, self.schedule, variant, copied).program()
+        with _planning:
+            if declared := self.declarations:
+                return distributed.program(declared, problem, variant, copied, self._streams)
+            return Planner(problem, self.schedule, variant, copied).program()
 
     def _problem(self, args: Arguments, asked: DeviceLike | None) -> tuple[Problem, torch.device]:
         arguments.check(self.math, args)

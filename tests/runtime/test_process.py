@@ -47,16 +47,35 @@ def test_having_no_room_for_files_is_an_error_that_passes(cached, define, cache)
     assert holds_in_a_child(short_of_room)
 
 
+def test_a_fork_waits_for_a_plan_that_may_be_importing(define, monkeypatch):
+    inside, done, planner = threading.Event(), [], executor.Planner
+
+    def slowly(*arguments):
+        inside.set()
+        time.sleep(0.2)
+        done.append(True)
+        return planner(*arguments)
+
+    def nothing_is_half_done():
+        assert done
+
+    monkeypatch.setattr(executor, "Planner", slowly)
+    (thread := threading.Thread(target=define(lambda x: x + 1, X).explain, args=([X],))).start()
+    inside.wait()
+    assert holds_in_a_child(nothing_is_half_done)
+    thread.join()
+
+
 def test_a_fork_while_another_thread_plans_and_compiles(define, cache):
     compiler.import_tvm()
     inside = threading.Event()
 
     def busy():
         with (
+            executor._planning,
             generalisation._choosing,
             binaries._compiling,
             compiler._llvm,
-            executor._remembering,
             expr._interning,
         ):
             inside.set()
