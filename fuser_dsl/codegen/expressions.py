@@ -299,6 +299,13 @@ def arithmetic(op: str, a: Tir, b: Tir, working: str, result: str) -> Tir:
     return tirx.Cast(result, _ARITHMETIC[op](tirx.Cast(working, a), tirx.Cast(working, b)))
 
 
+def as_rounding(x: Expr) -> Expr:
+    """A float that goes to bfloat16 and back is one op, which stays in its lane."""
+    if x.op == "cast" and (half := x.args[0]).op == "cast" and half.dtype is DataType.BFloat16:
+        return Expr("round_bfloat16", x.dtype, half.args)
+    return x
+
+
 def _mentions(node: Expr) -> int:
     """At most how often its TIR names an operand. Only float32 has functions for all ops."""
     is_spelled = node.op in _SELECTIONS and node.dtype is not DataType.Float

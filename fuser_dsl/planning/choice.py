@@ -107,8 +107,8 @@ def is_tuned(problem: Problem) -> bool:
     """Whether these very sizes have a winner."""
     if mode() == "off":
         return False
-    winners = known_winners(problem.math.digest)[0]
-    return any(winner.key == Key.of(problem) for winner in winners) or bool(twins(problem))
+    key = Key.of(problem)
+    return any(winner.key == key for winner in known_winners(key.math)[0]) or bool(twins(problem))
 
 
 def may_have_winners() -> bool:

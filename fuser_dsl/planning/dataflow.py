@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Set
 from functools import cached_property
-from math import prod
 
-from fuser_dsl.ir import axes
 from fuser_dsl.ir.expr import TRUE, find, postorder
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.planning import layouts, views
+from fuser_dsl.planning import layouts, traffic, views
 from fuser_dsl.planning.segments import operands, wanted
 from fuser_dsl.planning.views import StridedView
 
@@ -63,7 +61,7 @@ class Dataflow:
 
     def domain(self, number: int) -> int:
         """How many times the stage evaluates its values."""
-        return prod(self.problem.value(axes.extent(root)) for root in self.stages[number].roots)
+        return traffic.points(self.problem, self.stages[number].roots)
 
     def layout(self, ref: Ref) -> Layout:
         """How a tensor is expected to lie, if it is stored."""

@@ -6,7 +6,7 @@ A launch counts each element that it reads or writes once, as if caches held all
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
@@ -107,6 +107,10 @@ def _reached(
     return reached
 
 
+def points(problem: Problem, roots: Iterable[Expr]) -> int:
+    return prod(problem.value(axes.extent(root)) for root in roots)
+
+
 def elements_used(problem: Problem) -> dict[int, int]:
     """For each stage, at most how many of its elements the outputs depend on.
 
@@ -119,7 +123,7 @@ def elements_used(problem: Problem) -> dict[int, int]:
             steps = zip(problem.shape(number), problem.strides(number), strict=True)
             stored = prod(size for size, stride in steps if stride)
         used[number] = stored if number in math.output_stages else min(stored, used[number])
-        folded = prod(problem.value(axes.extent(axis)) for axis in stage.reduced)
+        folded = points(problem, stage.reduced)
         for read in stage.reads:
             used[read.value.stage] += used[number] * folded
         for operand in stage.producers if stage.library else ():

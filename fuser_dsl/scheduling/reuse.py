@@ -10,6 +10,7 @@ from fuser_dsl.analysis.places import are_neighbours
 from fuser_dsl.ir import scalar
 from fuser_dsl.ir.expr import find, postorder
 from fuser_dsl.ir.math import Math
+from fuser_dsl.scheduling.structure import is_costly
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,11 @@ def reused_stages(math: Math) -> list[Reused]:
         stage = math.stages[number]
         own_work = sum(node.op in scalar.ELEMENTWISE for node in postorder(stage.values))
         stored = number in found or number in math.output_stages
-        for host in [number] if stored else [host for host, _ in sites]:
+        hosts = [number] if stored else [host for host, _ in sites]
+        for host in hosts:
             work[host] += own_work + stage.is_input
-            if any(node.op in scalar.TRANSCENDENTAL for node in postorder(stage.values)):
-                costly.add(host)
+        if is_costly(stage.values):
+            costly.update(hosts)
     return [
         Reused(n, places, work[n], shift, n in spanning & costly)
         for n, (places, shift) in reversed(found.items())

@@ -213,7 +213,7 @@ class Structure:
 
     @cached_property
     def is_transcendental(self) -> bool:
-        return _is_costly(v for stage in self.skeleton.stages.values() for v in stage.values)
+        return is_costly(v for stage in self.skeleton.stages.values() for v in stage.values)
 
     @cached_property
     def online_pair(self) -> tuple[int, int] | None:
@@ -245,7 +245,7 @@ class Structure:
             sole = (p for p in math.stages[number].producers if len(math.consumers[p]) == 1)
             stage = math.stages[number]
             rounds = rounded and stage.op == "cast" and stage.dtypes[0].is_narrow
-            if rounds or _is_costly(stage.values) or dear.intersection(sole):
+            if rounds or is_costly(stage.values) or dear.intersection(sole):
                 dear.add(number)
         for number in reversed(inlined):
             passes[number] = {
@@ -268,7 +268,7 @@ def matching(dimensions: Sequence[Expr], terms: Terms) -> dict[Expr, Expr]:
     }
 
 
-def _is_costly(values: Iterable[Expr]) -> bool:
+def is_costly(values: Iterable[Expr]) -> bool:
     return any(node.op in scalar.TRANSCENDENTAL for node in postorder(values))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from fuser_dsl.codegen.expressions import Tir, number, vector
+from fuser_dsl.codegen.expressions import Tir, as_rounding, number, vector
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.scalar import const
@@ -38,10 +38,9 @@ def rounded(x: Tir, lanes: int, named: Callable[[Tir], Tir]) -> Tir:
 
 
 def there_and_back(x: Expr) -> Expr:
-    """A float that goes to bfloat16 and back can stay in its lane, and may need no rounding."""
-    if x.op != "cast" or (half := x.args[0]).op != "cast" or half.dtype is not DataType.BFloat16:
-        return x
-    return half.args[0] if _fits(half.args[0]) else Expr("round_bfloat16", x.dtype, half.args)
+    """One rounding, or none where it would change nothing."""
+    x = as_rounding(x)
+    return x.args[0] if x.op == "round_bfloat16" and _fits(x.args[0]) else x
 
 
 def _fits(x: Expr, depth: int = _DEEPEST) -> bool:

@@ -15,7 +15,7 @@ from tvm.ir import Range
 from fuser_dsl.codegen import float8
 from fuser_dsl.codegen.cuda import approximations, helpers, hopper, neighbours, swizzles
 from fuser_dsl.codegen.cuda.engines import Engines
-from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, number
+from fuser_dsl.codegen.expressions import Expressions, Tir, Value, arithmetic, as_rounding, number
 from fuser_dsl.codegen.function import Function, sequence, stored_type
 from fuser_dsl.ir import index
 from fuser_dsl.ir.dtypes import DataType
@@ -178,17 +178,10 @@ def _are_rounded(elements: Sequence[Expr]) -> bool:
     return dtype.is_narrow and fill and all(x.op == "cast" for x in elements)
 
 
-def _rounded_in_place(x: Expr) -> Expr:
-    """A float that goes to bfloat16 and back takes one instruction."""
-    if x.op == "cast" and (half := x.args[0]).op == "cast" and half.dtype is DataType.BFloat16:
-        return Expr("round_bfloat16", x.dtype, half.args)
-    return x
-
-
 def _in_lane(lane: Expr, place: int) -> Rewriter:
     def for_cuda(x: Expr) -> Expr:
         if x.op != "load" or x.value.width == 1:
-            return _rounded_in_place(x)
+            return as_rounding(x)
         within = place % x.value.width
         words = Expr("words", x.dtype, (x.args[0], index.sub(x.args[1], within)), x.value)
         return Expr("element", x.dtype, (words,), within)

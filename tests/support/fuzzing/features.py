@@ -58,12 +58,11 @@ def of(schedule, program):
 
 def cost(program, problem):
     """Upper bounds of the statements in the unrolled code, and of those that all threads run."""
-    sizes = {problem.arguments[size]: problem.sizes[size] for size, _ in problem.dynamic}
+    sizes = {problem.arguments[x]: index.lift(problem.sizes[x]) for x, _ in problem.dynamic}
 
     def extent(var):
         """A sibling's extent comes from a table, and only its limit is known."""
-        known = {argument: index.lift(size) for argument, size in sizes.items()}
-        return int(index.bounds(substitute(var.args[0], known))[1])
+        return int(index.bounds(substitute(var.args[0], sizes))[1])
 
     def count(body, repeated):
         total = 0
