@@ -98,7 +98,8 @@ class Expressions:
 
     def constant(self, value: float, dtype: DataType) -> Tir:
         if dtype.is_narrow:
-            value = torch.tensor(value, dtype=dtype.torch_dtype).view(dtype.bits.torch_dtype).item()
+            rounded = torch.tensor(value, dtype=dtype.torch_dtype, device="cpu")
+            value = rounded.view(dtype.bits.torch_dtype).item()
         return number(value, self.type(dtype))
 
     def named(self, x: Tir) -> Tir:

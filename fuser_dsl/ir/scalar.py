@@ -52,7 +52,8 @@ _E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).fl
 @lru_cache(maxsize=1024)
 def _rounded(spelled: str, dtype: DataType) -> float:
     """The number comes in hexadecimal, where the two zeros differ and NaN equals itself."""
-    return torch.tensor(float.fromhex(spelled), dtype=torch.float64).to(dtype.torch_dtype).item()
+    exact = torch.tensor(float.fromhex(spelled), dtype=torch.float64, device="cpu")
+    return exact.to(dtype.torch_dtype).item()
 
 
 def const(value: float, dtype: DataType) -> Expr:

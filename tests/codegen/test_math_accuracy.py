@@ -30,10 +30,10 @@ HALVES = [torch.bfloat16, torch.float16]
 SAMPLE = 2**18
 
 
-def kernel(op, dtype=torch.float32):
+def kernel(op, dtype=torch.float32, returned_on="cpu"):
     with FusionDefinition() as fd:
         fd.add_output(op(fd.define_tensor([-1], contiguity=True, dtype=dtype)))
-    return lambda x: fd.execute([x])[0].cpu()
+    return lambda x: fd.execute([x])[0].to(returned_on)
 
 
 def floats_with_bits(bits):
@@ -70,10 +70,10 @@ def ulps(actual, exact):
 
 def assert_accurate(name, batches, device):
     reference, on_cpu, on_cuda = FUNCTIONS[name]
-    function = kernel(getattr(ops, name))
+    function = kernel(getattr(ops, name), returned_on=device)
     worst = (0.0, 0.0)
     for x in batches:
-        actual, exact = function(x.to(device)), reference(x.double())
+        actual, exact = function(x := x.to(device)), reference(x.double())
         errors = ulps(actual, exact)
         if (name, device) == ("sigmoid", "cuda"):  # a subnormal result may be zero
             errors[(exact < FLOAT32.tiny) & (actual == 0)] = 0
@@ -99,7 +99,8 @@ def test_worst_error(name, sample, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_worst_error_of_every_float32(name, device):
-    batches = (floats_with_bits(torch.arange(2**20) + start) for start in range(0, 2**32, 2**20))
+    steps = torch.arange(2**25 if device == "cuda" else 2**20, device=device)
+    batches = (floats_with_bits(steps + start) for start in range(0, 2**32, len(steps)))
     assert_accurate(name, batches, device)
 
 

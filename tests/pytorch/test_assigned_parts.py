@@ -82,4 +82,4 @@ def test_a_part_of_a_cache_is_written_where_it_lies(function, device):
     function(theirs := ours.clone(), place, new)
     fused(ours, place, new)
     torch.testing.assert_close(ours, theirs)
-    assert fused.explain(ours, place, new).bytes_moved < 1000
+    assert fused.explain(ours, place, new).bytes_moved < ours.nbytes / 50

@@ -25,7 +25,7 @@ def scores(q, k):
 
 
 def causal(s, shift=0):
-    rows, keys = (torch.arange(n) for n in s.shape[-2:])
+    rows, keys = (torch.arange(n, device=s.device) for n in s.shape[-2:])
     return s.masked_fill(rows[:, None] + shift < keys, -inf)
 
 
@@ -107,7 +107,7 @@ def step(function, args):
     wanted = [x for x in args if x.requires_grad and torch.is_grad_enabled()]
     if not wanted:
         return results
-    loss = sum((x * torch.arange(x.numel()).view(x.shape).cos()).sum() for x in results)
+    loss = sum((x.cpu() * torch.arange(x.numel()).view(x.shape).cos()).sum() for x in results)
     return *results, *torch.autograd.grad(loss, wanted, materialize_grads=True)
 
 
@@ -227,9 +227,8 @@ QUICK = ("a sink last",)
 )
 def test_each_form_is_right_in_our_kernels_and_needs_no_library_on_a_gpu(name, ours, device):
     args = [x.detach().to(device).requires_grad_() for x in arguments(torch.float32)]
-    with torch.device(device):
-        run = torch.compile(FORMS[name], backend="fuser_dsl", dynamic=False, fullgraph=True)
-        torch.testing.assert_close(step(run, args), step(FORMS[name], args), rtol=1e-3, atol=1e-4)
+    run = torch.compile(FORMS[name], backend="fuser_dsl", dynamic=False, fullgraph=True)
+    torch.testing.assert_close(step(run, args), step(FORMS[name], args), rtol=1e-3, atol=1e-4)
     with torch.no_grad():
         plan = fuse(FORMS[name]).explain(*arguments(torch.bfloat16, 256, 64), target=H100)
     assert [kernel.scheduler for kernel in plan.kernels] == ["attention"] and not plan.library_calls

@@ -93,7 +93,9 @@ def test_windows_of_constant_size_with_channels_last(name, device):
     shape, function = WINDOWS[name]
     x = torch.randn(shape, device=device)
     x = x.movedim(1, -1).contiguous().movedim(-1, 1) if shape in (PLANE, VOLUME) else x
-    assert_gradients_like_eager(function, x.requires_grad_(), wrap=compiled, atol=2e-5, rtol=1e-5)
+    # On CUDA, PyTorch 2.11's own gradient of a padded average is wrong in this layout.
+    close = {"atol": 2e-5, "rtol": 1e-5, "eager_on": "cpu" if "average" in name else device}
+    assert_gradients_like_eager(function, x.requires_grad_(), wrap=compiled, **close)
 
 
 @pytest.mark.parametrize("size", [3, pytest.param(7, marks=pytest.mark.slow)])

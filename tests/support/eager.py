@@ -45,11 +45,13 @@ def gradients(function, args):
     return results, [x.grad for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
 
 
-def assert_gradients_like_eager(function, *args, wrap=fuse, **tolerances):
+def assert_gradients_like_eager(function, *args, wrap=fuse, eager_on=None, **tolerances):
     """Results, their strides and gradients agree, and nothing is left to PyTorch."""
     with observing() as programs:
         actual = gradients(wrap(function), args)
-    expected = gradients(function, args)
-    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
+    expected = gradients(function, tree_map_only(torch.Tensor, lambda x: x.to(eager_on), args))
+    torch.testing.assert_close(
+        actual, expected, equal_nan=True, check_device=not eager_on, **tolerances
+    )
     assert list(map(real_strides, actual[0])) == list(map(real_strides, expected[0]))
     assert programs and calls_of(programs) == []

@@ -58,7 +58,8 @@ class Logits:
         found = 1.0
         with _disable_current_modes():
             for factor, power in self.factors:
-                found *= float(torch.tensor(float(_evaluated(factor)), dtype=torch.double) ** power)
+                base = torch.tensor(float(_evaluated(factor)), dtype=torch.double, device="cpu")
+                found *= float(base**power)
         return found
 
 
