@@ -7,7 +7,7 @@ small result is split along the sum instead, and one whose rows are reduced is s
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product as every
 from math import gcd
 
@@ -27,8 +27,9 @@ MULTIPLY_ADDS, LIBRARY_MULTIPLY_ADDS = 3330, 3050  # the second includes all tha
 LOADED_BYTES = 88  # from the L2 cache, in whole lines
 MEMORY_BYTES = 22
 INSTRUCTIONS = 200  # of an epilogue, over all threads
-STORED_ELEMENTS, EXCHANGED_SUMS = 17, 26
+STORED_ELEMENTS, EXCHANGED_SUMS = 17, 12
 WAIT, LAUNCH = 22, 2400  # nanoseconds: in each step along the sum, and in each kernel
+PAIRING = 900  # nanoseconds more, in a kernel whose blocks have partners
 MARGIN = 1.04  # for the model's errors, in the library's favour
 
 
@@ -76,7 +77,9 @@ def why_slower(product: ProductProblem) -> str | None:
 def suggest(product: ProductProblem) -> TileParams:
     options = space(product)
     shapes = every(*(map(int, options[name]) for name in ("rows", "columns", "pieces")))
-    return min((_params(product, *x) for x in shapes), key=lambda x: _nanoseconds(product, x))
+    alone = [_params(product, *x) for x in shapes]
+    choices = (replace(x, partners=str(axis)) for axis in options["partners"] for x in alone)
+    return min(choices, key=lambda x: _nanoseconds(product, x))
 
 
 def space(product: ProductProblem) -> Space:
@@ -120,11 +123,15 @@ def _tile_bytes(product: ProductProblem, rows: int, columns: int) -> dict[int, i
     """Of each factor in one stage. One whose columns are contiguous comes in whole lines."""
 
     def lines(tile: int) -> int:
-        if product.geometry.rows[-1] in product.structure.terms[tile]:
+        if _side(product, tile) == "rows":
             return rows
         return columns if _is_along_depth(product, tile) else round_up(columns, LINE // 2)
 
     return {tile: lines(tile) * LINE for tile in product.structure.tiles}
+
+
+def _side(product: ProductProblem, tile: int) -> str:
+    return "rows" if product.geometry.rows[-1] in product.structure.terms[tile] else "columns"
 
 
 def _is_along_depth(product: ProductProblem, tile: int) -> bool:
@@ -142,19 +149,19 @@ def _stageable(product: ProductProblem) -> list[int]:
 
 def _nanoseconds(product: ProductProblem, params: TileParams) -> float:
     structure, rows, columns, pieces = product.structure, params.rows, params.columns, params.pieces
-    down, across = product.batch * ceil_div(product.m, rows), ceil_div(product.n, columns)
+    pair = {side: 1 + (side == params.partners) for side in ("rows", "columns")}
+    down = product.batch * round_up(ceil_div(product.m, rows), pair["rows"])
+    across = ceil_div(product.n, columns)
     steps, elements = ceil_div(product.k, DEPTH), rows * columns
     # With one warpgroup, nothing runs while it waits.
     multiplying = len(structure.sums) * elements * DEPTH / MULTIPLY_ADDS + WAIT * (128 // rows) ** 2
-    # A row of a tile that begins in the middle of a cache line takes two.
-    tiles = _tile_bytes(product, rows, columns).items()
-    loading = sum(size * (2 - product.row_alignment(n) / LINE) for n, size in tiles) / LOADED_BYTES
+    loading = _loaded_bytes(product, params) / LOADED_BYTES
     finishing = elements * structure.epilogue_cost / INSTRUCTIONS
     finishing += 0 if structure.folds else elements / STORED_ELEMENTS
     if structure.folds:
         blocks, turns, last = down * pieces, ceil_div(across, pieces), LAUNCH
     else:
-        blocks, turns = down * round_up(across, params.group) * pieces, 1
+        blocks, turns = down * round_up(across, params.group * pair["columns"]) * pieces, 1
         steps, last = ceil_div(steps, pieces), 0
         last += LAUNCH + (pieces + 1) * elements // EXCHANGED_SUMS if pieces > 1 else 0
 
@@ -163,7 +170,19 @@ def _nanoseconds(product: ProductProblem, params: TileParams) -> float:
         return turns * (steps * max(multiplying, loading * max(share, 0.75)) + finishing) + last
 
     full, rest = divmod(blocks, processors := product.problem.target.processors)
-    return LAUNCH + full * wave(1) + (wave(rest / processors) if rest else 0)
+    start = LAUNCH + (0 if params.partners == "none" else PAIRING)
+    return start + full * wave(1) + (wave(rest / processors) if rest else 0)
+
+
+def _loaded_bytes(product: ProductProblem, params: TileParams) -> float:
+    """For a block's step. A row of a tile that begins in the middle of a cache line takes two."""
+
+    def share(tile: int) -> float:
+        is_shared = params.partners not in ("none", _side(product, tile))
+        return (2 - product.row_alignment(tile) / LINE) / (1 + is_shared)
+
+    tiles = _tile_bytes(product, params.rows, params.columns)
+    return sum(size * share(tile) for tile, size in tiles.items())
 
 
 def schedule(product: ProductProblem, params: TileParams) -> FusionDefinition:
