@@ -81,7 +81,10 @@ def suggest(problem: Problem, chain: Chain) -> AttentionParams:
         fills = rows == 64 or (m > 64 and batch * ceil_div(m, rows) >= processors // 2)
         has_registers = _registers(problem, chain, keys) <= REGISTERS
         has_room = 2 * keys * each_key <= room_beside(rows)
-        return fills and has_registers and has_room and keys < 2 * n
+        is_decoding = m <= 16  # bound by memory, which shorter turns keep busier
+        return (
+            fills and has_registers and has_room and keys < 2 * (min(n, 64) if is_decoding else n)
+        )
 
     rows, keys = next((tile for tile in TILES if suits(*tile)), TILES[-1])
     blocks, room = batch * ceil_div(m, rows), room_beside(rows)

@@ -29,6 +29,8 @@ from fuser_dsl.scheduling.sizing import ceil_div, floor_power, powers
 from .inner_persistent import threads_for
 
 MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
+LEAST_SHARE = 256  # of a row, for each block of a cluster
+LAST_VECTORS = 16  # of sums, that each thread of a last block adds up sooner than a launch would
 REGISTERS = 64 * 1024  # of a multiprocessor
 BYTES_IN_FLIGHT = 24 * 1024  # that a multiprocessor needs to keep memory busy
 
@@ -41,7 +43,8 @@ class InnerOuterParams:
     # Rows of each input in shared memory, as a circular buffer. With 0 a row is in registers.
     stages: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
-    cluster: int = 1  # on a GPU, the blocks that add up their sums before any is written
+    rows: int = 1  # on a GPU, that a block takes at once. Their threads add up their sums
+    cluster: int = 1  # on a GPU, the blocks that share a row
 
 
 def _row_pattern(problem: Problem) -> Dimensions:
@@ -57,6 +60,34 @@ def _sizes(problem: Problem) -> tuple[int, int, int]:
     flow = traffic(problem)
     rows, columns = flow.separate(_row_pattern(problem))
     return flow.size(rows), flow.size(columns), flow.vector_width(columns)
+
+
+def _on_gpu(problem: Problem, vector: int, cluster: int) -> InnerOuterParams:
+    (rows, columns, _), target, flow = _sizes(problem), problem.target, traffic(problem)
+    columns = ceil_div(columns, cluster)
+    vectors, wide = ceil_div(columns, vector), vector * flow.itemsize >= 4
+    inputs = {stream.tensor: stream.itemsize for stream in flow.major if not stream.is_output}
+    row_bytes = max(1, columns * sum(inputs.values()))
+    # A block's sums are written and read again, so it should have several rows to add up.
+    worthy = rows // (8 * target.processors)
+
+    # Every warp pays for each row's reductions, so each thread takes several vectors.
+    shares = (16 // vector,) if vector <= 2 else (3, 4) if worthy > 1 or vectors < 128 else (2, 3)
+    counts = (threads_for(vectors, each) for each in shares)
+    threads = min(counts, key=lambda n: (n * ceil_div(vectors, n), n))
+    threads = max(WARP, min(threads, 384 if vector > 4 else 768 if cluster > 1 else 512))
+    each = len(_column_sums(problem)) + (2 if wide else 4)
+    registers = 32 + each * vector * ceil_div(vectors, threads)
+    at_once = min(
+        REGISTERS // (threads * registers), 2 * BYTES_IN_FLIGHT // row_bytes if wide else 8
+    )
+
+    together = min(floor_power(at_once // min(2, max(1, worthy))), 256 // threads) if wide else 1
+    together = max(1, min(together, floor_power(rows // 4)))
+    blocks = max(1, min(at_once // together, max(worthy, 2 if together > 1 else 1), 8))
+    turn = blocks * together * row_bytes
+    stages = min(1 + ceil_div(BYTES_IN_FLIGHT, turn), 4, target.near_bytes * 7 // 8 // turn)
+    return InnerOuterParams(vector, threads, blocks, stages * wide, False, together, cluster)
 
 
 class InnerOuterPersistent(Scheduler[InnerOuterParams]):
@@ -86,7 +117,7 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
         return None
 
     def suggest(self, problem: Problem) -> InnerOuterParams:
-        (rows, columns, vector), target, flow = _sizes(problem), problem.target, traffic(problem)
+        (_, columns, vector), target = _sizes(problem), problem.target
         if not target.is_cuda:
             threads = 1 + sizing.is_worth_threads(problem)
             return InnerOuterParams(
@@ -96,27 +127,13 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
                 0,
                 sizing.outgrows_cache(problem),
             )
-        vector = min(vector, floor_power(columns))
-        # Every warp pays for each row's reductions, so each thread takes several vectors.
-        vectors, wide = ceil_div(columns, vector), vector * flow.itemsize >= 4
-        counts = (
-            threads_for(vectors, each) for each in ((3, 4) if vector > 2 else (16 // vector,))
-        )
-        threads = min(counts, key=lambda n: (n * ceil_div(vectors, n), n))
-        threads = max(WARP, min(threads, 384 if vector > 4 else 512))
-        each = len(_column_sums(problem)) + (2 if wide else 4)
-        registers = 32 + each * vector * ceil_div(vectors, threads)
-        inputs = {stream.tensor: stream.itemsize for stream in flow.major if not stream.is_output}
-        row_bytes = max(1, columns * sum(inputs.values()))
-        # A block's sums are written and read again, so it should have several rows to add up.
-        limits = REGISTERS // (threads * registers), rows // (8 * target.processors), 8
-        blocks = max(1, min(*limits, 2 * BYTES_IN_FLIGHT // row_bytes if wide else 8))
-        turn = blocks * row_bytes
-        stages = min(1 + ceil_div(BYTES_IN_FLIGHT, turn), 4, target.near_bytes * 7 // 8 // turn)
-        return InnerOuterParams(vector, threads, blocks, stages if wide else 0)
+        alone = _on_gpu(problem, min(vector, floor_power(columns)), cluster=1)
+        # A row that leaves no room to load the next one meanwhile is shared by two blocks.
+        is_crowded = alone.stages == 1 and target.largest_cluster > 1
+        return _on_gpu(problem, alone.vector, cluster=2) if is_crowded else alone
 
     def space(self, problem: Problem) -> Space:
-        (rows, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
+        (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
         if not problem.target.is_cuda:
             vectors = sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector})
             return {
@@ -134,7 +151,8 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             "threads": sorted({n for n in counts if WARP <= n <= 1024} | {suggested.threads}),
             "blocks": sorted({1, 2, 3, 4, 6, 8, 12, suggested.blocks}),
             "stages": [0, 1, 2, 3, 4],
-            "cluster": sizing.cluster_choices(problem, rows // 4),
+            "rows": sorted({*powers(1, 16), suggested.rows}),
+            "cluster": sizing.cluster_choices(problem, columns // LEAST_SHARE),
         }
 
     def schedule(self, problem: Problem, params: InnerOuterParams) -> FusionDefinition:
@@ -156,27 +174,25 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
 
         recipes.merge_as(reference, "rows", [dimensions[d] for d in rows])
         recipes.merge_as(reference, "columns", [dimensions[d] for d in columns])
-        blocks = max(
-            2, min(params.blocks * problem.target.processors, floor_power(flow.size(rows) // 2))
-        )
+        wanted = params.blocks * problem.target.processors // params.cluster
+        blocks = max(2, min(wanted, floor_power(flow.size(rows) // (2 * params.rows))))
         if cuda:
-            serial, clusters = ParallelType.serial, max(2, blocks // params.cluster)
+            serial = ParallelType.serial
             recipes.split_inner(
-                reference, "rows", member=(params.cluster, serial), block=(clusters, serial)
+                reference, "rows", row=(params.rows, serial), block=(blocks, serial)
             )
         else:
             recipes.split_outer(reference, "rows", "block", blocks, ParallelType.serial)
-        outside = recipes.arrange(reference, "block", "member", "rows")
+        outside = recipes.arrange(reference, "block", "row", "rows")
         recipes.propagate(reference, outside + 1, finals)
         partials = {number: tensor(fd, number).rfactor([*range(1, outside)]) for number in sums}
 
         if params.threads > 1 or cuda:
-            recipes.bind(reference, block=ParallelType.grid_x, member=ParallelType.cluster_x)
-        recipes.split_inner(reference, "columns", lane=(params.vector, ParallelType.vectorize))
-        if cuda:
-            recipes.split_inner(reference, "columns", thread=(params.threads, ParallelType.block_x))
-            recipes.bind(reference, columns=ParallelType.unroll)
-        loops = recipes.arrange(reference, "block", "member", "rows", "columns", "thread", "lane")
+            recipes.bind(reference, block=ParallelType.grid_x, row=ParallelType.block_y)
+        _share_out_columns(reference, params, cuda)
+        loops = recipes.arrange(
+            reference, "block", "row", "rows", "columns", "member", "thread", "lane"
+        )
         recipes.propagate(reference, loops, [*by_row, *caches, *partials.values()])
         for members in structure.passes:
             recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
@@ -186,24 +202,45 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             cache.set_memory_type(MemoryType.shared)
             if params.stages > 1:
                 cache.circular_buffer(params.stages)
+        at_once = params.cluster * params.rows * params.threads * params.vector
+        is_little = len(sums) * blocks * flow.size(columns) <= LAST_VECTORS * at_once
         for final in finals:
-            _finish(final, final in finals[: len(sums)], params, cuda)
+            is_sum = final in finals[: len(sums)]
+            recipes.rename(final, int(is_sum), "columns")
+            if is_sum:
+                recipes.rename(final, 0, "block")
+            if not cuda:
+                _share_out_columns(final, params, cuda)
+            elif is_little:
+                _finish_in_last_block(final, params)
+            else:
+                _finish_apart(final)
         if params.stream:
             recipes.stream_outputs(fd, structure)
         return fd
 
 
-def _finish(tv: TensorView, is_sum: bool, params: InnerOuterParams, cuda: bool) -> None:
-    """Schedules a stage of the second phase. Its loops are the blocks, if any, and the columns."""
-    recipes.rename(tv, int(is_sum), "columns")
-    if not cuda:
-        recipes.split_inner(tv, "columns", lane=(params.vector, ParallelType.vectorize))
-        return
-    if is_sum:
-        recipes.rename(tv, 0, "block")
-        recipes.split_inner(
-            tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll)
-        )
+def _share_out_columns(tv: TensorView, params: InnerOuterParams, cuda: bool) -> None:
+    recipes.split_inner(tv, "columns", lane=(params.vector, ParallelType.vectorize))
+    if cuda:
+        recipes.split_inner(tv, "columns", thread=(params.threads, ParallelType.block_x))
+        recipes.split_inner(tv, "columns", member=(params.cluster, ParallelType.cluster_x))
+        recipes.bind(tv, columns=ParallelType.unroll)
+
+
+def _finish_in_last_block(tv: TensorView, params: InnerOuterParams) -> None:
+    """The second phase keeps the columns where the first had them, so it needs no launch."""
+    _share_out_columns(tv, params, cuda=True)
+    recipes.split_inner(
+        tv, "block", row=(params.rows, ParallelType.block_y), turn=(4, ParallelType.unroll)
+    )
+    recipes.arrange(tv, "member", "columns", "thread", "row", "block", "turn", "lane")
+
+
+def _finish_apart(tv: TensorView) -> None:
+    recipes.split_inner(
+        tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll)
+    )
     recipes.split_inner(tv, "columns", thread=(WARP // 2, ParallelType.block_x))
     recipes.bind(tv, columns=ParallelType.grid_x)
     recipes.arrange(tv, "columns", "thread", "row", "block", "turn")

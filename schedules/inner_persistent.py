@@ -23,13 +23,15 @@ from fuser_dsl.scheduling import (
     tensor,
     traffic,
 )
-from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, powers, round_up
+from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers, round_up
 
 from .reduction import sizes
 
 PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
+REGISTER_HALVES = 20 * 1024  # more would leave no room for a second block, to load meanwhile
 LEAST_SHARE = 4096  # of a row, for each block of a cluster
+LEAST_BUSY = 0.85  # the share of a block's threads that whole runs must occupy
 LONG_ROW = 1 << 17  # rows this long must also be many enough to occupy every processor
 
 
@@ -75,11 +77,57 @@ def best_threads(vectors: int, ideal_each: float) -> int:
     return min(sorted({min(1024, threads_for(vectors, each)) for each in range(1, 65)}), key=cost)
 
 
-def _row_bytes(problem: Problem) -> list[int]:
+def row_bytes(problem: Problem) -> list[int]:
     """For each input that a block could keep, the bytes of one row."""
     structure, length = structure_of(problem.math), sizes(problem)[1]
     inputs = (number for number in structure.cacheable_inputs() if structure.is_full(number))
     return [length * structure.math.stages[number].dtypes[0].itemsize for number in inputs]
+
+
+def _cluster(problem: Problem, size: int, ideal: int) -> int:
+    """Blocks for a row, so that each has at most the `ideal` of its `size`, and few are idle."""
+    (rows, length, _, _), target = sizes(problem), problem.target
+    spare = floor_power(min(2 * target.processors // max(1, rows), length // (2 * LEAST_SHARE)))
+    wanted = max(ceil_power(ceil_div(size, ideal)), spare if spare > 2 else 1)
+    return min(target.largest_cluster, wanted)
+
+
+def _in_registers(problem: Problem, vector: int) -> PersistentParams | None:
+    (rows, length, _, _), flow = sizes(problem), traffic(problem)
+    held = max(1, len(row_bytes(problem)))
+    # One row of halves has the most arithmetic for its bytes, and is packed in shared memory.
+    is_light = held * flow.itemsize < 4
+    room = REGISTER_HALVES if is_light else REGISTER_ELEMENTS
+    ideal = room // 2 if length * held > room else room
+    cluster = _cluster(problem, 0 if is_light else length * held, ideal)
+    if (share := ceil_div(length, cluster)) * held > room:
+        return None
+    vectors = ceil_div(share, vector)
+    if cluster > 1:  # its barriers are slow, so several blocks should share a multiprocessor
+        threads = 256 if share * held <= REGISTER_ELEMENTS // 2 else 512
+        return PersistentParams(vector, threads, 1, "registers", 1, True, False, cluster=cluster)
+    # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
+    elements = 32 // held if rows >= 8 * problem.target.processors else 16
+    # A row whose length is an argument needs a guard for each vector.
+    is_guarded = flow.most(structure_of(problem.math).patterns[0]) is not None
+    each = min(elements / vector, 16 if length <= 4096 or is_guarded else 32)
+    threads = best_threads(vectors, max(1, each))
+    if all(stream.strides[d] <= 1 for stream in flow.major for d in flow.order[-1:]):
+        # Neighbouring threads read a cache line together, however short the row.
+        threads = max(threads, min(ceil_power(vectors), GPU_CACHE_LINE // 16))
+    together = max(1, min(64 // threads, ceil_power(rows)))
+    return PersistentParams(vector, threads, together, "registers", 1, True, False)
+
+
+def _in_shared_memory(problem: Problem, vector: int, unroll: int) -> PersistentParams | None:
+    """Some blocks of a multiprocessor load while others store, so it should have two or three."""
+    target, held = problem.target, sum(row_bytes(problem))
+    residents = 3 if sizes(problem)[0] >= 8 * target.processors else 2
+    cluster = _cluster(problem, held, target.near_bytes // residents - 1024)
+    if not 0 < (share := held // cluster) <= target.near_bytes // 2:
+        return None
+    threads = 256 if 4 * share <= target.near_bytes else 512
+    return PersistentParams(vector, threads, 1, "shared", unroll, False, False, cluster=cluster)
 
 
 class InnerPersistent(Scheduler[PersistentParams]):
@@ -92,7 +140,10 @@ class InnerPersistent(Scheduler[PersistentParams]):
         rows, length, _, inner = sizes(problem)
         if not inner:
             return "it does not reduce the contiguous axis"
-        if length > LONG_ROW and (rows < problem.target.processors or length > 8 * LONG_ROW):
+        if length <= LONG_ROW:
+            return None
+        blocks = rows * self.suggest(problem).cluster
+        if blocks < problem.target.processors // (1 + (blocks > rows)) or length > 8 * LONG_ROW:
             return f"its {rows} rows of {length} are too long for a processor each"
         return None
 
@@ -112,29 +163,18 @@ class InnerPersistent(Scheduler[PersistentParams]):
                 False,
                 sizing.outgrows_cache(problem),
             )
-        vector = min(vector, sizing.floor_power(length))
-        vectors, kept = ceil_div(length, vector), _row_bytes(problem)
+        vector = min(vector, floor_power(length))
         online, unroll = structure.online_pair is not None, 4 if vector > 2 else 8
         if online and len(structure.passes) == 2:  # then one pass does it all
             vector = min(vector, 4)  # each lane keeps two running values
             threads = min(256, threads_for(ceil_div(length, vector), 2 * unroll))
             together = max(1, min(128 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "cache", unroll, False, True)
-        if length * max(1, len(kept)) <= REGISTER_ELEMENTS:
-            # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
-            elements = 32 // max(1, len(kept)) if rows >= 8 * target.processors else 16
-            # A row whose length is an argument needs a guard for each vector.
-            is_guarded = flow.most(structure.patterns[0]) is not None
-            each = min(elements / vector, 16 if length <= 4096 or is_guarded else 32)
-            threads = best_threads(vectors, max(1, each))
-            if all(stream.strides[d] <= 1 for stream in flow.major for d in flow.order[-1:]):
-                # Neighbouring threads read a cache line together, however short the row.
-                threads = max(threads, min(ceil_power(vectors), GPU_CACHE_LINE // 16))
-            together = max(1, min(64 // threads, ceil_power(rows)))
-            return PersistentParams(vector, threads, together, "registers", 1, True, False)
-        if 0 < sum(kept) <= target.near_bytes // 2:
-            return PersistentParams(vector, 512, 1, "shared", unroll, False, False)
-        return PersistentParams(vector, 1024, 1, "cache", unroll, False, online)
+        return (
+            _in_registers(problem, vector)
+            or _in_shared_memory(problem, vector, unroll)
+            or PersistentParams(vector, 1024, 1, "cache", unroll, False, online)
+        )
 
     def space(self, problem: Problem) -> Space:
         _, length, aligned, _ = sizes(problem)
@@ -166,7 +206,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             "threads": threads,
             "rows": sorted({*powers(1, max(4, 256 // threads[0])), suggested.rows}),
             "keep": PLACES,
-            "unroll": [1, 2, 4, 8],
+            "unroll": [1, 2, 4, 8, 16],
             "cluster": sizing.cluster_choices(problem, length // LEAST_SHARE),
             **choices,
         }
@@ -190,20 +230,19 @@ class InnerPersistent(Scheduler[PersistentParams]):
         caches = recipes.cache_inputs(fd, structure) if params.keep != "cache" else []
         stages = recipes.tensors_of(fd, structure.stages) + caches
 
-        slabs = (
-            0
-            if cuda
-            else len(reduced) - len(flow.contiguous_suffix(flow.separate(structure.patterns[0])[1]))
-        )
+        run = flow.contiguous_suffix(flow.separate(structure.patterns[0])[1])
+        longest = flow.most(structure.patterns[0])
+        stacked = _stacked_runs(flow.size(run), params) if cuda and not longest else 0
+        slabs = len(reduced) - len(run) if stacked or not cuda else 0
         recipes.merge_as(reference, "rows", kept)
         recipes.merge_as(reference, "slab", reduced[:slabs])
         recipes.merge_as(reference, "columns", reduced[slabs:])
         if cuda:
-            _for_gpu(reference, params, flow.most(structure.patterns[0]))
+            _for_gpu(reference, params, longest, stacked)
         else:
             _for_cpu(reference, params)
         loops = recipes.arrange(
-            reference, "rows", "row", "slab", "columns", "turn", "member", "thread", "lane"
+            reference, "rows", "row", "slab", "runs", "columns", "turn", "member", "thread", "lane"
         )
         minor = recipes.tensors_of(fd, structure.minor)
         recipes.propagate(reference, loops, [tv for tv in stages if tv not in set(minor)])
@@ -227,10 +266,27 @@ class InnerPersistent(Scheduler[PersistentParams]):
         return fd
 
 
-def _for_gpu(tv: TensorView, params: PersistentParams, longest: int | None) -> None:
+def _stacked_runs(run: int, params: PersistentParams) -> int:
+    """How many contiguous runs of a row, such as a channel's planes, a block takes in each turn.
+
+    Each thread then keeps its place in a run, and need not divide to find its addresses.
+    """
+    vectors = max(1, ceil_div(run, params.vector))
+    count = params.threads // vectors
+    is_worth = vectors != floor_power(vectors) and count * vectors >= LEAST_BUSY * params.threads
+    return count if is_worth else 0
+
+
+def _for_gpu(tv: TensorView, params: PersistentParams, longest: int | None, stacked: int) -> None:
     recipes.split_inner(tv, "rows", row=(params.rows, ParallelType.block_y))
-    lanes = (params.vector, ParallelType.vectorize)
-    recipes.split_inner(tv, "columns", lane=lanes, thread=(params.threads, ParallelType.block_x))
+    recipes.split_inner(tv, "columns", lane=(params.vector, ParallelType.vectorize))
+    if "slab" in tv.loop_names:
+        recipes.split_inner(tv, "slab", stack=(stacked, ParallelType.serial))
+        recipes.merge_in_order(tv, "runs", "stack", "columns")
+        recipes.split_inner(tv, "runs", thread=(params.threads, ParallelType.block_x))
+        recipes.rename(tv, tv.loop_names.index("slab"), "columns")
+    else:
+        recipes.split_inner(tv, "columns", thread=(params.threads, ParallelType.block_x))
     recipes.split_inner(tv, "columns", member=(params.cluster, ParallelType.cluster_x))
     if params.keep == "registers":
         if longest:  # registers are counted out for that, which leaves one column

@@ -66,9 +66,11 @@ class Pointwise(Scheduler[PointwiseParams]):
         loads = max(1, sum(not stream.is_output for stream in flow.major))
         wanted = 32 // (vector * flow.itemsize * loads)
         spare = elements // (vector * 128 * 32 * target.processors)
-        return PointwiseParams(
-            vector, sizing.floor_power(min(wanted, spare, 8)), 128, len(flow.order)
-        )
+        unroll = sizing.floor_power(min(wanted, spare, 8))
+        # A vector waits for all that it reads of small tensors, such as a scale and a shift.
+        if vector > 4 and _minor_bytes(flow) > flow.itemsize:
+            vector = 4
+        return PointwiseParams(vector, unroll, 128, len(flow.order))
 
     def space(self, problem: Problem) -> Space:
         flow = traffic(problem)
@@ -110,6 +112,12 @@ class Pointwise(Scheduler[PointwiseParams]):
         if params.stream and not caches:
             recipes.stream_outputs(fd, structure)
         return fd
+
+
+def _minor_bytes(flow: Traffic) -> int:
+    """What each element reads of small tensors that vary along the innermost axis."""
+    minor = (stream for stream in flow.streams if stream not in flow.major)
+    return sum(stream.itemsize for stream in minor if stream.strides[flow.order[-1]] == 1)
 
 
 def short_axes(flow: Traffic) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import isqrt
 
-from fuser_dsl import FusionDefinition, ParallelType, TensorView
+from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
 from fuser_dsl.scheduling import (
     GPU_CACHE_LINE,
     WARP,
@@ -81,7 +81,7 @@ class Reduction(Scheduler[ReductionParams]):
             threads = powers(max(1, suggested.threads // 8), min(1024, suggested.threads * 8))
             return {
                 "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
-                "unroll": [1, 2, 4, 8],
+                "unroll": [1, 2, 4, 8, 16],
                 "threads": sorted({*threads, suggested.threads}),
                 "rows": sorted({*powers(1, 64), suggested.rows}),
                 "pieces": sorted(scaled),
@@ -102,8 +102,9 @@ class Reduction(Scheduler[ReductionParams]):
 
 
 def schedule_reductions(
-    structure: Structure, problem: Problem, params: ReductionParams
+    structure: Structure, problem: Problem, params: ReductionParams, keep: bool = False
 ) -> FusionDefinition:
+    """With `keep`, the first pass leaves the inputs in shared memory for the later ones."""
     flow, fd = traffic(problem), structure.definition()
     reference, stages = tensor(fd, structure.reference), recipes.tensors_of(fd, structure.stages)
     kept, reduced = flow.separate(structure.patterns[0])
@@ -120,11 +121,14 @@ def schedule_reductions(
     else:
         arrange = _arrange_outer_gpu if problem.target.is_cuda else _arrange_outer_cpu
     outside, loops = arrange(reference, params)
-    caches = recipes.cache_overwritten(fd, structure, problem, least_readers=2)
-    recipes.propagate(reference, loops, stages + caches)
-    for members in structure.passes:
-        recipes.sweep_together(recipes.tensors_of(fd, members), loops)
-    recipes.inline(reference, outside, stages)
+    held = recipes.cache_inputs(fd, structure) if keep else []
+    caches = [] if keep else recipes.cache_overwritten(fd, structure, problem, least_readers=2)
+    recipes.propagate(reference, loops, stages + held + caches)
+    for cache in held:
+        cache.set_memory_type(MemoryType.shared)
+    for place, members in enumerate(structure.passes):
+        recipes.sweep_together(recipes.tensors_of(fd, members) + ([] if place else held), loops)
+    recipes.inline(reference, outside, stages + held)
     recipes.inline(reference, loops - recipes.count(reference, "lane"), caches)
     if params.stream and not caches:
         recipes.stream_outputs(fd, structure)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib import import_module
 from math import inf, sqrt
 from pathlib import Path
 from statistics import median, quantiles
@@ -78,9 +77,7 @@ class Final(NamedTuple):
 
 class Runner:
     def __init__(self) -> None:
-        compiler.import_tvm()  # before any timeout is running, and once for all forks
-        for platform in ("cpu", "cuda"):
-            import_module(f"fuser_dsl.codegen.{platform}.function")
+        compiler.prepare_for_forks()  # before any timeout is running
         self._loaded: Loaded | None = None
 
     def hardware(self, wanted: Target | None) -> str:

@@ -6,8 +6,9 @@ import hashlib
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from fuser_dsl import locks
 from fuser_dsl.codegen import libraries
 from fuser_dsl.codegen.cpu import threads
 from fuser_dsl.codegen.cuda import runtime
+from fuser_dsl.errors import FuserError
 from fuser_dsl.ir.problem import Target
 from fuser_dsl.lowering.nest import Program
 
@@ -143,6 +145,18 @@ def import_tvm() -> Any:
         if modules.get(_ABSENT) is None:
             modules.pop(_ABSENT, None)
     return tvm
+
+
+def prepare_for_forks() -> None:
+    """Does once what each fork would. NVRTC's first compile must not come after a fork."""
+    import_tvm()
+    for name in ("cpu", "cuda"):
+        import_module(f"fuser_dsl.codegen.{name}.function")
+    if _has_cuda():
+        from fuser_dsl.codegen.cuda import nvrtc
+
+        with suppress(FuserError):  # a kernel that needs it will say that it is missing
+            nvrtc.compile_source('extern "C" __global__ void nothing() {}', "sm_80")
 
 
 def _module(program: Program, entry: str | None = None) -> Any:

@@ -99,7 +99,7 @@ def each(function: Callable[[Any], T], jobs: Sequence[Any]) -> Iterator[tuple[in
 
 def _serve(descriptor: int) -> None:
     channel = Connection(descriptor)
-    compiler.import_tvm()
+    compiler.prepare_for_forks()
     registry.schedulers()
     gc.freeze()  # or each builder's first collection would copy every page
     while channel.poll(_IDLE_SECONDS):

@@ -12,6 +12,7 @@ from support.fuzzing import features
 from fuser_dsl import FusionDefinition, fuse, ops
 from fuser_dsl.codegen.cuda import nvrtc
 from fuser_dsl.reference.comparison import fault_of
+from fuser_dsl.schedules.inner_persistent import InnerPersistent
 
 HALVES = torch.bfloat16, torch.float16
 
@@ -81,7 +82,7 @@ def test_the_last_block_finishes_a_sum():
         (centred_rows, r"(__shfl_xor_sync\(.*), 16\)", r"\1, 8)", "is wrong"),
         (centred_rows, r"\(uint\)a << 16", "(uint)a << 15", "is wrong"),
         (centred_rows, r'"f"\(b\), "f"\(a\)', '"f"(a), "f"(b)', "is wrong"),
-        (long_sums, r"count - 1\) ==", "count) ==", "counters dirty"),
+        (long_sums, r'"r"\(count - 1\)', '"r"(count)', "counters dirty"),
         (centred_rows, r"\(const uint4\*\)p", "((const uint4*)p + 1)", "16 bytes out of range"),
         (centred_rows, r"\(const uint4\*\)p", "(const uint4*)((char*)p + 2)", "16 misaligned"),
         (centred_rows, r"__syncthreads", r"if (threadIdx.x > 31) \g<0>", "disagree on a barrier"),
@@ -160,7 +161,13 @@ def variance(x, bias, scale):
 VARIANCE_SHAPES = (16, 32, 254, 254), (32, 1, 1), (32, 1, 1)
 
 
-def test_no_negative_number_is_shifted_and_no_loop_ends_at_a_negated_shift():
+@pytest.fixture
+def in_pieces(monkeypatch):
+    """Blocks share each sum through global memory, though a cluster could hold its row."""
+    monkeypatch.setattr(InnerPersistent, "why_not_for", lambda *_: "not in this test")
+
+
+def test_no_negative_number_is_shifted_and_no_loop_ends_at_a_negated_shift(in_pieces):
     """The last of four blocks has one turn fewer, which a floored quotient says."""
     args = [torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in VARIANCE_SHAPES]
     code = fuse(variance).explain(*args, target="cuda").kernels[0].code
@@ -170,7 +177,7 @@ def test_no_negative_number_is_shifted_and_no_loop_ends_at_a_negated_shift():
 
 
 @pytest.mark.gpu
-def test_a_reduction_whose_blocks_take_unequal_turns_is_right():
+def test_a_reduction_whose_blocks_take_unequal_turns_is_right(in_pieces):
     args = [torch.randn(shape, device="cuda").bfloat16() for shape in VARIANCE_SHAPES]
     torch.testing.assert_close(fuse(variance)(*args), variance(*args), rtol=1e-2, atol=0)
 

@@ -77,7 +77,16 @@ def test_refusals(blocks, arch, reason):
         ("batch_norm_relu_nhwc", (6, 16, 14, 14), "outer_persistent", {}),
         ("row_sum", (1, 200000), "reduction", {}),
         ("column_sum", (9001, 24), "reduction", {"pieces": 12}),
-        ("layer_norm_backward", (70, 264), "inner_outer_persistent", {}),
+        ("batch_norm_relu", (400, 2, 7, 7), "inner_persistent", {"threads": 160}),
+        (
+            "batch_norm_relu",
+            (90, 3, 14, 14),
+            "inner_persistent",
+            {"keep": "shared", "threads": 160},
+        ),
+        ("batch_norm_relu_nhwc", (7, 20, 13, 13), "outer_persistent", {"keep": True}),
+        ("layer_norm_backward", (70, 1064), "inner_outer_persistent", {"rows": 4, "threads": 64}),
+        ("layer_norm_backward", (9, 1025), "inner_outer_persistent", {"rows": 2, "threads": 32}),
     ],
 )
 def test_the_tuner_may_choose_one(machine, workload, shape, scheduler, params):

@@ -89,17 +89,18 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
         "  }",
     ),
     "commit": ("void", "void", "", 'asm volatile("cp.async.commit_group;" ::: "memory");'),
-    # The counter wraps to zero at the last arrival, ready for the next launch.
+    # The counter wraps to zero at the last arrival, ready for the next launch. The barriers extend
+    # one thread's release and acquire to its whole block.
     "is_last_block": (
         "int32",
         "int",
         "int* counter, uint count",
-        "__threadfence(); __syncthreads();\n"
-        "  bool first = threadIdx.x == 0 && threadIdx.y == 0 && threadIdx.z == 0;\n"
-        "  int last = first && atomicInc((uint*)counter, count - 1) == count - 1;\n"
-        "  last = __syncthreads_or(last);\n"
-        "  if (last) __threadfence();\n"
-        "  return last;",
+        "__syncthreads();\n"
+        "  uint before = count;\n"
+        "  if (threadIdx.x == 0 && threadIdx.y == 0 && threadIdx.z == 0)\n"
+        '    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"\n'
+        '      : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");\n'
+        "  return __syncthreads_or(before == count - 1);",
     ),
 }
 for _size, (_tir, _cuda) in WORDS.items():

@@ -59,7 +59,6 @@ template <class A, class B> auto max(A a, B b) { return b > a || a != a ? b : a;
 #define __syncthreads() machine::barrier(0)
 #define __syncthreads_or(vote) (machine::barrier(vote) != 0)
 inline void __syncwarp(unsigned mask = ~0u) { machine::exchange(mask, 0); }
-inline void __threadfence() {}
 
 // A lane whose source is outside its group of `width` keeps its own value.
 template <class T> T shuffled(unsigned mask, T x, int source, int width) {
@@ -116,6 +115,10 @@ inline void rcp_approx_ftz_f32(float& d, float a) { d = flushed(1 / flushed(a));
 inline void ex2_approx_ftz_f32(float& d, float a) { d = flushed(exp2(flushed(a)) * (1 - 0x1p-23)); }
 inline void tanh_approx_f32(float& d, float a) { d = tanh(a) * (fabs(a) < 8 ? 1 - 0x1p-11 : 1); }
 inline void div_full_f32(float& d, float a, float b) { d = a / b; }
+
+inline void atom_acq_rel_gpu_global_inc_u32(unsigned& d, void* p, unsigned a) {
+  d = atomicInc((unsigned*)p, a);
+}
 
 inline void cvt_f32_f16(float& d, unsigned short a) { d = machine::widened(a, 5, 10); }
 inline void cvt_rn_f16_f32(unsigned short& d, float a) { d = f16(a); }
