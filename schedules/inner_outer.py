@@ -24,13 +24,12 @@ from fuser_dsl.scheduling import (
     tensor,
     traffic,
 )
-from fuser_dsl.scheduling.sizing import ceil_div, floor_power, powers
+from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers
 
 from .inner_persistent import threads_for
 
 MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
 LEAST_SHARE = 256  # of a row, for each block of a cluster
-LAST_VECTORS = 16  # of sums, that each thread of a last block adds up sooner than a launch would
 REGISTERS = 64 * 1024  # of a multiprocessor
 BYTES_IN_FLIGHT = 24 * 1024  # that a multiprocessor needs to keep memory busy
 
@@ -75,7 +74,10 @@ def _on_gpu(problem: Problem, vector: int, cluster: int) -> InnerOuterParams:
     shares = (16 // vector,) if vector <= 2 else (3, 4) if worthy > 1 or vectors < 128 else (2, 3)
     counts = (threads_for(vectors, each) for each in shares)
     threads = min(counts, key=lambda n: (n * ceil_div(vectors, n), n))
-    threads = max(WARP, min(threads, 384 if vector > 4 else 768 if cluster > 1 else 512))
+    threads = max(
+        min(WARP, ceil_power(vectors)),
+        min(threads, 384 if vector > 4 else 768 if cluster > 1 else 512),
+    )
     each = len(_column_sums(problem)) + (2 if wide else 4)
     registers = 32 + each * vector * ceil_div(vectors, threads)
     at_once = min(
@@ -83,7 +85,7 @@ def _on_gpu(problem: Problem, vector: int, cluster: int) -> InnerOuterParams:
     )
 
     together = min(floor_power(at_once // min(2, max(1, worthy))), 256 // threads) if wide else 1
-    together = max(1, min(together, floor_power(rows // 4)))
+    together = max(1, min(together, ceil_power(rows // (2 * target.processors))))
     blocks = max(1, min(at_once // together, max(worthy, 2 if together > 1 else 1), 8))
     turn = blocks * together * row_bytes
     stages = min(1 + ceil_div(BYTES_IN_FLIGHT, turn), 4, target.near_bytes * 7 // 8 // turn)
@@ -189,7 +191,12 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
 
         if params.threads > 1 or cuda:
             recipes.bind(reference, block=ParallelType.grid_x, row=ParallelType.block_y)
-        _share_out_columns(reference, params, cuda)
+        recipes.split_inner(reference, "columns", lane=(params.vector, ParallelType.vectorize))
+        if cuda:
+            threads = params.threads, ParallelType.block_x
+            members = params.cluster, ParallelType.cluster_x
+            recipes.split_inner(reference, "columns", thread=threads, member=members)
+            recipes.bind(reference, columns=ParallelType.unroll)
         loops = recipes.arrange(
             reference, "block", "row", "rows", "columns", "member", "thread", "lane"
         )
@@ -202,45 +209,24 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             cache.set_memory_type(MemoryType.shared)
             if params.stages > 1:
                 cache.circular_buffer(params.stages)
-        at_once = params.cluster * params.rows * params.threads * params.vector
-        is_little = len(sums) * blocks * flow.size(columns) <= LAST_VECTORS * at_once
         for final in finals:
-            is_sum = final in finals[: len(sums)]
-            recipes.rename(final, int(is_sum), "columns")
-            if is_sum:
-                recipes.rename(final, 0, "block")
-            if not cuda:
-                _share_out_columns(final, params, cuda)
-            elif is_little:
-                _finish_in_last_block(final, params)
-            else:
-                _finish_apart(final)
+            _finish(final, final in finals[: len(sums)], params, cuda)
         if params.stream:
             recipes.stream_outputs(fd, structure)
         return fd
 
 
-def _share_out_columns(tv: TensorView, params: InnerOuterParams, cuda: bool) -> None:
-    recipes.split_inner(tv, "columns", lane=(params.vector, ParallelType.vectorize))
-    if cuda:
-        recipes.split_inner(tv, "columns", thread=(params.threads, ParallelType.block_x))
-        recipes.split_inner(tv, "columns", member=(params.cluster, ParallelType.cluster_x))
-        recipes.bind(tv, columns=ParallelType.unroll)
-
-
-def _finish_in_last_block(tv: TensorView, params: InnerOuterParams) -> None:
-    """The second phase keeps the columns where the first had them, so it needs no launch."""
-    _share_out_columns(tv, params, cuda=True)
-    recipes.split_inner(
-        tv, "block", row=(params.rows, ParallelType.block_y), turn=(4, ParallelType.unroll)
-    )
-    recipes.arrange(tv, "member", "columns", "thread", "row", "block", "turn", "lane")
-
-
-def _finish_apart(tv: TensorView) -> None:
-    recipes.split_inner(
-        tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll)
-    )
+def _finish(tv: TensorView, is_sum: bool, params: InnerOuterParams, cuda: bool) -> None:
+    """Schedules a stage of the second phase. Its loops are the blocks, if any, and the columns."""
+    recipes.rename(tv, int(is_sum), "columns")
+    if not cuda:
+        recipes.split_inner(tv, "columns", lane=(params.vector, ParallelType.vectorize))
+        return
+    if is_sum:
+        recipes.rename(tv, 0, "block")
+        recipes.split_inner(
+            tv, "block", row=(WARP, ParallelType.block_y), turn=(4, ParallelType.unroll)
+        )
     recipes.split_inner(tv, "columns", thread=(WARP // 2, ParallelType.block_x))
     recipes.bind(tv, columns=ParallelType.grid_x)
     recipes.arrange(tv, "columns", "thread", "row", "block", "turn")

@@ -31,6 +31,8 @@ PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
 REGISTER_HALVES = 20 * 1024  # more would leave no room for a second block, to load meanwhile
 LEAST_SHARE = 4096  # of a row, for each block of a cluster
+VECTORS_EACH = {2: 9, 4: 6, 8: 4}  # for a thread, by their bytes; otherwise 3
+MOST_THREADS = 448  # that it pays to spread a row over; half as many again for two inputs
 LEAST_BUSY = 0.85  # the share of a block's threads that whole runs must occupy
 LONG_ROW = 1 << 17  # rows this long must also be many enough to occupy every processor
 
@@ -46,6 +48,7 @@ class PersistentParams:
     online: bool  # take a maximum and its sum of exponentials in one pass
     stream: bool = False  # on the CPU, write large outputs past the caches
     cluster: int = 1  # on a GPU, the blocks that share a row
+    weights: bool = False  # on a GPU, what all rows read is loaded along with each row
 
 
 def why_not_persistent(structure: Structure) -> str | None:
@@ -84,6 +87,13 @@ def row_bytes(problem: Problem) -> list[int]:
     return [length * structure.math.stages[number].dtypes[0].itemsize for number in inputs]
 
 
+def _weights(problem: Problem) -> list[int]:
+    """The inputs that run along a row, and are the same for all rows."""
+    structure = structure_of(problem.math)
+    shared = (n for n in structure.cacheable_inputs() if not structure.is_full(n))
+    return [n for n in shared if structure.terms[n].keys() == set(structure.patterns[0])]
+
+
 def _cluster(problem: Problem, size: int, ideal: int) -> int:
     """Blocks for a row, so that each has at most the `ideal` of its `size`, and few are idle."""
     (rows, length, _, _), target = sizes(problem), problem.target
@@ -112,11 +122,17 @@ def _in_registers(problem: Problem, vector: int) -> PersistentParams | None:
     is_guarded = flow.most(structure_of(problem.math).patterns[0]) is not None
     each = min(elements / vector, 16 if length <= 4096 or is_guarded else 32)
     threads = best_threads(vectors, max(1, each))
+    # A second input, weights and lone floats all do better with more threads to wait for them.
+    access, has_weights = vector * flow.itemsize, bool(_weights(problem))
+    spread = threads_for(vectors, VECTORS_EACH.get(access, 3) * 2 // (2 + (held > 1)))
+    if has_weights or held > 1 or access == 4:
+        threads = max(threads, min(spread, MOST_THREADS * min(held + 1, 3) // 2))
+    weights = has_weights and access > 4 and threads >= spread
     if all(stream.strides[d] <= 1 for stream in flow.major for d in flow.order[-1:]):
         # Neighbouring threads read a cache line together, however short the row.
         threads = max(threads, min(ceil_power(vectors), GPU_CACHE_LINE // 16))
     together = max(1, min(64 // threads, ceil_power(rows)))
-    return PersistentParams(vector, threads, together, "registers", 1, True, False)
+    return PersistentParams(vector, threads, together, "registers", 1, True, False, weights=weights)
 
 
 def _in_shared_memory(problem: Problem, vector: int, unroll: int) -> PersistentParams | None:
@@ -208,6 +224,7 @@ class InnerPersistent(Scheduler[PersistentParams]):
             "keep": PLACES,
             "unroll": [1, 2, 4, 8, 16],
             "cluster": sizing.cluster_choices(problem, length // LEAST_SHARE),
+            "weights": [False, True] if _weights(problem) else [False],
             **choices,
         }
 
@@ -228,6 +245,8 @@ class InnerPersistent(Scheduler[PersistentParams]):
             [dimensions[d] for d in part] for part in flow.separate(structure.patterns[0])
         )
         caches = recipes.cache_inputs(fd, structure) if params.keep != "cache" else []
+        if params.weights and params.keep == "registers":
+            caches += (tv.cache_after() for tv in recipes.tensors_of(fd, _weights(problem)))
         stages = recipes.tensors_of(fd, structure.stages) + caches
 
         run = flow.contiguous_suffix(flow.separate(structure.patterns[0])[1])

@@ -80,7 +80,7 @@ class Reduction(Scheduler[ReductionParams]):
         if problem.target.is_cuda:
             threads = powers(max(1, suggested.threads // 8), min(1024, suggested.threads * 8))
             return {
-                "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
+                "vector": sorted({*powers(max(1, aligned // 4), aligned), suggested.vector}),
                 "unroll": [1, 2, 4, 8, 16],
                 "threads": sorted({*threads, suggested.threads}),
                 "rows": sorted({*powers(1, 64), suggested.rows}),
@@ -185,6 +185,9 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     if reduced <= 64 and kept >= 128 * vector * problem.target.processors:
         return ReductionParams(vector, min(8, floor_power(reduced)), 128, 1, 1)
     vector = min(vector, 4)  # each lane has accumulators, and fewer leave room for more threads
+    # Tuples, such as Welford's, take long to combine, so there should be few lanes and pieces.
+    has_tuples = running_values(problem) > len(structure_of(problem.math).reductions)
+    vector = min(vector, 2) if has_tuples and itemsize == 2 else vector
     vectors = max(1, ceil_div(kept, vector))
     # One block adds up the pieces of each strip. Narrow strips have few, and more rows to do it.
     line = max(1, GPU_CACHE_LINE // (vector * itemsize))
@@ -201,6 +204,9 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     )
     resident = (1024 if heavy else 1536) // block
     pieces = _pieces(problem, ceil_div(vectors, threads), reduced // rows // unroll * 2, resident)
+    if has_tuples:
+        least = problem.target.processors // ceil_div(vectors, threads)
+        pieces = min(pieces, max(1, least, reduced // (6 * rows * unroll)))
     return ReductionParams(vector, unroll, threads, rows, pieces)
 
 

@@ -36,7 +36,7 @@ _LEAST_WEIGHTS = 2**22
 _MOST_FEATURES, _LEAST_KEYS, _FEW_ROWS = 256, 64, 8
 _LEAST_SCORES = 2**19  # on the CPU: fewer stay in its caches
 _LONG_ROW = 512  # keys: from there on, our CPU kernel is level with the library's
-_LEAST_RECOMPUTED = 2**26
+_MOST_STORED = {"cpu": 2**26, "cuda": 2**29}  # scores
 
 
 def is_product(node: Node) -> bool:
@@ -132,9 +132,16 @@ def suits_library(node: Node, has_backward: bool) -> bool:
 
 
 def is_recomputed(node: Node) -> bool:
-    """Whether backward is to make these scores again. On the CPU that saves memory, but no time."""
-    is_cheap = settings.matmul() == "ours" or target_of(value(node).device).is_cuda
-    return is_cheap or elements(node) >= _LEAST_RECOMPUTED
+    """Whether backward is to make these scores again.
+
+    On the CPU that saves memory, but no time. Nor does it on a GPU with heads so wide that each
+    gradient needs a kernel of its own.
+    """
+    if settings.matmul() == "ours":
+        return True
+    if not target_of(value(node).device).is_cuda:
+        return elements(node) >= _MOST_STORED["cpu"]
+    return _sizes(node)[-1] <= _MOST_FEATURES // 2 or elements(node) >= _MOST_STORED["cuda"]
 
 
 def _why_no_instruction(result: torch.Tensor) -> str | None:

@@ -19,6 +19,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fuser_dsl.pytorch import nodes, sizes
+from fuser_dsl.pytorch.constants import Constants, only_value
 from fuser_dsl.pytorch.nodes import operand, value
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -39,6 +40,7 @@ _LIKE: dict[Any, Any] = {
     aten.new_full.default: None,
 }
 _FACTORIES = (aten.full.default, aten.scalar_tensor.default, aten.zeros.default, aten.ones.default)
+_MOST_FOLDED_BYTES = 2**21
 _MAXIMA = (aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 _QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
@@ -49,6 +51,7 @@ def simplify(module: GraphModule) -> None:
     for rewrite in (
         _cast_number,
         _fill_directly,
+        partial(_fill_if_uniform, Constants(_MOST_FOLDED_BYTES)),
         _drop_no_op,
         _cast_after_reshape,
         _gather_first,
@@ -160,13 +163,24 @@ def _fill_directly(node: Node) -> Node | None:
     """full_like(x, c) = full(x.shape, c), which does not keep x alive."""
     if node.target not in _LIKE or not nodes.tensors(node) or not is_row_major(node):
         return None
-    graph, result, fill = node.graph, value(node), _LIKE[node.target]
-    is_new = nodes.op_name(node).startswith("new_")
+    fill, is_new = _LIKE[node.target], nodes.op_name(node).startswith("new_")
     shape = node.args[1] if is_new else shape_of(operand(node))
-    fill = node.args[1 + is_new] if fill is None else fill
-    options = {"dtype": result.dtype, "device": result.device}
-    full = graph.call_function(aten.full.default, (shape, fill), options)
-    full.meta["val"] = result
+    return _full(node, shape, node.args[1 + is_new] if fill is None else fill)
+
+
+def _fill_if_uniform(constants: Constants, node: Node) -> Node | None:
+    """Integers that come from no input and are all alike, as the numbers of unpacked sequences."""
+    if (known := constants(node)) is None or known.is_floating_point() or known.is_complex():
+        return None
+    if node.target in _FACTORIES or nodes.is_view(node) or not is_row_major(node):
+        return None
+    return None if (fill := only_value(known)) is None else _full(node, [*known.shape], fill)
+
+
+def _full(like: Node, shape: Any, fill: Any) -> Node:
+    options = {"dtype": value(like).dtype, "device": value(like).device}
+    full = like.graph.call_function(aten.full.default, (shape, fill), options)
+    full.meta["val"] = value(like)
     return full
 
 

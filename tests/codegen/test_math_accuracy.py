@@ -5,6 +5,7 @@ import math
 import mpmath
 import pytest
 import torch
+from support import emulator
 
 from fuser_dsl import DataType, FusionDefinition, ops
 
@@ -199,3 +200,20 @@ def test_narrowing_is_right_at_every_rounding_boundary(dtype, sample, device):
     half, single = map(DataType.from_torch, (dtype, torch.float32))
     in_place = kernel(lambda t: twice(t, lambda y: ops.cast(ops.cast(y, half), single)))
     assert_identical(in_place(x.to(device)), twice(x, lambda y: y.to(dtype).float()))
+
+
+@pytest.mark.parametrize("back_end", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_division_by_a_constant_is_properly_rounded_on_a_gpu(back_end, sample):
+    divisors = [3, -7, 50, 768, 2 - 2**-23, 1e9, 0.3]
+    with FusionDefinition() as fd:
+        x = fd.define_tensor([-1], contiguity=True)
+        for divisor in divisors:
+            fd.add_output(x / divisor)
+    edges = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, FLOAT32.max, -FLOAT32.max])
+    x = torch.cat([edges, sample[sample.abs() > 1e-20][:: 1 if back_end == "cuda" else 50]])
+    if back_end == "cuda":
+        results = [y.cpu() for y in fd.execute([x.cuda()])]
+    else:
+        results = emulator.function_of(fd._executor().program([x], "cuda"))(x.device, x)
+    for result, divisor in zip(results, divisors, strict=True):
+        assert_identical(result, (x.double() / torch.tensor(float(divisor)).double()).float())

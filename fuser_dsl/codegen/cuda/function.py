@@ -105,7 +105,7 @@ class CudaExpressions(Expressions):
         single = dtype == "float32"
         if op in ("maximum", "minimum"):
             return helpers.call(op, *args) if single else self.extremum(op, args)
-        if op == "round_bfloat16" or op.startswith("fast_"):
+        if op in ("round_bfloat16", "divide") or op.startswith("fast_"):
             return helpers.call(op, *args)
         if op == "sigmoid":
             decay = self.function("exp", dtype, [tirx.Mul(args[0], number(-1.0, dtype))], lanes)
@@ -213,12 +213,13 @@ class CudaFunction(Function):
         self._capability = int(program.target.arch.removeprefix("sm_"))
         self._float8 = Rewriter(rule=self._without_float8)
         self._approximate = approximations.allowed_in(program)
+        self._divide = Rewriter(rule=approximations.by_reciprocal)
 
     def expressions(self) -> CudaExpressions:
         return CudaExpressions(self)
 
     def spelled_out(self, x: Expr) -> Expr:
-        return self._float8(self._approximate(x))
+        return self._float8(self._divide(self._approximate(x)))
 
     def _without_float8(self, x: Expr) -> Expr:
         is_native = x.dtype is DataType.Float8_e4m3fn and self._capability >= helpers.FLOAT8_SINCE

@@ -34,6 +34,14 @@ _HELPERS: dict[str, tuple[str, str, str, str]] = {
     "maximum": ("float32", "float", "float a, float b", _asm("float", "max.NaN.f32", "f", _A, _B)),
     "minimum": ("float32", "float", "float a, float b", _asm("float", "min.NaN.f32", "f", _A, _B)),
     "reciprocal": ("float32", "float", "float a", _asm("float", "rcp.approx.ftz.f32", "f", _A)),
+    # One correction rounds a quotient properly. A zero or an infinity needs none, and has none.
+    "divide": (
+        "float32",
+        "float",
+        "float a, float b, float reciprocal",
+        "float q = a * reciprocal, rest = fmaf(-q, b, a);\n"
+        "  return fabsf(rest) > 0 ? fmaf(rest, reciprocal, q) : q;",
+    ),
     # After a product of halves, these few bits of error are lost in its own.
     "fast_exp2": ("float32", "float", "float a", _asm("float", "ex2.approx.ftz.f32", "f", _A)),
     "fast_tanh": ("float32", "float", "float a", _asm("float", "tanh.approx.f32", "f", _A)),

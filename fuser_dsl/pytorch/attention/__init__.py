@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuser_dsl.pytorch import rewrites
-from fuser_dsl.pytorch.attention import gradients, maxima, scores, sinks, standard
+from fuser_dsl.pytorch.attention import gradients, layouts, maxima, scores, sinks, standard
 
 
 def prepare(module: GraphModule) -> None:
@@ -13,7 +14,7 @@ def prepare(module: GraphModule) -> None:
     graph = module.graph
     if standard.hand_to_library(graph) | scores.rewrite_each(graph, sinks.split, maxima.share):
         rewrites.prepare(module)
-    scores.rewrite_each(graph, scores.own_masks)
+    scores.rewrite_each(graph, scores.own_masks, scores.store_shared_masks)
 
 
 def prepare_joint(joint: GraphModule, outputs: int) -> None:
@@ -27,6 +28,10 @@ def prepare_joint(joint: GraphModule, outputs: int) -> None:
         rewrites.simplify(joint)
     backward = gradients.Backward(graph, outputs)
     scores.rewrite_each(graph, backward.recompute, only=backward.remakes)
+    for product in graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.default):
+        if product in backward:
+            layouts.turn_back(product)
+    graph.eliminate_dead_code()
 
 
 def left_to_library(graph: Graph) -> dict[Node, str]:

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.nn import functional
 
 from fuser_dsl import settings
+from fuser_dsl.pytorch import nodes
+from fuser_dsl.pytorch.attention import masks
 
 LIBRARY = functional.scaled_dot_product_attention
 
@@ -29,8 +32,8 @@ def scaled_dot_product(
     """The library's kernels are faster, so it is written out only when ours are asked for."""
     is_valid = query.dtype == key.dtype == value.dtype and not (is_causal and attn_mask is not None)
     if settings.matmul() != "ours" or dropout_p or not is_valid:
-        options: Any = {"scale": scale, "enable_gqa": enable_gqa}
-        return LIBRARY(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        options: Any = {"dropout_p": dropout_p, "scale": scale, "enable_gqa": enable_gqa}
+        return _in_library(query, key, value, attn_mask, is_causal, options)
     if enable_gqa:
         key, value = (_for_each_head(x, query) for x in (key, value))
     scores = _scores(query, key, query.shape[-1] ** -0.5 if scale is None else scale)
@@ -41,6 +44,24 @@ def scaled_dot_product(
         is_boolean = attn_mask.dtype is torch.bool
         scores = scores.where(attn_mask, -inf) if is_boolean else scores + attn_mask
     return _weighted(scores, value)
+
+
+def _in_library(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, options: Any
+) -> Tensor:
+    """With a simpler mask if there is one. The result keeps the strides that it would have had."""
+
+    def attend(mask: Tensor | None, is_causal: bool) -> Tensor:
+        return LIBRARY(query, key, value, mask, is_causal=is_causal, **options)
+
+    if mask is None or mask.ndim < 2 or mask.requires_grad or is_causal:
+        return attend(mask, is_causal)
+    if (simpler := masks.simplified(mask, query.shape[-2], key.shape[-2])).tensor is mask:
+        return attend(mask, is_causal)
+    with disable_proxy_modes_tracing(), torch.no_grad():
+        order = nodes.memory_order(attend(mask, is_causal))
+    packed = attend(*simpler).permute(order).contiguous()
+    return packed.permute([order.index(axis) for axis in range(len(order))])
 
 
 def flex(

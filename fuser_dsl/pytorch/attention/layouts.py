@@ -77,6 +77,34 @@ def substitute(old: Node, new: Node, is_gradient: bool = False) -> None:
                 user.replace_input_with(old, _laid_out(_shaped(new, old), old))
 
 
+def turn_back(product: Node) -> None:
+    """(a b)' = b' a', for a gradient that is read only transposed, as that of the keys is.
+
+    The library transposes factors for nothing. A kernel that also sums or shifts them does not.
+    """
+    views = nodes.descendants([product], lambda x, _: x.target in SAME_ORDER)
+    readers = {x for view in views for x in view.users if not nodes.is_size(x)} - views
+    if not readers or not all(_transposes(x, product) for x in readers):
+        return
+    if any(user.op == "output" for x in readers for user in x.users):
+        return
+    with product.graph.inserting_before(product):
+        left, right = (_transposed(operand(product, n)) for n in (1, 0))
+        turned = _transposed(call(product.graph, aten.bmm.default, left, right))
+    substitute(product, turned, is_gradient=True)
+
+
+def _transposed(matrices: Node) -> Node:
+    return call(matrices.graph, aten.transpose.int, matrices, 1, 2)
+
+
+def _transposes(node: Node, product: Node) -> bool:
+    """Whether it is a view whose last axis runs along the product's rows."""
+    _, rows, columns = value(product).shape
+    turned = value(node) if node.target in PERMUTES else None
+    return turned is not None and same((*turned.shape[-1:], *turned.stride()[-1:]), (rows, columns))
+
+
 def _is_relaying(node: Node) -> bool:
     return node.target is aten.clone.default and torch.contiguous_format in node.kwargs.values()
 

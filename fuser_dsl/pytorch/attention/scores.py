@@ -96,6 +96,17 @@ def own_masks(scores: Scores) -> bool:
     return bool(copies)
 
 
+def store_shared_masks(scores: Scores) -> bool:
+    """A mask that comes from data and serves other layers too is made once, by its own kernel."""
+    given = {x for node in scores.large for x in node.all_input_nodes} - scores.large
+    for mask in map(nodes.storage, filter(nodes.tensors, given)):
+        views = nodes.descendants([mask], lambda x, _: nodes.is_view(x))
+        others = {x for view in views for x in view.users} - views - scores.large
+        if elements(mask) < elements(scores.product) <= max(map(elements, others), default=0):
+            mask.meta[nodes.STORED] = True
+    return False
+
+
 def draw_apart(scores: Scores) -> bool:
     """Dropout needs only the shape of the weights. Its mask is stored, by a kernel of its own."""
     draws = [x for x in scores.large if x.target is aten.rand_like.default and is_row_major(x)]
