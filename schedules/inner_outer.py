@@ -193,9 +193,12 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             recipes.bind(reference, block=ParallelType.grid_x, row=ParallelType.block_y)
         recipes.split_inner(reference, "columns", lane=(params.vector, ParallelType.vectorize))
         if cuda:
-            threads = params.threads, ParallelType.block_x
-            members = params.cluster, ParallelType.cluster_x
-            recipes.split_inner(reference, "columns", thread=threads, member=members)
+            recipes.split_inner(
+                reference,
+                "columns",
+                thread=(params.threads, ParallelType.block_x),
+                member=(params.cluster, ParallelType.cluster_x),
+            )
             recipes.bind(reference, columns=ParallelType.unroll)
         loops = recipes.arrange(
             reference, "block", "row", "rows", "columns", "member", "thread", "lane"

@@ -20,12 +20,15 @@ UNSAVED = "fuser_dsl_unsaved"  # in `Node.meta`: backward reads it, though eager
 
 
 def draw_once(joint: Graph) -> None:
-    """A checkpoint would draw its random numbers again. What they come to is saved instead."""
+    """A checkpoint would draw its random numbers again. What they come to is saved instead.
+
+    That is a mask, or each result of an op that has several, as the library's attention has.
+    """
     for node in joint.nodes:
         if nodes.is_random(node) and "recompute" in node.meta:
-            masks = [x for x in node.users if x.target is aten.ge.Scalar]
+            is_passed_on = all(x.target in (aten.ge.Scalar, getitem) for x in node.users)
             del node.meta["recompute"]
-            for saved in masks if len(masks) == len(node.users) else [node]:
+            for saved in node.users if is_passed_on else [node]:
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

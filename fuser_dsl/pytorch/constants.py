@@ -36,7 +36,7 @@ class Constants:
             all(self._known[x] is not None for x in node.all_input_nodes)
             and isinstance(op, OpOverload)
             and op.namespace in ("aten", "prims")
-            and not (nodes.is_random(node) or nodes.is_mutation(node) or "empty" in op.name())
+            and not (nodes.is_random(node) or nodes.is_mutation(node) or "empty" in str(op))
             and isinstance(result, Tensor)
             and all(type(size) is int for size in result.shape)
             and (nodes.is_view(node) or prod(result.shape) * result.itemsize <= self._most_bytes)

@@ -40,7 +40,7 @@ _LIKE: dict[Any, Any] = {
     aten.new_full.default: None,
 }
 _FACTORIES = (aten.full.default, aten.scalar_tensor.default, aten.zeros.default, aten.ones.default)
-_MOST_FOLDED_BYTES = 2**21
+_FOLDED, _MOST_FOLDED_BYTES = (torch.bool, torch.int32, torch.int64), 2**21
 _MAXIMA = (aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 _QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
@@ -170,7 +170,7 @@ def _fill_directly(node: Node) -> Node | None:
 
 def _fill_if_uniform(constants: Constants, node: Node) -> Node | None:
     """Integers that come from no input and are all alike, as the numbers of unpacked sequences."""
-    if (known := constants(node)) is None or known.is_floating_point() or known.is_complex():
+    if (known := constants(node)) is None or known.dtype not in _FOLDED:
         return None
     if node.target in _FACTORIES or nodes.is_view(node) or not is_row_major(node):
         return None

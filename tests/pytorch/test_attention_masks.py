@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.eager import gradients, real_strides
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from fuser_dsl import fuse
 from fuser_dsl.ir.problem import H100
@@ -130,3 +131,52 @@ def test_the_gradient_of_the_keys_is_made_in_the_order_in_which_it_is_read():
     torch.testing.assert_close(gradients(fuse(scores), args), gradients(scores, args))
     (kernel,) = fuse(scores).explain(*args, backward=True).kernels
     assert all(x.strides[-1] == 1 for x in kernel._launch.problem.layouts.values())
+
+
+def test_a_gradient_that_is_only_viewed_keeps_its_strides():
+    def scores(q, k):
+        return q @ k.transpose(1, 2).mT
+
+    q, k = torch.randn(2, 5, 4), torch.randn(2, 4, 6, requires_grad=True)
+    assert torch.autograd.grad(fuse(scores)(q, k).sum(), k)[0].is_contiguous()
+
+
+@pytest.mark.parametrize("scale", [-1.0, 0.0])
+def test_a_causal_mask_stays_a_tensor_unless_the_scale_is_positive(scale):
+    def attend(q):
+        mask = torch.ones(6, 6, dtype=torch.bool).tril()
+        return functional.scaled_dot_product_attention(q, q, q, mask, scale=scale)
+
+    torch.compiler.reset()
+    q = torch.randn(1, 1, 6, 8)
+    torch.testing.assert_close(torch.compile(attend, backend="fuser_dsl")(q), attend(q))
+
+
+def test_constants_may_have_types_that_pytorch_cannot_compare():
+    def shifted(x):
+        return x + torch.arange(4).to(torch.uint16).float()
+
+    assert fuse(shifted)(torch.ones(4)).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_checkpoint_may_hold_the_library_s_attention(dropout, dtype, device):
+    def attend(q, k, v):
+        return functional.scaled_dot_product_attention(q.sin(), k, v, None, dropout, True)
+
+    def checkpointed(*args):
+        return checkpoint(attend, *args, use_reentrant=False)
+
+    torch.compiler.reset()
+    q, k, v = (torch.randn(2, 3, 64, 64, dtype=dtype, device=device) for _ in "qkv")
+    run = torch.compile(checkpointed, backend="fuser_dsl", fullgraph=True)
+    args, close = [x.requires_grad_() for x in (q, k, v)], 1e-4 if dtype.itemsize > 2 else 0.1
+    if not dropout:
+        torch.testing.assert_close(
+            gradients(run, args), gradients(attend, args), rtol=close, atol=close
+        )
+    # The result is linear in the values, so backward must have used forward's mask.
+    energy = run(*args).float().square().sum()
+    along = (torch.autograd.grad(energy, v)[0].float() * v).sum()
+    torch.testing.assert_close(along, 2 * energy, rtol=close / 4, atol=0)

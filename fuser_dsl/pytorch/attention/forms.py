@@ -54,9 +54,10 @@ def _in_library(
     def attend(mask: Tensor | None, is_causal: bool) -> Tensor:
         return LIBRARY(query, key, value, mask, is_causal=is_causal, **options)
 
-    if mask is None or mask.ndim < 2 or mask.requires_grad or is_causal:
+    if mask is None or not 2 <= mask.ndim <= query.ndim or mask.requires_grad or is_causal:
         return attend(mask, is_causal)
-    if (simpler := masks.simplified(mask, query.shape[-2], key.shape[-2])).tensor is mask:
+    simpler = masks.simplified(mask, query.shape[-2], key.shape[-2], options["scale"])
+    if simpler.tensor is mask:
         return attend(mask, is_causal)
     with disable_proxy_modes_tracing(), torch.no_grad():
         order = nodes.memory_order(attend(mask, is_causal))

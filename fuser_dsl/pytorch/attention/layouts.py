@@ -17,7 +17,7 @@ from torch.fx import Node
 from fuser_dsl.pytorch import nodes
 from fuser_dsl.pytorch.attention.scores import PERMUTES, SAME_ORDER
 from fuser_dsl.pytorch.nodes import operand, value
-from fuser_dsl.pytorch.rewrites import call, same, shape_of, size_of
+from fuser_dsl.pytorch.rewrites import call, is_returned, same, shape_of, size_of
 
 aten = torch.ops.aten
 
@@ -84,9 +84,7 @@ def turn_back(product: Node) -> None:
     """
     views = nodes.descendants([product], lambda x, _: x.target in SAME_ORDER)
     readers = {x for view in views for x in view.users if not nodes.is_size(x)} - views
-    if not readers or not all(_transposes(x, product) for x in readers):
-        return
-    if any(user.op == "output" for x in readers for user in x.users):
+    if not readers or is_returned(product) or not all(_transposes(x, product) for x in readers):
         return
     with product.graph.inserting_before(product):
         left, right = (_transposed(operand(product, n)) for n in (1, 0))

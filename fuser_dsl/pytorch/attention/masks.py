@@ -24,7 +24,7 @@ class Mask(NamedTuple):
     is_causal: bool = False
 
 
-def simplified(mask: Tensor, rows: int, keys: int) -> Mask:
+def simplified(mask: Tensor, rows: int, keys: int, scale: float | None) -> Mask:
     """One that keeps all the keys is dropped, and one that keeps the earlier keys becomes a flag.
 
     With a mask that is not contiguous along the keys, PyTorch would store the scores in float32.
@@ -33,7 +33,10 @@ def simplified(mask: Tensor, rows: int, keys: int) -> Mask:
         if _KEPT not in node.meta:
             node.meta[_KEPT] = _pattern(node)
         is_whole = statically_known_true(mask.shape[-2] == rows) and mask.shape[-1] == keys
-        if node.meta[_KEPT] == "all" or (node.meta[_KEPT] == "earlier" and is_whole):
+        has_flag = is_whole and (
+            scale is None or scale > 0
+        )  # the library scales what it has masked
+        if node.meta[_KEPT] == "all" or (node.meta[_KEPT] == "earlier" and has_flag):
             return Mask(None, is_causal=node.meta[_KEPT] == "earlier")
     if statically_known_true(mask.stride(-1) == 1):
         return Mask(mask)
@@ -49,6 +52,8 @@ def _pattern(node: Node) -> str | None:
         kept = mask if mask.dtype is torch.bool else mask == 0
         if kept.all():
             return "all"
+        if mask.shape[-2:] != shape:
+            return None
         earlier = torch.ones(shape, dtype=torch.bool, device="cpu").tril()
         is_plain = mask.dtype is torch.bool or (kept | (mask == -inf)).all()
         return "earlier" if is_plain and (kept == earlier).all() else None
