@@ -81,11 +81,11 @@ def suggest(problem: Problem, chain: Chain) -> AttentionParams:
         fills = rows == 64 or (m > 64 and batch * ceil_div(m, rows) >= processors // 2)
         has_registers = _registers(problem, chain, keys) <= REGISTERS
         has_room = 2 * keys * each_key <= room_beside(rows)
-        is_decoding = m <= 16  # bound by memory, which shorter turns keep busier
-        return (
-            fills and has_registers and has_room and keys < 2 * (min(n, 64) if is_decoding else n)
-        )
+        return fills and has_registers and has_room and keys < 2 * min(n, most_keys)
 
+    # Shorter turns keep memory busier in decoding, and let two blocks run where heads are narrow.
+    is_narrow = sum(_width(problem, chain, x) for x in (*chain.inner, *chain.outer)) <= 2 * LINE
+    most_keys = LINE if m <= 16 or is_narrow else n
     rows, keys = next((tile for tile in TILES if suits(*tile)), TILES[-1])
     blocks, room = batch * ceil_div(m, rows), room_beside(rows)
     pieces = max(1, min(processors // max(1, blocks), n // (4 * keys)))

@@ -130,9 +130,10 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
                 sizing.outgrows_cache(problem),
             )
         alone = _on_gpu(problem, min(vector, floor_power(columns)), cluster=1)
-        # A row that leaves no room to load the next one meanwhile is shared by two blocks.
-        is_crowded = alone.stages == 1 and target.largest_cluster > 1
-        return _on_gpu(problem, alone.vector, cluster=2) if is_crowded else alone
+        # Two blocks share a row that fills one's shared memory, if its sums fill the registers.
+        is_crowded = alone.stages == 1 and len(_column_sums(problem)) > 1
+        can_share = is_crowded and target.largest_cluster > 1
+        return _on_gpu(problem, alone.vector, cluster=2) if can_share else alone
 
     def space(self, problem: Problem) -> Space:
         (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)

@@ -6,7 +6,7 @@ the row stays in registers, in shared memory or in cache. A cluster of blocks ca
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
 from fuser_dsl.scheduling import (
@@ -30,6 +30,7 @@ from .reduction import sizes
 PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
 REGISTER_HALVES = 20 * 1024  # more would leave no room for a second block, to load meanwhile
+MOST_EACH = 128  # elements of a row in one thread's registers
 LEAST_SHARE = 4096  # of a row, for each block of a cluster
 VECTORS_EACH = {2: 9, 4: 6, 8: 4}  # for a thread, by their bytes; otherwise 3
 MOST_THREADS = 448  # that it pays to spread a row over; half as many again for two inputs
@@ -103,19 +104,26 @@ def _cluster(problem: Problem, size: int, ideal: int) -> int:
 
 
 def _in_registers(problem: Problem, vector: int) -> PersistentParams | None:
-    (rows, length, _, _), flow = sizes(problem), traffic(problem)
-    held = max(1, len(row_bytes(problem)))
-    # One row of halves has the most arithmetic for its bytes, and is packed in shared memory.
-    is_light = held * flow.itemsize < 4
-    room = REGISTER_HALVES if is_light else REGISTER_ELEMENTS
-    ideal = room // 2 if length * held > room else room
-    cluster = _cluster(problem, 0 if is_light else length * held, ideal)
+    """Halves are packed in shared memory, so a cluster keeps them here only if they are many."""
+    length, flow = sizes(problem)[1], traffic(problem)
+    held = max(1, len(kept := row_bytes(problem)))
+    is_lone = held * flow.itemsize < 4  # one input of halves, with much arithmetic for its bytes
+    room = REGISTER_HALVES if is_lone else REGISTER_ELEMENTS
+    may_grow = not is_lone and (flow.itemsize > 2 or 3 * sum(kept) > problem.target.near_bytes)
+    cluster = _cluster(
+        problem, length * held if may_grow and length * held > room else 0, room // 2
+    )
     if (share := ceil_div(length, cluster)) * held > room:
         return None
-    vectors = ceil_div(share, vector)
     if cluster > 1:  # its barriers are slow, so several blocks should share a multiprocessor
         threads = 256 if share * held <= REGISTER_ELEMENTS // 2 else 512
         return PersistentParams(vector, threads, 1, "registers", 1, True, False, cluster=cluster)
+    return _in_one_block(problem, vector, held)
+
+
+def _in_one_block(problem: Problem, vector: int, held: int) -> PersistentParams:
+    (rows, length, _, _), flow = sizes(problem), traffic(problem)
+    vectors = ceil_div(length, vector)
     # More elements for each thread mean fewer barriers, if there are rows to fill the GPU.
     elements = 32 // held if rows >= 8 * problem.target.processors else 16
     # A row whose length is an argument needs a guard for each vector.
@@ -230,6 +238,12 @@ class InnerPersistent(Scheduler[PersistentParams]):
 
     def schedule(self, problem: Problem, params: PersistentParams) -> FusionDefinition:
         cuda, flow = problem.target.is_cuda, traffic(problem)
+        longest = flow.most(structure_of(problem.math).patterns[0])
+        if (
+            params.keep == "registers"
+            and (longest or 0) > MOST_EACH * params.threads * params.cluster
+        ):
+            params = replace(params, keep="cache", unroll=4)  # its length may outgrow them
         reuse = params.reuse and not params.online and (params.keep == "registers" or not cuda)
         structure = structure_of(problem.math).storing(
             statistics=True, costly=reuse, rounded=not cuda
@@ -250,7 +264,6 @@ class InnerPersistent(Scheduler[PersistentParams]):
         stages = recipes.tensors_of(fd, structure.stages) + caches
 
         run = flow.contiguous_suffix(flow.separate(structure.patterns[0])[1])
-        longest = flow.most(structure.patterns[0])
         stacked = _stacked_runs(flow.size(run), params) if cuda and not longest else 0
         slabs = len(reduced) - len(run) if stacked or not cuda else 0
         recipes.merge_as(reference, "rows", kept)

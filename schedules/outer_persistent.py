@@ -50,7 +50,14 @@ class OuterPersistent(Reduction):
 
     def suggest(self, problem: Problem) -> StripParams:
         cached = StripParams(**vars(self._cached(problem)))
-        return (_why_not_cached(problem, cached) and _in_clusters(problem)) or cached
+        if _why_not_cached(problem, cached):
+            return _in_clusters(problem) or cached
+        if not problem.target.is_cuda or traffic(problem).itemsize > 2 or cached.rows == 1:
+            return cached
+        # Halves take too much arithmetic for their bytes to wait for the cache a second time.
+        kept = replace(cached, vector=min(cached.vector, 2), keep=True)
+        strip_bytes = kept.vector * kept.threads * sum(row_bytes(problem))
+        return kept if 0 < strip_bytes <= problem.target.near_bytes // 3 else cached
 
     def _cached(self, problem: Problem) -> ReductionParams:
         (kept, reduced, _, _), flow, target = sizes(problem), traffic(problem), problem.target

@@ -68,7 +68,7 @@ class Pointwise(Scheduler[PointwiseParams]):
         spare = elements // (vector * 128 * 32 * target.processors)
         unroll = sizing.floor_power(min(wanted, spare, 8))
         # A vector waits for all that it reads of small tensors, such as a scale and a shift.
-        if vector > 4 and _minor_bytes(flow) > flow.itemsize:
+        if vector > 4 and flow.order[1:] and _bytes_for_columns(flow) > flow.itemsize:
             vector = 4
         return PointwiseParams(vector, unroll, 128, len(flow.order))
 
@@ -114,10 +114,11 @@ class Pointwise(Scheduler[PointwiseParams]):
         return fd
 
 
-def _minor_bytes(flow: Traffic) -> int:
-    """What each element reads of small tensors that vary along the innermost axis."""
-    minor = (stream for stream in flow.streams if stream not in flow.major)
-    return sum(stream.itemsize for stream in minor if stream.strides[flow.order[-1]] == 1)
+def _bytes_for_columns(flow: Traffic) -> int:
+    """What each element reads of tensors that are the same from one row to the next."""
+    *_, rows, columns = flow.order
+    same = (stream for stream in flow.streams if stream.is_plain and not stream.strides[rows])
+    return sum(s.itemsize for s in same if s not in flow.major and s.strides[columns] == 1)
 
 
 def short_axes(flow: Traffic) -> int:

@@ -69,6 +69,9 @@ def main():
         outcomes[outcome] += 1
         if time.time() > end:
             break
+    if pool:
+        pool.terminate()
+        pool.join()
     print(f"{options.kind}: {dict(outcomes)}")
     return int(outcomes["failed"] > 0)
 

@@ -18,6 +18,7 @@ class Platform:
     has_engines: bool
     has_streaming_stores: bool
     has_last_block: bool  # the last block of a launch to arrive can run a further phase
+    divides_with_a_branch: bool  # which a zero takes, so that dividing masked values is slow
     has_static_storage: bool  # local and shared buffers have constant sizes, and share a budget
     roomy_local_bytes: int  # a tensor that needs more goes to global memory, unless told otherwise
     most_local_bytes: int
@@ -37,6 +38,7 @@ PLATFORMS = {
         has_engines=False,
         has_streaming_stores=True,
         has_last_block=False,
+        divides_with_a_branch=False,
         has_static_storage=False,
         roomy_local_bytes=16 * 2**20,
         most_local_bytes=2**28,
@@ -49,6 +51,7 @@ PLATFORMS = {
         has_engines=True,
         has_streaming_stores=False,
         has_last_block=True,
+        divides_with_a_branch=True,
         has_static_storage=True,
         roomy_local_bytes=2048,
         most_local_bytes=64 * 1024,

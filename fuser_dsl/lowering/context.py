@@ -30,7 +30,7 @@ class Context:
         self.wanted = {stage: window.wanted for stage, window in windows.items()}
         self.slides = {stage: window.slide for stage, window in windows.items() if window.slide}
         self.schedule, self.problem, self.target = schedule, problem, problem.target
-        self.math = evaluated(schedule)
+        self.math = evaluated(schedule, problem.target.platform)
         self.is_masked = any(stage.support is not TRUE for stage in self.math.stages.values())
         self.size = Rewriter(problem.compiled_sizes)
         self.platform = self.target.platform

@@ -7,22 +7,43 @@ from dataclasses import replace
 
 from fuser_dsl.analysis.inlining import computed
 from fuser_dsl.analysis.masks import on_indices
-from fuser_dsl.ir.expr import TRUE, Expr
+from fuser_dsl.ir.dtypes import DataType
+from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.math import Math
+from fuser_dsl.ir.platforms import Platform
 from fuser_dsl.ir.rewrite import Rewriter
+from fuser_dsl.ir.scalar import const
 from fuser_dsl.ir.schedule import ParallelType, Schedule
 
 
-def evaluated(schedule: Schedule) -> Math:
+def evaluated(schedule: Schedule, platform: Platform) -> Math:
     """Where turns are skipped, masks become inequalities, which full tiles then run without."""
     math = computed(schedule)
     rewrites = [on_indices()] if any(x.support is not TRUE for x in math.stages.values()) else []
     products = {n for n, stage in math.stages.items() if stage.op == "matmul" and stage.reduction}
     products.update(n for n in math.stages if schedule.placements[n].binds(ParallelType.mma))
     rewrites += [_unrounded(products)] if products else []
+    rewrites += [_by_reciprocals(math)] if platform.divides_with_a_branch and not products else []
     for rewrite in rewrites:
         math = replace(math, stages={n: x.evaluating(rewrite) for n, x in math.stages.items()})
     return math
+
+
+def _by_reciprocals(math: Math) -> Rewriter:
+    """Divides by a constant with the same bits, unless the quotient is near the subnormals.
+
+    A mean is left as it is. Its branch is rare, and keeps ptxas from spreading out a row's loads.
+    """
+
+    def rule(x: Expr) -> Expr:
+        if x.op != "div" or x.dtype is not DataType.Float or x.args[1].op != "const":
+            return x
+        is_mean = all(math.stages[y.value.stage].reduction for y in find("read", x))
+        if is_mean or not 1 <= abs(divisor := x.args[1].value) <= 2**64:  # or a step may overflow
+            return x
+        return Expr("divide", x.dtype, (*x.args, const(1 / divisor, x.dtype)))
+
+    return Rewriter(rule=rule)
 
 
 def _unrounded(products: Set[int]) -> Rewriter:

@@ -2,6 +2,9 @@
 
 The math is evaluated in float64, with noise wherever its own types would round. Results that the
 noise moves far are ill-conditioned: sums that cancel, or comparisons and casts on an edge.
+
+That noise can drown the steps that true rounding makes. So the math is then evaluated in its own
+types, with running totals that are off by a little, as in another order they would be.
 """
 
 from __future__ import annotations
@@ -36,15 +39,33 @@ def perturbed(
 
     `chain` is the most values that one accumulator takes in.
     """
-    arithmetic = _Noisy(True, device, torch.Generator(device).manual_seed(0), max(chain, _CHAIN))
-    return (evaluate_in(arithmetic, math, args) for _ in range(_EVALUATIONS))
+    noise = device, torch.Generator(device).manual_seed(0), max(chain, _CHAIN)
+    for arithmetic in (_Noisy(True, *noise), _Reordered(False, *noise)):
+        for _ in range(_EVALUATIONS):
+            yield evaluate_in(arithmetic, math, args)
 
 
 @dataclass(frozen=True)
-class _Noisy(Arithmetic):
+class _Random(Arithmetic):
     generator: torch.Generator
     chain: int
 
+    def _noise(self, shape: Sequence[int]) -> Tensor:
+        noise = torch.empty(shape, dtype=torch.float64, device=self.device)
+        return noise.uniform_(-1, 1, generator=self.generator)
+
+
+class _Reordered(_Random):
+    def accumulated(self, reducer: str, x: Tensor, dtype: DataType) -> Tensor:
+        """All terms are off alike, by anything from one rounding to those of a whole chain."""
+        if reducer not in ("sum", "welford", "online") or x.dtype is not torch.float32:
+            return x
+        ulps = self._noise(()).sign() * self.chain ** (self._noise(()).abs() / 2)
+        shifted = x.double() * (1 + torch.finfo(x.dtype).eps * (ulps + self._noise(x.shape)))
+        return shifted.to(x.dtype)
+
+
+class _Noisy(_Random):
     def apply(self, node: Expr, args: Sequence[Tensor]) -> Tensor:
         x = super().apply(node, args)
         if node.op not in _INEXACT or not node.dtype.is_float:
@@ -85,7 +106,3 @@ class _Noisy(Arithmetic):
         writes = torch.bincount(offsets, minlength=len(x))
         size = scattered(base.abs(), offsets, values.abs(), combiner, dtype).nan_to_num(0, 0)
         return x + writes * size * (torch.finfo(dtype.torch_dtype).eps / 2) * self._noise(x.shape)
-
-    def _noise(self, shape: Sequence[int]) -> Tensor:
-        noise = torch.empty(shape, dtype=torch.float64, device=self.device)
-        return noise.uniform_(-1, 1, generator=self.generator)

@@ -207,3 +207,15 @@ def test_a_captured_launch_is_checked_at_the_next_one_outside_a_graph(define):
     graph.replay()
     assert stats().checked == before and total == expected
     assert checked_by(fd.execute, [x]) == 1
+
+
+def test_a_total_that_is_truncated_may_fall_on_either_side():
+    """Noise that moves many of the integers at once cancels in the second scan."""
+    with FusionDefinition() as fd:
+        x, factors = (fd.define_tensor([-1, -1]) for _ in range(2))
+        whole = ops.cast(ops.cast(ops.cumsum(x, 1), torch.int64), torch.float32)
+        fd.add_output(
+            ops.scan((factors, whole), 1, lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]))[1]
+        )
+    args = [torch.empty(6056, 48).uniform_(1, 9).T, torch.empty(48, 6056).uniform_(-1, 1)]
+    assert not fault_of(fd.execute(args), fd._math(), args, chain=6056)

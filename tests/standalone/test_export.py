@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -27,9 +28,11 @@ from fuser_dsl import (
     load,
     ops,
 )
+from fuser_dsl.codegen import compiler
 from fuser_dsl.planning import host
 from fuser_dsl.planning.planner import Planner
 from fuser_dsl.standalone import building
+from fuser_dsl.standalone.generalising import generalised
 from fuser_dsl.store.database import Store
 from fuser_dsl.store.records import Winner
 from fuser_dsl.tuning import cli
@@ -325,3 +328,13 @@ def test_the_command(tmp_path, capsys, device):
     assert json.loads(printed.out)["outputs"][0]["shape"] == ["x.shape[0]", 32]
     x = torch.ones(5, 32, dtype=torch.bfloat16, device=device)
     assert torch.equal(load(tmp_path / "mine.so")(x, x[0]), 4 * x)
+
+
+def test_a_row_of_any_length_is_not_unrolled_into_registers():
+    plan = fuser_dsl.fuse(lambda x: x.softmax(1)).explain(torch.empty(8, 256), target="cuda")
+    (launch,) = plan.host_program.launches
+    variants = generalised(launch, list(launch.problem.sizes))
+    assert min(most for _, most in variants[-1].dynamic) >= 2**30
+    for variant in variants:
+        lengths = re.findall(r"float \w+\[(\d+)\];", compiler.source(variant.program))
+        assert max(map(int, lengths)) <= 16

@@ -1,7 +1,6 @@
-"""Cheaper forms of functions.
+"""The cheaper functions that a kernel with matrix instructions may use.
 
-Most are only for a kernel with matrix instructions. Its tensor cores wait while it evaluates them,
-and its factors have at most 11 bits anyway.
+Its tensor cores wait while it evaluates them, and its factors have at most 11 bits anyway.
 """
 
 from __future__ import annotations
@@ -12,20 +11,8 @@ from math import e, log2
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.scalar import apply, const
+from fuser_dsl.ir.scalar import apply
 from fuser_dsl.lowering.nest import Program
-
-
-def by_reciprocal(x: Expr) -> Expr:
-    """A division by a constant, without the branch that CUDA's takes for a zero.
-
-    It has the same bits, unless the quotient is near the subnormals.
-    """
-    if x.op != "div" or x.dtype is not DataType.Float or x.args[1].op != "const":
-        return x
-    if not 1 <= abs(divisor := x.args[1].value) <= 2**64:  # or a step on the way may overflow
-        return x
-    return Expr("divide", x.dtype, (*x.args, const(1 / divisor, x.dtype)))
 
 
 def allowed_in(program: Program) -> Callable[[Expr], Expr]:

@@ -213,13 +213,12 @@ class CudaFunction(Function):
         self._capability = int(program.target.arch.removeprefix("sm_"))
         self._float8 = Rewriter(rule=self._without_float8)
         self._approximate = approximations.allowed_in(program)
-        self._divide = Rewriter(rule=approximations.by_reciprocal)
 
     def expressions(self) -> CudaExpressions:
         return CudaExpressions(self)
 
     def spelled_out(self, x: Expr) -> Expr:
-        return self._float8(self._divide(self._approximate(x)))
+        return self._float8(self._approximate(x))
 
     def _without_float8(self, x: Expr) -> Expr:
         is_native = x.dtype is DataType.Float8_e4m3fn and self._capability >= helpers.FLOAT8_SINCE

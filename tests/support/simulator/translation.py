@@ -21,6 +21,7 @@ _OPERATORS = {
     "sub": "{} - {}",
     "mul": "{} * {}",
     "fma": "{} * {} + {}",
+    "divide": "{0} / {1}",  # by a constant
     "neg": "-{}",
     "abs": "abs({})",
     "and": "{} & {}",
