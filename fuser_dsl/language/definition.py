@@ -228,13 +228,16 @@ class FusionDefinition(DefinitionExtras):
     def intermediates(self, besides: Sequence[TensorView] = ()) -> list[TensorView]:
         """The math's elementwise tensors that are not outputs, which a schedule may inline.
 
-        Those that steps have added or done away with are not among them.
+        Those that steps have added or done away with are not among them. A product is, once
+        `decompose` has left it only its bias and its rounding.
         """
         math, left = self._builder.math(), {tensor._ref.stage for tensor in besides}
         remaining = (
             intermediates(self._history.schedule.math) if self._history.steps else math.stages
         )
-        found = (n for n in intermediates(math) if n in remaining and n not in left)
+        products = [n for n, x in math.stages.items() if x.library and self._history.steps]
+        own = sorted({*intermediates(math), *products} - left)
+        found = (n for n in own if n in remaining)
         return [self._first_handle(n, math.stages[n]) for n in found]
 
     def copy(self) -> Self:

@@ -12,7 +12,7 @@ from fuser_dsl.ir.expr import TRUE, Expr, find
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.platforms import Platform
 from fuser_dsl.ir.rewrite import Rewriter
-from fuser_dsl.ir.scalar import const
+from fuser_dsl.ir.scalar import cast, const
 from fuser_dsl.ir.schedule import ParallelType, Schedule
 
 
@@ -30,18 +30,22 @@ def evaluated(schedule: Schedule, platform: Platform) -> Math:
 
 
 def _by_reciprocals(math: Math) -> Rewriter:
-    """Divides by a constant with the same bits, unless the quotient is near the subnormals.
+    """For a quotient that is narrowed, since only a subnormal float's last bit can differ.
 
     A mean is left as it is. Its branch is rare, and keeps ptxas from spreading out a row's loads.
     """
 
     def rule(x: Expr) -> Expr:
-        if x.op != "div" or x.dtype is not DataType.Float or x.args[1].op != "const":
+        if x.op != "cast" or not x.dtype.is_narrow or (quotient := x.args[0]).op != "div":
             return x
-        is_mean = all(math.stages[y.value.stage].reduction for y in find("read", x))
-        if is_mean or not 1 <= abs(divisor := x.args[1].value) <= 2**64:  # or a step may overflow
+        above, below = quotient.args
+        if below.op != "const" or below.dtype is not DataType.Float:
             return x
-        return Expr("divide", x.dtype, (*x.args, const(1 / divisor, x.dtype)))
+        is_mean = all(math.stages[y.value.stage].reduction for y in find("read", above))
+        if is_mean or not 1 <= abs(below.value) <= 2**64:  # or a step on the way may overflow
+            return x
+        reciprocal = const(1 / below.value, below.dtype)
+        return cast(Expr("divide", below.dtype, (above, below, reciprocal)), x.dtype)
 
     return Rewriter(rule=rule)
 

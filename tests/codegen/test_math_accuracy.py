@@ -203,17 +203,17 @@ def test_narrowing_is_right_at_every_rounding_boundary(dtype, sample, device):
 
 
 @pytest.mark.parametrize("back_end", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_division_by_a_constant_is_properly_rounded_on_a_gpu(back_end, sample):
-    divisors = [3, -7, 50, 768, 2 - 2**-23, 1e9, 0.3]
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_half_is_divided_by_a_constant_as_on_the_cpu(back_end, dtype):
+    divisors, x = [3, -6, 50, 768, 2 - 2**-23, 1e9, 0.3], every_value(dtype)
     with FusionDefinition() as fd:
-        x = fd.define_tensor([-1], contiguity=True)
+        wide = ops.cast(fd.define_tensor([-1], contiguity=True, dtype=dtype), torch.float32)
         for divisor in divisors:
-            fd.add_output(x / divisor)
-    edges = torch.tensor([0, -0.0, math.inf, -math.inf, math.nan, FLOAT32.max, -FLOAT32.max])
-    x = torch.cat([edges, sample[sample.abs() > 1e-20][:: 1 if back_end == "cuda" else 50]])
+            fd.add_output(ops.cast(wide / divisor, dtype))
+    assert "fd_divide" in fd.explain([x], "cuda").kernels[0].code
     if back_end == "cuda":
         results = [y.cpu() for y in fd.execute([x.cuda()])]
     else:
         results = emulator.function_of(fd._executor().program([x], "cuda"))(x.device, x)
-    for result, divisor in zip(results, divisors, strict=True):
-        assert_identical(result, (x.double() / torch.tensor(float(divisor)).double()).float())
+    for result, expected in zip(results, fd.execute([x]), strict=True):
+        assert_identical(result, expected)

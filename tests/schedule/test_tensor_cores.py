@@ -225,3 +225,12 @@ def test_other_types_and_plain_tiles_are_refused():
 def test_a_step_that_can_never_fit_is_refused_at_once(step, message):
     with pytest.raises(ScheduleError, match=message):
         step(linear()[0])
+
+
+def test_what_is_left_of_a_decomposed_product_may_be_inlined():
+    with FusionDefinition() as fd:
+        x, w = (fd.define_tensor([-1, -1]) for _ in "xw")
+        fd.add_output(ops.relu(ops.linear(x, w).named("product")))
+    assert not fd.intermediates()
+    fd["product"].decompose()
+    assert [tensor.name for tensor in fd.intermediates()] == ["product"]
