@@ -123,6 +123,41 @@ def test_layers_that_share_a_mask_from_data_store_no_scores_for_their_gradients(
     assert max(torch.Size(x.shape).numel() for x in written) < 2 * 8 * 512 * 512
 
 
+def capped(q, k, v):
+    return (q @ k.mT).tanh().softmax(-1) @ v
+
+
+@pytest.mark.parametrize("sharing", [1, 4])
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_training_at_an_odd_length_copies_no_heads_and_stores_no_scores(sharing, is_turned):
+    def layer(q, k, v):
+        q, k, v = (x.transpose(1, 2) for x in (q, k + k.roll(32, -1) if is_turned else k, v))
+        k, v = (x[:, :, None].expand(-1, -1, sharing, -1, -1).flatten(1, 2) for x in (k, v))
+        return capped(q, k, v).sum(1)
+
+    heads = 8, 8 // sharing, 8 // sharing
+    args = [torch.empty(2, 509, n, 64, dtype=torch.bfloat16, requires_grad=True) for n in heads]
+    forward, backward = (fuse(layer).explain(*args, target=H100, backward=x) for x in (False, True))
+    assert not forward.library_calls and not backward.library_calls
+    assert [x.scheduler for x in forward.kernels][:-1] == ["pointwise"] * is_turned + ["attention"]
+
+
+def test_keys_that_are_overwritten_after_attention_give_their_old_gradients(monkeypatch):
+    def remembering(q, memory):
+        result = capped(*(x.transpose(1, 2) for x in (q, memory, memory)))
+        memory.copy_(q.detach())
+        return result
+
+    def gradient(function):
+        leaf = q.clone().requires_grad_()
+        return torch.autograd.grad(function(leaf, memory.clone()).square().sum(), leaf)
+
+    monkeypatch.setenv("FUSER_DSL_MATMUL", "ours")
+    q, memory = torch.randn(2, 2, LENGTH, 3, 16) / 2
+    for run in (fuse(remembering), torch.compile(remembering, backend="fuser_dsl")):
+        torch.testing.assert_close(gradient(run), gradient(remembering), rtol=1e-4, atol=1e-4)
+
+
 def test_the_gradient_of_the_keys_is_made_in_the_order_in_which_it_is_read():
     def scores(q, k):
         return q @ (k + k.roll(1, -1)).mT

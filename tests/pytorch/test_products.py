@@ -61,6 +61,12 @@ def test_a_norm_before_one_row_is_in_the_same_kernel(emulated):
     assert emulated == ["matmul"]
 
 
+def test_training_reads_transposed_heads_where_they_lie(emulated):
+    case = Case(41, 67, change="soft cap", mask="causal", heads_inside=True)
+    case.check_gradients(case.arguments(batch=2), compiled(case.function))
+    assert sorted(emulated) == ["attention"] * 3 + ["pointwise", "reduction"]
+
+
 @pytest.mark.parametrize(
     ("features", "kernels"), [pytest.param(64, 3, marks=pytest.mark.slow), (128, 4)]
 )

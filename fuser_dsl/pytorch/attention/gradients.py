@@ -16,6 +16,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fuser_dsl.pytorch import aliasing, nodes, products
 from fuser_dsl.pytorch.attention.fingerprints import ZERO, Fingerprint, Fingerprints
 from fuser_dsl.pytorch.attention.scores import (
+    PERMUTES,
+    SAME_ORDER,
     Scores,
     from_positions,
     is_along_keys,
@@ -28,6 +30,7 @@ from fuser_dsl.pytorch.rewrites import call, replace, same, shape_of
 aten = torch.ops.aten
 
 _DIVISORS: dict[object, int] = {aten.div.Tensor: 1, aten.reciprocal.default: 0}
+_MOVES = (*SAME_ORDER, *PERMUTES, aten.expand.default, aten.clone.default)
 
 
 class Backward:
@@ -76,7 +79,21 @@ class Backward:
         large = scores.large & self._forward
         for node in large.union(*map(from_positions, large)):
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        for factor in (*scores.product.all_input_nodes, *(operand(x, -1) for x in results)):
+            _save_uncopied(factor)
         return True
+
+
+def _save_uncopied(factor: Node) -> None:
+    """The graph copies a factor to make its batch flat. Both passes can read it as it was."""
+    moves, source = [], factor
+    while source.target in _MOVES:
+        moves.append(source)
+        source = operand(source)
+    if any(x.target is aten.clone.default for x in moves):
+        source.meta[nodes.STORED] = True
+        for move in moves:
+            move.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
 def _is_like(x: object, other: Node) -> bool:
