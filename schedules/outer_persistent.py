@@ -44,9 +44,8 @@ class OuterPersistent(Reduction):
     def why_not_for(self, problem: Problem) -> str | None:
         if sizes(problem)[3]:
             return "it reduces the contiguous axis"
-        return (
-            None if self.suggest(problem).keep else _why_not_cached(problem, self.suggest(problem))
-        )
+        params = self.suggest(problem)
+        return None if params.keep else _why_not_cached(problem, params)
 
     def suggest(self, problem: Problem) -> StripParams:
         cached = StripParams(**vars(self._cached(problem)))

@@ -99,16 +99,17 @@ def library_race(problem: Problem) -> Winner | None:
     """How the library did against this kernel, which stands in the heuristic's place there."""
     if mode() == "off" or not may_have_winners():
         return None
-    key = Key.of(problem)
-    return next((w for w in known_winners(key.math)[0] if (w.key, w.space) == (key, LIBRARY)), None)
+    return next((winner for winner in _own_winners(problem) if winner.space == LIBRARY), None)
 
 
 def is_tuned(problem: Problem) -> bool:
     """Whether these very sizes have a winner."""
-    if mode() == "off":
-        return False
+    return mode() != "off" and bool(_own_winners(problem) or twins(problem))
+
+
+def _own_winners(problem: Problem) -> list[Winner]:
     key = Key.of(problem)
-    return any(winner.key == key for winner in known_winners(key.math)[0]) or bool(twins(problem))
+    return [winner for winner in known_winners(key.math)[0] if winner.key == key]
 
 
 def may_have_winners() -> bool:

@@ -33,11 +33,12 @@ def simplified(mask: Tensor, rows: int, keys: int, scale: float | None) -> Mask:
         if _KEPT not in node.meta:
             node.meta[_KEPT] = _pattern(node)
         is_whole = statically_known_true(mask.shape[-2] == rows) and mask.shape[-1] == keys
-        has_flag = is_whole and (
-            scale is None or scale > 0
-        )  # the library scales what it has masked
-        if node.meta[_KEPT] == "all" or (node.meta[_KEPT] == "earlier" and has_flag):
-            return Mask(None, is_causal=node.meta[_KEPT] == "earlier")
+        # The library scales what it has masked.
+        has_flag = is_whole and (scale is None or scale > 0)
+        if node.meta[_KEPT] == "all":
+            return Mask(None)
+        if node.meta[_KEPT] == "earlier" and has_flag:
+            return Mask(None, is_causal=True)
     if statically_known_true(mask.stride(-1) == 1):
         return Mask(mask)
     distinct = _without_repeats(mask)
