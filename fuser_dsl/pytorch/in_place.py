@@ -35,10 +35,9 @@ def write_back_early(graph: Graph) -> None:
             or nodes.op_name(new) not in UPDATES
         ):
             continue
-        old_readers = (reader for x in _views(target) for reader in x.users if reader is not write)
+        old_readers = {reader for x in nodes.views(target) for reader in x.users} - {write}
         is_last = all(position[reader] <= position[new] for reader in old_readers)
-        is_returned = any(reader.op == "output" for x in _views(new) for reader in x.users)
-        if is_last and _are_alike(target, new) and not is_returned:
+        if is_last and _are_alike(target, new) and not rewrites.is_returned(new):
             new.append(write)
             new.replace_all_uses_with(write, delete_user_cb=lambda user: user is not write)  # noqa: B023
 
@@ -79,10 +78,3 @@ def _put_without_merging(node: Node) -> None:
 def _are_alike(a: Node, b: Node) -> bool:
     x, y = value(a), value(b)
     return x.dtype is y.dtype and rewrites.same((*x.shape, *x.stride()), (*y.shape, *y.stride()))
-
-
-def _views(node: Node) -> list[Node]:
-    found = [node]
-    for view in found:
-        found += [user for user in view.users if nodes.is_view(user)]
-    return found

@@ -145,3 +145,13 @@ def descendants(starts: Iterable[Node], follows: Callable[[Node, Node], bool]) -
         pending += (new := {x for x in node.users if x not in found and follows(x, node)})
         found |= new
     return found
+
+
+def views(node: Node) -> set[Node]:
+    """It, its views, and theirs in turn."""
+    return descendants([node], lambda x, _: is_view(x))
+
+
+def readers(group: set[Node]) -> set[Node]:
+    """The other nodes that use any of those, apart from the ones that only ask for a size."""
+    return {x for node in group for x in node.users if not is_size(x)} - group

@@ -216,11 +216,8 @@ def _is_detached_twin(node: Node) -> bool:
     return any(x is not node and user.op == "output" for x in _aliases(node) for user in x.users)
 
 
-def _aliases(node: Node) -> list[Node]:
-    found = [nodes.storage(node)]
-    for alias in found:
-        found += [user for user in alias.users if nodes.is_view(user)]
-    return found
+def _aliases(node: Node) -> set[Node]:
+    return nodes.views(nodes.storage(node))
 
 
 def _is_written(node: Node) -> bool:
@@ -228,10 +225,7 @@ def _is_written(node: Node) -> bool:
 
 
 def is_returned(node: Node) -> bool:
-    pending = [node]
-    for alias in pending:
-        pending += [user for user in alias.users if nodes.is_view(user)]
-    return any(user.op == "output" for alias in pending for user in alias.users)
+    return any(user.op == "output" for alias in nodes.views(node) for user in alias.users)
 
 
 def _cast_after_reshape(node: Node) -> Node | None:

@@ -128,8 +128,7 @@ def _sum_over_features(total: Node, result: Node, scores: Scores) -> bool:
 def gradient_of_weights(result: Node, before: Node) -> Node | None:
     """The product of the gradient of `result` with its values, transposed."""
     values = operand(result, -1)
-    views = nodes.descendants([nodes.storage(values)], lambda x, _: nodes.is_view(x))
-    users = (x for view in views for x in view.users if products.is_product(x))
+    users = filter(products.is_product, nodes.readers(nodes.views(nodes.storage(values))))
     plain = (x for x in users if result < x < before and len(x.args) == len(result.args) == 2)
     return max((x for x in plain if is_same_memory(operand(x, 1), values, True)), default=None)
 

@@ -60,8 +60,8 @@ def substitute(old: Node, new: Node, is_gradient: bool = False) -> None:
     Views are taken of it in turn, and it is laid out as `old` only for the readers at their ends.
     Autograd takes a gradient with any strides.
     """
-    views = nodes.descendants([old], lambda x, _: nodes.is_view(x))
-    if not is_gradient and len(views.intersection(old.graph.output_node().all_input_nodes)) > 1:
+    returned = nodes.views(old).intersection(old.graph.output_node().all_input_nodes)
+    if not is_gradient and len(returned) > 1:
         with old.graph.inserting_before(min(old.users)):  # they must go on sharing memory
             old.replace_all_uses_with(_laid_out(_shaped(new, old), old))
     for user in list(old.users):
@@ -82,8 +82,7 @@ def turn_back(product: Node) -> None:
 
     The library transposes factors for nothing. A kernel that also sums or shifts them does not.
     """
-    views = nodes.descendants([product], lambda x, _: x.target in SAME_ORDER)
-    readers = {x for view in views for x in view.users if not nodes.is_size(x)} - views
+    readers = nodes.readers(nodes.descendants([product], lambda x, _: x.target in SAME_ORDER))
     if not readers or is_returned(product) or not all(_transposes(x, product) for x in readers):
         return
     with product.graph.inserting_before(product):

@@ -43,8 +43,7 @@ class Scores:
             return table.covers(x) and (is_as_large or x.target in _JOINS)
 
         large = nodes.descendants([product], is_large)
-        users = {x for node in large for x in node.users if not nodes.is_size(x)}
-        found = Scores(product, large, sorted(users - large))
+        found = Scores(product, large, sorted(nodes.readers(large)))
         others = (x for x in found.readers if x not in found.later)
         are_small = all(table.covers(x) and elements(x) < elements(product) for x in others)
         return found if found.later and are_small else None
@@ -100,8 +99,7 @@ def store_shared_masks(scores: Scores) -> bool:
     """A mask that comes from data and serves other layers too is made once, by its own kernel."""
     given = {x for node in scores.large for x in node.all_input_nodes} - scores.large
     for mask in map(nodes.storage, filter(nodes.tensors, given)):
-        views = nodes.descendants([mask], lambda x, _: nodes.is_view(x))
-        others = {x for view in views for x in view.users} - views - scores.large
+        others = nodes.readers(nodes.views(mask)) - scores.large
         if elements(mask) < elements(scores.product) <= max(map(elements, others), default=0):
             mask.meta[nodes.STORED] = True
     return False

@@ -34,7 +34,7 @@ def split(scores: Scores) -> bool:
     widths = _widths(wide[0]) if wide else []
     if sum(same([x], [1]) for x in widths) != len(widths) - 1 or len(widths) > _MOST_SINKS + 1:
         return False
-    readers = sorted({x for node in wide for x in node.users if not nodes.is_size(x)} - {*wide})
+    readers = sorted(nodes.readers({*wide}))
     known = (_combiner(x) or _sliced(x, widths) is not None for x in readers)
     if not all(map(is_elementwise, wide[1:])) or not all(known):
         return False

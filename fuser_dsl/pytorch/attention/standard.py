@@ -59,9 +59,7 @@ class _Standard:
     @staticmethod
     def of(scores: Scores, backward: Container[Node]) -> _Standard | None:
         inside = nodes.descendants([scores.product], _is_between)
-        result, *others = sorted(
-            {x for y in inside for x in y.users if not nodes.is_size(x)} - inside
-        )
+        result, *others = sorted(nodes.readers(inside))
         powers = [x for x in inside if x.target is aten.exp.default]
         if len(powers) != 1 or any(x.target is not aten.bmm.default for x in (result, *others)):
             return None

@@ -198,10 +198,8 @@ def _stored(site: Site, x: Any) -> Any:
 
 def _overwrites_an_input(node: Node) -> bool:
     """A fusion orders the write after its own reads, and cannot see any through PyTorch's views."""
-    views = [operand(node)]
-    for view in views:
-        views += [user for user in view.users if nodes.is_view(user)]
-    return views[0].op == "placeholder" and all(map(covers, views[1:]))
+    target = operand(node)
+    return target.op == "placeholder" and all(map(covers, nodes.views(target) - {target}))
 
 
 @entry("copy.default fill.Tensor")
