@@ -6,12 +6,15 @@ import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import TRUE, Expr, find, postorder, spell
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.scalar import ELEMENTWISE, Ref, operand
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -291,11 +294,11 @@ class Math:
 
     def upstream(self, numbers: Iterable[int]) -> set[int]:
         """`numbers` and all that they depend on."""
-        return _closure(numbers, lambda number: self.stages[number].producers)
+        return closure(numbers, lambda number: self.stages[number].producers)
 
     def downstream(self, numbers: Iterable[int]) -> set[int]:
         """`numbers` and all that depends on them."""
-        return _closure(numbers, self.consumers.__getitem__)
+        return closure(numbers, self.consumers.__getitem__)
 
     @cached_property
     def digest(self) -> str:
@@ -319,7 +322,8 @@ class Math:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _closure(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+def closure(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """`start`, and all that steps to a neighbour lead to from there."""
     found = set(start)
     pending = list(found)
     while pending:

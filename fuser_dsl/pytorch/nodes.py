@@ -14,6 +14,8 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from fuser_dsl.ir.math import closure
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NAMES = "fuser_dsl_names"  # the key in `Node.meta` of what `named` was given
 STORED = "fuser_dsl_stored"  # the key that keeps a node out of its readers' regions
@@ -130,21 +132,12 @@ def recorded(tensor: Tensor) -> Node | None:
 
 def ancestors(ends: Iterable[Node]) -> set[Node]:
     """Those nodes, and all that they need."""
-    found, pending = set(ends := list(ends)), ends
-    while pending:
-        pending += (new := set(pending.pop().all_input_nodes) - found)
-        found |= new
-    return found
+    return closure(ends, lambda node: node.all_input_nodes)
 
 
 def descendants(starts: Iterable[Node], follows: Callable[[Node, Node], bool]) -> set[Node]:
     """Those nodes, and each user that `follows` one that is found."""
-    found, pending = set(starts := list(starts)), starts
-    while pending:
-        node = pending.pop()
-        pending += (new := {x for x in node.users if x not in found and follows(x, node)})
-        found |= new
-    return found
+    return closure(starts, lambda node: (x for x in node.users if follows(x, node)))
 
 
 def views(node: Node) -> set[Node]:
