@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fuser_dsl.ir.math import closure
 from fuser_dsl.pytorch import nodes
 
 
@@ -23,10 +24,10 @@ class Constants:
         self._known: dict[Node, Tensor | None] = {}
 
     def __call__(self, node: Node) -> Tensor | None:
-        """Asked in the graph's order, it takes one step for each node."""
+        """It takes one step for each node, however many are asked about."""
         if node not in self._known:
-            is_next = all(x in self._known for x in node.all_input_nodes)
-            for each in [node] if is_next else sorted(nodes.ancestors([node]) - self._known.keys()):
+            unknown = closure([node], lambda x: set(x.all_input_nodes).difference(self._known))
+            for each in sorted(unknown):
                 self._known[each] = self._evaluated(each) if self._is_constant(each) else None
         return self._known[node]
 

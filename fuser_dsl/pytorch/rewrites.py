@@ -170,9 +170,10 @@ def _fill_directly(node: Node) -> Node | None:
 
 def _fill_if_uniform(constants: Constants, node: Node) -> Node | None:
     """Integers that come from no input and are all alike, as the numbers of unpacked sequences."""
-    if (known := constants(node)) is None or known.dtype not in _FOLDED:
+    is_folded = isinstance(value(node), torch.Tensor) and value(node).dtype in _FOLDED
+    if not is_folded or node.target in _FACTORIES or nodes.is_view(node):
         return None
-    if node.target in _FACTORIES or nodes.is_view(node) or not is_row_major(node):
+    if (known := constants(node)) is None or not is_row_major(node):
         return None
     return None if (fill := only_value(known)) is None else _full(node, [*known.shape], fill)
 
