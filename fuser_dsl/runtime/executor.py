@@ -87,7 +87,8 @@ class Executor:
         """The plan for `args`, with kernels specialised to them. Nothing is compiled or run."""
         problem = self.problem(args, target)
         copied = arguments.copied(self.math, args, arguments.device_of(self.math, args))
-        return self._program(problem, variants.specialised, copied)
+        with _planning:
+            return self._program(problem, variants.specialised, copied)
 
     def problem(self, args: Arguments, target: TargetLike | None = None) -> Problem:
         """Given shards, it has the sizes of the whole tensors."""
@@ -123,10 +124,9 @@ class Executor:
         return plan(*args)
 
     def _program(self, problem: Problem, variant: Varying, copied: list[int]) -> host.HostProgram:
-        with _planning:
-            if declared := self.declarations:
-                return distributed.program(declared, problem, variant, copied, self._streams)
-            return Planner(problem, self.schedule, variant, copied).program()
+        if declared := self.declarations:
+            return distributed.program(declared, problem, variant, copied, self._streams)
+        return Planner(problem, self.schedule, variant, copied).program()
 
     def _problem(self, args: Arguments, asked: DeviceLike | None) -> tuple[Problem, torch.device]:
         arguments.check(self.math, args)
