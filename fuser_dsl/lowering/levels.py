@@ -25,7 +25,8 @@ class Level:
         rows = set(find("root", total.values[1])) - set(total.reduced)
         loops = list(enumerate(context.loops(stage)))[depth + 1 :]
         depths = [d for d, loop in loops if rows.intersection(axes.leaves(loop.axis))]
-        is_by_lane = any(context.loops(stage)[d].kind is ParallelType.vectorize for d in depths)
+        kinds = (context.loops(stage)[d].kind for d in (*range(depth), *depths))
+        is_by_lane = ParallelType.vectorize in kinds
         lanes = frame.lanes(stage) if is_by_lane else 1
         self._held, self._scale = (
             Registers(frame, stage, REDUCERS["max"], depths, lanes) for _ in range(2)

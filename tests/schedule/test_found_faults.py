@@ -146,3 +146,16 @@ def test_a_chain_that_reuses_its_values_compiles(dtype, device):
     args = [torch.randint(-9, 9, (100,), device=device).to(dtype) for _ in "ab"]
     fd.explain(args, target="cuda").precompile()
     torch.testing.assert_close(fd.execute(args)[0], chain(*args, torch.where))
+
+
+def test_an_online_sum_inside_a_vector_of_rows_has_a_level_for_each(back_end):
+    with FusionDefinition() as fd:
+        top = ops.max(x := fd.define_tensor([-1, -1]), [1], keepdim=True)
+        fd.add_output(total := ops.sum(ops.exp(x - top), [1]))
+    schedule.online(top, total.split(1, 4), axis=1)
+    schedule.transform_like(total.split(0, 4).parallelize(1, "vectorize"))
+    schedule.parallelize_like(total)
+    schedule.inline_most()
+    given = torch.randn(6, 11) * 5
+    expected = (given - given.amax(1, keepdim=True)).exp().sum(1)
+    torch.testing.assert_close(execute(fd, [given], back_end)[0].cpu(), expected)
