@@ -27,15 +27,20 @@ class Pool:
         self._builders, self._timers = list(workers.builders), list(workers.timers)
         self._threads = {w: ThreadPoolExecutor(1) for w in (*workers.builders, *workers.timers)}
         self._calls: dict[Future[Any], Worker] = {}
+        self._starts = [thread.submit(worker.ready) for worker, thread in self._threads.items()]
 
     @property
     def width(self) -> int:
         """How many candidates it can build at once."""
         return max(1, len(self._builders))
 
-    def start(self) -> None:
-        """Waits for every worker, so that none is still importing while another times."""
-        for future in [thread.submit(w.ready) for w, thread in self._threads.items()]:
+    @property
+    def is_starting(self) -> bool:
+        return not all(start.done() for start in self._starts)
+
+    def wait_until_started(self) -> None:
+        """For every worker, so that none is still importing while another times."""
+        for future in self._starts:
             with suppress(Gone):
                 future.result()
 

@@ -70,6 +70,13 @@ class Search:
             with suppress(ScheduleError):
                 self._digests.add(self._space.candidate(trial.params).digest)
 
+    def expect(self, candidate: Candidate) -> None:
+        """Takes in a candidate that it did not ask for, and that it will be told of."""
+        self._proposed[candidate] = proposal = _Proposal(self._position(candidate.params))
+        self._visited.add(proposal.position)
+        self._digests.add(candidate.digest)
+        self._pending.append(candidate)
+
     def ask(self, patience: float = inf, deadline: float = inf) -> Candidate | None:
         """The most promising candidate, or None if none is left or turns up by `deadline`.
 
@@ -120,7 +127,7 @@ class Search:
     def _favourites(self, model: CostModel) -> list[Position]:
         """Unvisited points, the most promising first, judged without being lowered."""
         first, counts = self._space.first, self._counts()
-        centres, positions = self._leaders() or [self._position(first)], [*self._neighbours()]
+        centres, positions = self._leaders(), [*self._neighbours()]
         for _ in range(OUTLINES):
             centre, chance = self._random.choice(centres), self._random.uniform(0.3, 1)
             turned = (
@@ -130,9 +137,10 @@ class Search:
             positions.append(tuple(turned))
         if not (positions := [p for p in dict.fromkeys(positions) if p not in self._visited]):
             return []
-        known = self._trials[0].features if self._trials else {}
+        earliest: list[Trial | Candidate] = [*self._trials[:1], *self._pending[:1]]
+        known = earliest[0].features if earliest else {}
         problem = {x: known[x] for x in known if is_of_outline(x) and not is_of_params(x)}
-        fixed = dict(self._trials[0].params) if self._trials else {}
+        fixed = dict(earliest[0].params) if earliest else {}
         outlines = [problem | param_features(fixed | self._point(p), first) for p in positions]
         pending = [candidate.features for candidate in self._pending]
         scores = model.scores(outlines, self._trials, pending, lowered=False)
@@ -149,7 +157,8 @@ class Search:
 
     def _leaders(self) -> list[Position]:
         timed = sorted((t for t in self._trials if t.seconds), key=lambda t: t.seconds or inf)
-        return [self._position(trial.params) for trial in timed[:LEADERS]]
+        leaders = [trial.params for trial in timed[:LEADERS]] or [self._space.first]
+        return list(map(self._position, leaders))
 
     def _neighbours(self) -> Iterator[Position]:
         """The unvisited points that differ from a leader in one knob, small turns first."""

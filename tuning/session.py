@@ -48,16 +48,12 @@ class Settings:
 
 def run(tasks: Sequence[Task], pool: Pool, store: Store, settings: Settings) -> list[KernelResult]:
     """After Ctrl-C, the results end with the best so far of the search that it interrupted."""
-    pool.start()
-    heuristics = [task.heuristic() for task in tasks]
-    builds = [
-        pool.build(task.problem, heuristic.steps, UNSCALED_SECONDS) if heuristic else None
-        for task, heuristic in zip(tasks, heuristics, strict=True)
-    ]
-    searches = [
-        _KernelSearch(task, heuristic, build, pool, store, settings)
-        for task, heuristic, build in zip(tasks, heuristics, builds, strict=True)
-    ]
+    searches = [_KernelSearch(task, pool, store, settings) for task in tasks]
+    if len(searches) == 1 and settings.trials is None:  # of several, any may deserve no search
+        searches[0].look_ahead()
+    pool.wait_until_started()
+    for search in searches:
+        search.survey()
     searches.sort(key=lambda search: -search.prospect.rate)
     results = []
     for number, search in enumerate(searches):
@@ -70,21 +66,32 @@ def run(tasks: Sequence[Task], pool: Pool, store: Store, settings: Settings) -> 
 
 
 class _KernelSearch:
-    def __init__(
-        self,
-        task: Task,
-        heuristic: Candidate | None,
-        build: Future[Binary] | None,
-        pool: Pool,
-        store: Store,
-        settings: Settings,
-    ) -> None:
-        """Times the heuristic, which says what there is to gain and how long to wait."""
+    def __init__(self, task: Task, pool: Pool, store: Store, settings: Settings) -> None:
         self._task, self._pool, self._store, self._settings = task, pool, store, settings
         self._trials = [] if settings.force else store.trials(task.key, task.space.name)
+        self._building: dict[Future[Binary], Candidate] = {}
         self._built: dict[frozenset[object], tuple[Candidate, Binary]] = {}
         self._measured = 0
         self._is_manual = task.space.name.startswith(MANUAL)
+        heuristic = task.heuristic()
+        self._heuristic = heuristic and pool.build(task.problem, heuristic.steps, UNSCALED_SECONDS)
+        # The heuristic is a point of a scheduler's space, but not of a hand schedule's.
+        self._incumbent = None if self._is_manual else heuristic
+        self._search: Search | None = None
+
+    def look_ahead(self) -> None:
+        """While the workers start, gives each a candidate that past searches speak for."""
+        if self._trials or not self._incumbent or not self._pool.is_starting:
+            return
+        search = self._search = self._new_search()
+        search.expect(self._incumbent)
+        while self._pool.is_starting and len(self._building) < self._pool.width - 1:
+            if not self._build_next(search, inf, self._settings.deadline, SHORTEST_TIMEOUT):
+                break
+
+    def survey(self) -> None:
+        """Times the heuristic, which says what there is to gain and how long to wait."""
+        task, pool, settings, build = self._task, self._pool, self._settings, self._heuristic
         try:
             self._job = Job.of(task.problem, task.args, build.result() if build else None)
             self._baseline: Baseline = pool.ask(self._job, "baseline", timeout=UNSCALED_SECONDS)
@@ -102,10 +109,10 @@ class _KernelSearch:
         pace = baseline.wall_seconds + building_seconds / min(pool.width, BATCH)
         closing = (FINALISTS + 2) * (FINAL_ROUNDS + 2) * max(ROUND_SECONDS, baseline.seconds)
         self.prospect = budget.Prospect(0 if self._is_settled else gain, pace, closing)
-        # The heuristic is a point of a scheduler's space, but not of a hand schedule's.
-        self._incumbent = None if self._is_manual else heuristic
         if self._incumbent and all(t.params != self._incumbent.params for t in self._trials):
-            self._record(self._incumbent, baseline.seconds)
+            trial = self._record(self._incumbent, baseline.seconds)
+            if self._search:
+                self._search.tell(self._incumbent, trial)
 
     def __str__(self) -> str:
         return f"{self._task.summary} for {show_shapes(self._task.key.shapes)}"
@@ -117,8 +124,9 @@ class _KernelSearch:
             if not self._is_settled:
                 status = "budget spent"
                 if fewest or time.monotonic() < deadline:
-                    search = self._search()
+                    search = self._search or self._new_search()
                     status = self._explore(search, deadline, fewest)
+            wait(self._building)  # or their builders would have to be stopped, and start anew
         except KeyboardInterrupt:
             if not any(trial.seconds for trial in self._trials):
                 raise
@@ -132,7 +140,7 @@ class _KernelSearch:
         skipped = (search.illegal, search.duplicates) if search else ()
         return KernelResult(winner, self._trials, task.calls, status, self._measured, *skipped)
 
-    def _search(self) -> Search:
+    def _new_search(self) -> Search:
         task, seed = self._task, self._settings.seed
         history = self._store.history(task.key.hardware)
         history.pop((task.key, task.space.name), None)
@@ -151,7 +159,7 @@ class _KernelSearch:
         A GPU times those that are built while others compile. The CPU waits for them all.
         """
         pace = 2 * self.prospect.pace  # the seconds that one more takes, proposing included
-        building: dict[Future[Binary], Candidate] = {}
+        building = self._building
         while True:
             started, done = time.monotonic(), sum(bool(t.features) for t in self._trials)
             # A hand schedule has no heuristic to fall back on: go on until some setting works.
@@ -163,9 +171,7 @@ class _KernelSearch:
             patience = self.prospect.pace if deadline < inf else inf
             timeout = self._compile_limit(deadline - started, bool(owed))
             for _ in range(size - len(building)):
-                if candidate := search.ask(patience, inf if owed else deadline):
-                    build = self._pool.build(self._task.problem, candidate.steps, timeout)
-                    building[build] = candidate
+                self._build_next(search, patience, inf if owed else deadline, timeout)
             if not building:
                 has_time = size > 0 and (owed or time.monotonic() < deadline)
                 return "space exhausted" if has_time else "budget spent"
@@ -178,6 +184,12 @@ class _KernelSearch:
                 built = [(candidate, binary) for candidate, binary in built if not _hung(binary)]
             self._measure(search, built)
             pace = min(2 * pace, (time.monotonic() - started) / count)
+
+    def _build_next(self, search: Search, patience: float, deadline: float, timeout: float) -> bool:
+        if candidate := search.ask(patience, deadline):
+            build = self._pool.build(self._task.problem, candidate.steps, timeout)
+            self._building[build] = candidate
+        return candidate is not None
 
     def _compile_limit(self, seconds_left: float, is_owed: bool) -> float:
         least = SHORTEST_TIMEOUT if is_owed else SHORTEST_CUT + self._baseline.build_seconds

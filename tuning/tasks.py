@@ -17,7 +17,6 @@ from fuser_dsl.planning import choice, concrete
 from fuser_dsl.planning.registry import Scheduler
 from fuser_dsl.pytorch.fused import Fused
 from fuser_dsl.pytorch.options import automatic
-from fuser_dsl.pytorch.program import observing
 from fuser_dsl.runtime.evaluator import Run
 from fuser_dsl.runtime.executor import recording
 from fuser_dsl.runtime.timing import replica
@@ -116,6 +115,8 @@ def _backward_pass(fused: Fused, args: Sequence[Any]) -> Callable[[], object]:
 
 
 def _tasks(tunable: Tunable, args: Sequence[Any], schedule: HandSchedule | None) -> list[Task]:
+    from fuser_dsl.pytorch.program import observing  # workers should not wait for its imports
+
     if isinstance(tunable, FusionDefinition) and schedule:
         tunable = tunable.copy()
         tunable.reset_schedule()
