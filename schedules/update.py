@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import takewhile
-from math import gcd, prod
+from math import gcd
 
 from fuser_dsl import FusionDefinition, ParallelType, TensorView
 from fuser_dsl.scheduling import (
@@ -51,7 +51,7 @@ class Update(Scheduler[UpdateParams]):
         math, swept = structure.skeleton, set(structure.stages)
         if problem.overwrites:
             swept -= math.bases.keys()
-        points = sum(_size(problem, math.stages[number].roots) for number in swept)
+        points = sum(problem.points(math.stages[number].roots) for number in swept)
         threaded = problem.target.processors > 1 and 8 * points >= SERIAL_BYTES
         return UpdateParams(2 * problem.target.vector_bytes, 1 + threaded, True)
 
@@ -74,16 +74,12 @@ class Update(Scheduler[UpdateParams]):
             inner = list(takewhile(lambda x: x not in colliding, reversed(order)))[::-1]  # noqa: B023
             lanes = max(1, params.vector_bytes // stage.dtypes[0].itemsize)
             if problem.target.is_cuda:
-                lanes = gcd(lanes, _size(problem, inner[-1:] if stage.update else inner))
+                lanes = gcd(lanes, problem.points(inner[-1:] if stage.update else inner))
                 _for_gpu(tv, order, colliding if params.ordered else [], lanes, params)
             else:
-                lanes = min(lanes, floor_power(_size(problem, inner[-1:])))
+                lanes = min(lanes, floor_power(problem.points(inner[-1:])))
                 _for_cpu(tv, problem, order, colliding, inner[-1:], lanes, params)
         return fd
-
-
-def _size(problem: Problem, roots: tuple[Expr, ...] | list[Expr]) -> int:
-    return prod(problem.value(root.args[0]) for root in roots)
 
 
 def _for_gpu(
@@ -113,7 +109,7 @@ def _for_cpu(
     recipes.split_inner(tv, "inner", lane=(lanes, ParallelType.vectorize))
     if params.threads > 1:
         recipes.bind(tv, outer=ParallelType.grid_y)
-        if _size(problem, outer) < problem.target.processors:
-            pieces = min(problem.target.processors, _size(problem, inner) // (2 * lanes))
+        if problem.points(outer) < problem.target.processors:
+            pieces = min(problem.target.processors, problem.points(inner) // (2 * lanes))
             recipes.split_outer(tv, "inner", "piece", pieces, ParallelType.grid_x)
     recipes.arrange(tv, "outer", "piece", "turns", "inner", "lane")

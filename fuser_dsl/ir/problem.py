@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from math import prod
 
-from fuser_dsl.ir import index
+from fuser_dsl.ir import axes, index
 from fuser_dsl.ir.expr import Expr
 from fuser_dsl.ir.math import Math
 from fuser_dsl.ir.platforms import PLATFORMS, Platform
@@ -120,6 +120,10 @@ class Problem:
 
     def elements(self, stage: int) -> int:
         return prod(self.shape(stage))
+
+    def points(self, terms: Iterable[Expr]) -> int:
+        """How many iterations loops over these axes have in all."""
+        return prod(self.value(axes.extent(term)) for term in terms)
 
     def strides(self, stage: int) -> tuple[int, ...]:
         """Those of an input or an output."""

@@ -11,7 +11,7 @@ from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import Expr, find, postorder
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.problem import Problem
-from fuser_dsl.planning.traffic import elements_used, points
+from fuser_dsl.planning.traffic import elements_used
 
 _GPU_LAUNCH, _CPU_LAUNCH = 2**23, 2**18  # bytes that take as long
 _GPU_OPS, _CPU_OPS = 10, 6  # that take as long as a byte
@@ -73,7 +73,7 @@ def _ops(problem: Problem) -> tuple[int, float]:
         stage, times = math.stages[number], defaultdict[int, float](float)
         for host, indices in [(number, stage.roots)] if has_loops(number) else places:
             sharing = _RUN if is_shared(problem, math.stages[host], indices) else 1
-            times[host] += points(problem, math.stages[host].roots) / sharing
+            times[host] += problem.points(math.stages[host].roots) / sharing
         each = work(stage)
         written += each * len(places)
         total += (each + bool(stage.reduction)) * max(times.values(), default=0)
@@ -84,5 +84,5 @@ def _has_short_rows(problem: Problem, stage: Stage) -> bool:
     """Whether it reduces a few neighbours in a tensor that is as large as its own loops."""
     is_along_rows = not set(_innermost(stage)).isdisjoint(stage.reduced)
     largest = max(map(problem.elements, problem.layouts), default=0)
-    is_streamed = largest >= points(problem, stage.roots)
-    return is_along_rows and is_streamed and points(problem, stage.reduced) < _RUN
+    is_streamed = largest >= problem.points(stage.roots)
+    return is_along_rows and is_streamed and problem.points(stage.reduced) < _RUN

@@ -9,7 +9,7 @@ from fuser_dsl.ir.expr import TRUE, find, postorder
 from fuser_dsl.ir.math import Stage
 from fuser_dsl.ir.problem import Layout, Problem
 from fuser_dsl.ir.scalar import Ref
-from fuser_dsl.planning import layouts, traffic, views
+from fuser_dsl.planning import layouts, views
 from fuser_dsl.planning.segments import operands, wanted
 from fuser_dsl.planning.views import StridedView
 
@@ -61,7 +61,7 @@ class Dataflow:
 
     def domain(self, number: int) -> int:
         """How many times the stage evaluates its values."""
-        return traffic.points(self.problem, self.stages[number].roots)
+        return self.problem.points(self.stages[number].roots)
 
     def layout(self, ref: Ref) -> Layout:
         """How a tensor is expected to lie, if it is stored."""

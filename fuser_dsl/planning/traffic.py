@@ -6,11 +6,10 @@ A launch counts each element that it reads or writes once, as if caches held all
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple
 
-from fuser_dsl.ir import axes
 from fuser_dsl.ir.expr import Expr, find
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import evaluate
@@ -107,10 +106,6 @@ def _reached(
     return reached
 
 
-def points(problem: Problem, roots: Iterable[Expr]) -> int:
-    return prod(problem.value(axes.extent(root)) for root in roots)
-
-
 def elements_used(problem: Problem) -> dict[int, int]:
     """For each stage, at most how many of its elements the outputs depend on.
 
@@ -123,7 +118,7 @@ def elements_used(problem: Problem) -> dict[int, int]:
             steps = zip(problem.shape(number), problem.strides(number), strict=True)
             stored = prod(size for size, stride in steps if stride)
         used[number] = stored if number in math.output_stages else min(stored, used[number])
-        folded = points(problem, stage.reduced)
+        folded = problem.points(stage.reduced)
         for read in stage.reads:
             used[read.value.stage] += used[number] * folded
         for operand in stage.producers if stage.library else ():

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache, reduce
 from itertools import combinations
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
 from fuser_dsl.analysis import domains
@@ -217,7 +217,7 @@ class ProductProblem:
         self.batch, self.m, self.n, self.k = map(self.size, self.geometry)
 
     def size(self, dimensions: Sequence[Expr]) -> int:
-        return prod(self.problem.value(axes.extent(x)) for x in dimensions)
+        return self.problem.points(dimensions)
 
     def name_loops(self, tv: TensorView, number: int) -> None:
         """Merges a stage's loops into "batch", "m", "n" and "k", as far as it has those parts."""
