@@ -85,9 +85,9 @@ class _KernelSearch:
             return
         search = self._search = self._new_search()
         search.expect(self._incumbent)
-        while self._pool.is_starting and len(self._building) < self._pool.width - 1:
-            if not self._build_next(search, inf, self._settings.deadline, SHORTEST_TIMEOUT):
-                break
+        for _ in range(self._pool.width - 1):  # one has the heuristic
+            if self._pool.is_starting and time.monotonic() < (deadline := self._settings.deadline):
+                self._build_next(search, inf, deadline, SHORTEST_TIMEOUT)
 
     def survey(self) -> None:
         """Times the heuristic, which says what there is to gain and how long to wait."""
@@ -185,11 +185,10 @@ class _KernelSearch:
             self._measure(search, built)
             pace = min(2 * pace, (time.monotonic() - started) / count)
 
-    def _build_next(self, search: Search, patience: float, deadline: float, timeout: float) -> bool:
+    def _build_next(self, search: Search, patience: float, deadline: float, timeout: float) -> None:
         if candidate := search.ask(patience, deadline):
             build = self._pool.build(self._task.problem, candidate.steps, timeout)
             self._building[build] = candidate
-        return candidate is not None
 
     def _compile_limit(self, seconds_left: float, is_owed: bool) -> float:
         least = SHORTEST_TIMEOUT if is_owed else SHORTEST_CUT + self._baseline.build_seconds
