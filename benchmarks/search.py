@@ -68,9 +68,9 @@ PROBLEMS = {
 # Whole spaces, which neither train the prior nor set the search's settings.
 HELD_OUT = {
     "cuda": """
-        linear_gelu:3072x5120x1280:bf16 attention:8x12x1536x64:bf16 layer_norm:5000x1001:bf16
-        softmax:6144x2304:f32 column_sum:6000x3584:bf16 rms_norm_backward:3072x2304:bf16
-        silu_mul:1536x2816:bf16 transpose_add:3072x2304:bf16
+        silu_mul:1536x2816:bf16 attention:8x12x1536x64:bf16 softmax_backward:6144x2304:bf16
+        linear_gelu:50176x128x256:bf16 linear_gelu:4x5120x3584:bf16 transpose_add:3072x2304:bf16
+        rms_norm_backward:12288x320:bf16 blur:1000x3000:f32
     """.split(),  # noqa: SIM905
     "cpu": """
         silu_mul:192x704:f32 rms_norm_backward:640x896:f32 layer_norm:384x640:f32

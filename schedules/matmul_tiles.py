@@ -88,11 +88,13 @@ def space(product: ProductProblem) -> Space:
         pieces = range(1, min(ceil_div(product.n, 64), product.problem.target.processors) + 1)
     else:
         pieces = range(1, 2 if structure.sums[1:] else min(ceil_div(product.k, 4 * DEPTH), 16) + 1)
+    widest = min((n for n in COLUMNS if n >= product.n), default=max(COLUMNS))
+    columns = [n for n in COLUMNS if n <= widest and n * len(structure.sums) <= MOST_COLUMNS]
     return {
         "rows": [128, 64],
-        "columns": [n for n in COLUMNS if n * len(structure.sums) <= MOST_COLUMNS],
+        "columns": columns,
         "stages": range(2, MOST_STAGES + 1),
-        "group": range(1, 17),
+        "group": range(1, min(16, ceil_div(product.n, min(columns))) + 1),
         "pieces": pieces,
         "partners": SHARING[: 2 if structure.folds else 3],
         "staged": [True, False] if _stageable(product) else [False],
