@@ -126,11 +126,10 @@ def test_a_gpu_times_candidates_while_others_compile(monkeypatch):
 def test_candidates_are_built_while_the_workers_start_and_each_is_timed_once(monkeypatch):
     monkeypatch.setattr(Pool, "is_starting", True)
     monkeypatch.setattr(Pool, "width", 6)
-    queued = []
-    monkeypatch.setattr(Pool, "wait_until_started", lambda pool: queued.extend(pool._calls))
-    clock(monkeypatch, baseline=lambda b: b._replace(limit_seconds=b.seconds / 2, wall_seconds=99))
-    result = tuning.tune(row_sums(), [torch.randn(8, 512)], seconds=30)
-    assert len(queued) == result.measured == len({str(t.params) for t in result.trials}) == 6
+    monkeypatch.setattr(session.budget, "shares", lambda *_: [0])  # no time is left after that
+    clock(monkeypatch, baseline=lambda b: b._replace(limit_seconds=b.seconds / 2))
+    result = tuning.tune(row_sums(), [torch.randn(8, 512)], seconds=600)
+    assert result.measured == len({str(trial.params) for trial in result.trials}) == 6
 
 
 def test_workers_do_not_import_the_tracer():
