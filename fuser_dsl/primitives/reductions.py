@@ -136,8 +136,11 @@ def skip_masked(schedule: Schedule, stages: Sequence[int]) -> Schedule:
             raise ScheduleError(f"{stage.name} is not a sum. Call online on a maximum first.")
         term = whole[number].values[0]
         if reduction.reducer in RESCALED:  # where only the term is zero, the level may still rise
-            (level,) = find("read", whole[number].values[1])
-            term = next(x for x in find("exp", term) if level in find("read", x))
+            levels = set(find("read", whole[number].values[1]))
+            raised = [x for x in find("exp", term) if levels.intersection(find("read", x))]
+            if not raised:
+                raise ScheduleError(f"{stage.name} adds up partial sums. Skip their terms instead.")
+            term = raised[0]
         masked = replace(reduction, support=masks.support(term))
         edits[number] = {number: replace(stage, reduction=masked)}
     return with_stages(schedule, edits, {})

@@ -159,3 +159,13 @@ def test_an_online_sum_inside_a_vector_of_rows_has_a_level_for_each(back_end):
     given = torch.randn(6, 11) * 5
     expected = (given - given.amax(1, keepdim=True)).exp().sum(1)
     torch.testing.assert_close(execute(fd, [given], back_end)[0].cpu(), expected)
+
+
+def test_skipping_in_the_second_half_of_an_online_sum_is_refused():
+    with FusionDefinition() as fd:
+        top = ops.max(x := fd.define_tensor([-1, -1]), [1], keepdim=True)
+        fd.add_output(total := ops.sum(ops.exp(x - top), [1]))
+    schedule.online(top, total.split(1, 4), axis=1)
+    total.rfactor([1])
+    with pytest.raises(ScheduleError, match="adds up partial sums"):
+        schedule.skip_masked([total])
