@@ -2,7 +2,8 @@
 
 Each block takes its share of the rows one after another, as the inner-persistent scheduler would,
 and keeps running sums of the columns. A second, small phase adds up the blocks' sums. So the inputs
-are read once.
+are read once. With few rows those sums are nearly as large as the inputs. Each block then takes one
+row, and after it a strip of whole columns, which it finds in the cache.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from .inner_persistent import threads_for
 MOST_RUNNING_SUMS = 40 * 1024  # in one block's registers
 LEAST_SHARE = 256  # of a row, for each block of a cluster
 REGISTERS = 64 * 1024  # of a multiprocessor
+FEW_ROWS, LONGEST_REREAD = 1024, 8192  # the most rows and columns that strips pay for
 BYTES_IN_FLIGHT = 24 * 1024  # that a multiprocessor needs to keep memory busy
 
 
@@ -39,11 +41,13 @@ class InnerOuterParams:
     vector: int
     threads: int  # for one row; on the CPU, 1 keeps the work on the calling thread
     blocks: int  # for each processor
-    # Rows of each input in shared memory, as a circular buffer. With 0 a row is in registers.
+    # Rows of each input in a circular buffer. With 0 there is one row, in registers.
     stages: int = field(metadata=MAY_BE_ZERO)
     stream: bool = False  # on the CPU, write large outputs past the caches
     rows: int = 1  # on a GPU, that a block takes at once. Their threads add up their sums
     cluster: int = 1  # on a GPU, the blocks that share a row
+    # On a GPU, the bytes of each row in a strip. With 0 the blocks keep running sums instead.
+    strip: int = field(default=0, metadata=MAY_BE_ZERO)
 
 
 def _row_pattern(problem: Problem) -> Dimensions:
@@ -89,7 +93,22 @@ def _on_gpu(problem: Problem, vector: int, cluster: int) -> InnerOuterParams:
     blocks = max(1, min(at_once // together, max(worthy, 2 if together > 1 else 1), 8))
     turn = blocks * together * row_bytes
     stages = min(1 + ceil_div(BYTES_IN_FLIGHT, turn), 4, target.near_bytes * 7 // 8 // turn)
-    return InnerOuterParams(vector, threads, blocks, stages * wide, False, together, cluster)
+    if not wide:  # the next row waits in registers, if there are some to spare
+        stages = 2 if REGISTERS // (threads * blocks) >= 160 and worthy > 1 else 0
+    return InnerOuterParams(vector, threads, blocks, stages, False, together, cluster)
+
+
+def _in_strips(problem: Problem, vector: int) -> InnerOuterParams | None:
+    (rows, columns, _), target, flow = _sizes(problem), problem.target, traffic(problem)
+    is_small = (
+        rows <= FEW_ROWS and columns <= LONGEST_REREAD and flow.bytes <= target.cache_bytes // 2
+    )
+    structure, sums = structure_of(problem.math), _column_sums(problem)
+    must_wait = structure.skeleton.upstream(sums).intersection(structure.reductions) != set(sums)
+    if must_wait or not is_small or vector * flow.itemsize < 8:
+        return None
+    strip = 64 if columns * flow.itemsize // 64 >= 0.9 * target.processors else 32
+    return InnerOuterParams(vector, 256, 1, 0, strip=strip)
 
 
 class InnerOuterPersistent(Scheduler[InnerOuterParams]):
@@ -129,14 +148,16 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
                 0,
                 sizing.outgrows_cache(problem),
             )
-        alone = _on_gpu(problem, min(vector, floor_power(columns)), cluster=1)
+        if in_strips := _in_strips(problem, vector := min(vector, floor_power(columns))):
+            return in_strips
+        alone = _on_gpu(problem, vector, cluster=1)
         # Two blocks share a row that fills one's shared memory, if its sums fill the registers.
         is_crowded = alone.stages == 1 and len(_column_sums(problem)) > 1
         can_share = is_crowded and target.largest_cluster > 1
         return _on_gpu(problem, alone.vector, cluster=2) if can_share else alone
 
     def space(self, problem: Problem) -> Space:
-        (_, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
+        (rows, columns, aligned), suggested = _sizes(problem), self.suggest(problem)
         if not problem.target.is_cuda:
             vectors = sorted({*powers(4, 8 * sizing.register_lanes(problem)), suggested.vector})
             return {
@@ -156,39 +177,98 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             "stages": [0, 1, 2, 3, 4],
             "rows": sorted({*powers(1, 16), suggested.rows}),
             "cluster": sizing.cluster_choices(problem, columns // LEAST_SHARE),
+            "strip": [0, 32, 64, 128] if rows <= 4 * FEW_ROWS else [0],
         }
 
     def schedule(self, problem: Problem, params: InnerOuterParams) -> FusionDefinition:
-        cuda, flow, sums = problem.target.is_cuda, traffic(problem), _column_sums(problem)
-        structure = structure_of(problem.math).storing(statistics=True, costly=False)
-        fd, model = structure.definition(), next(n for n in structure.reductions if n not in sums)
-        reference, dimensions = tensor(fd, model), structure.terms[model]
-        rows, columns = flow.separate(_row_pattern(problem))
-        by_column = [n for n in structure.stages if structure.terms[n].keys() == set(columns)]
-        by_row = recipes.tensors_of(fd, (n for n in structure.stages if n not in sums + by_column))
+        stages = _Stages(problem, params)
+        if params.strip and problem.target.is_cuda:
+            stages.in_strips()
+        else:
+            stages.with_running_sums()
+        return stages.fd
+
+
+class _Stages:
+    """The stages that run along rows, the sums of columns, and what is made from those sums."""
+
+    def __init__(self, problem: Problem, params: InnerOuterParams) -> None:
+        self._problem, self._params, self._sums = problem, params, _column_sums(problem)
+        structure = self._structure = structure_of(problem.math).storing(
+            statistics=True, costly=False
+        )
+        self._model = next(n for n in structure.reductions if n not in self._sums)
+        self._rows, self._columns = traffic(problem).separate(_row_pattern(problem))
+        finals = self._sums + [
+            n for n in structure.stages if structure.terms[n].keys() == set(self._columns)
+        ]
+        self.fd = fd = structure.definition()
+        self._by_row = recipes.tensors_of(fd, (n for n in structure.stages if n not in finals))
+        self._finals = recipes.tensors_of(fd, finals)
+
+    def _flattened(self, number: int) -> TensorView:
+        tv, terms = tensor(self.fd, number), self._structure.terms[number]
+        recipes.merge_as(tv, "rows", [terms[d] for d in self._rows])
+        recipes.merge_as(tv, "columns", [terms[d] for d in self._columns])
+        return tv
+
+    def in_strips(self) -> None:
+        """Both parts are one launch, so they lay their threads out alike."""
+        params, sums, itemsize = self._params, self._sums, traffic(self._problem).itemsize
+        lanes = min(params.vector, 4)
+        across = max(1, params.strip // (lanes * itemsize))
+        x, y = (
+            (across, ParallelType.block_x),
+            (max(1, params.threads // across), ParallelType.block_y),
+        )
+
+        row = self._flattened(self._model)
+        recipes.split_inner(row, "columns", lane=(params.vector, ParallelType.vectorize), x=x, y=y)
+        recipes.bind(row, rows=ParallelType.grid_x, columns=ParallelType.unroll)
+        loops = recipes.arrange(row, "rows", "columns", "y", "x", "lane")
+        recipes.propagate(row, loops, self._by_row)
+        for members in self._structure.passes:
+            recipes.sweep_together([tensor(self.fd, n) for n in members if n not in sums], loops)
+        recipes.inline(row, 1, self._by_row)
+
+        strip, turns = self._flattened(sums[0]), min(8, 64 // (lanes * itemsize))
+        recipes.split_inner(strip, "columns", lane=(lanes, ParallelType.vectorize), x=x)
+        recipes.split_inner(strip, "rows", y=y, turn=(turns, ParallelType.unroll))
+        recipes.bind(strip, columns=ParallelType.grid_x)
+        loops = recipes.arrange(strip, "columns", "x", "y", "rows", "turn", "lane")
+        recipes.propagate(strip, loops, self._finals)
+        recipes.sweep_together(self._finals[: len(sums)], loops)
+        recipes.inline(strip, recipes.count(strip, "columns", "x"), self._finals)
+
+    def with_running_sums(self) -> None:
+        problem, params, structure, fd = self._problem, self._params, self._structure, self.fd
+        cuda, flow, by_row, finals = (
+            problem.target.is_cuda,
+            traffic(problem),
+            self._by_row,
+            self._finals,
+        )
         inputs = [
             n
             for n in structure.cacheable_inputs()
-            if cuda and structure.terms[n].keys() >= set(rows)
+            if cuda and structure.terms[n].keys() >= set(self._rows)
         ]
         inputs = [n for n in inputs if structure.is_full(n) or params.stages > 1]
         caches = [tv.cache_after() for tv in recipes.tensors_of(fd, inputs)]
-        finals = recipes.tensors_of(fd, sums + by_column)
 
-        recipes.merge_as(reference, "rows", [dimensions[d] for d in rows])
-        recipes.merge_as(reference, "columns", [dimensions[d] for d in columns])
+        reference = self._flattened(self._model)
         wanted = params.blocks * problem.target.processors // params.cluster
-        blocks = max(2, min(wanted, floor_power(flow.size(rows) // (2 * params.rows))))
+        blocks = max(2, min(wanted, floor_power(flow.size(self._rows) // (2 * params.rows))))
+        serial = ParallelType.serial
         if cuda:
-            serial = ParallelType.serial
             recipes.split_inner(
                 reference, "rows", row=(params.rows, serial), block=(blocks, serial)
             )
         else:
-            recipes.split_outer(reference, "rows", "block", blocks, ParallelType.serial)
+            recipes.split_outer(reference, "rows", "block", blocks, serial)
         outside = recipes.arrange(reference, "block", "row", "rows")
         recipes.propagate(reference, outside + 1, finals)
-        partials = {number: tensor(fd, number).rfactor([*range(1, outside)]) for number in sums}
+        partials = {n: tensor(fd, n).rfactor([*range(1, outside)]) for n in self._sums}
 
         if params.threads > 1 or cuda:
             recipes.bind(reference, block=ParallelType.grid_x, row=ParallelType.block_y)
@@ -209,15 +289,17 @@ class InnerOuterPersistent(Scheduler[InnerOuterParams]):
             recipes.sweep_together([partials.get(n, tensor(fd, n)) for n in members], loops)
         recipes.sweep_together([*by_row, *partials.values()], outside)
         recipes.inline(reference, outside, by_row + caches)
+        is_wide = params.vector * flow.itemsize >= 4  # or no asynchronous copy could fill a buffer
         for cache in caches if params.stages else ():
-            cache.set_memory_type(MemoryType.shared)
+            cache.set_memory_type(
+                MemoryType.shared if is_wide or params.stages == 1 else MemoryType.local
+            )
             if params.stages > 1:
                 cache.circular_buffer(params.stages)
         for final in finals:
-            _finish(final, final in finals[: len(sums)], params, cuda)
+            _finish(final, final in finals[: len(partials)], params, cuda)
         if params.stream:
             recipes.stream_outputs(fd, structure)
-        return fd
 
 
 def _finish(tv: TensorView, is_sum: bool, params: InnerOuterParams, cuda: bool) -> None:

@@ -25,7 +25,7 @@ from fuser_dsl.scheduling import (
 )
 from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers, round_up
 
-from .reduction import sizes
+from .reduction import LEAST_SKEWED, sizes
 
 PLACES = ("registers", "shared", "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
@@ -115,6 +115,8 @@ def _in_registers(problem: Problem, vector: int) -> PersistentParams | None:
     )
     if (share := ceil_div(length, cluster)) * held > room:
         return None
+    if is_lone and cluster > 1 and share > REGISTER_ELEMENTS // 2:
+        return None
     if cluster > 1:  # its barriers are slow, so several blocks should share a multiprocessor
         threads = 256 if share * held <= REGISTER_ELEMENTS // 2 else 512
         return PersistentParams(vector, threads, 1, "registers", 1, True, False, cluster=cluster)
@@ -141,6 +143,29 @@ def _in_one_block(problem: Problem, vector: int, held: int) -> PersistentParams:
         threads = max(threads, min(ceil_power(vectors), GPU_CACHE_LINE // 16))
     together = max(1, min(64 // threads, ceil_power(rows)))
     return PersistentParams(vector, threads, together, "registers", 1, True, False, weights=weights)
+
+
+def _can_skew(problem: Problem) -> bool:
+    flow = traffic(problem)
+    return flow.can_skew(flow.separate(structure_of(problem.math).patterns[0])[1])
+
+
+def _skewed(problem: Problem, narrow: PersistentParams) -> PersistentParams:
+    """Wide accesses for rows that are not aligned, if their two ragged ends are a small part."""
+    length, itemsize = sizes(problem)[1], traffic(problem).itemsize
+    held = max(1, len(row_bytes(problem)))
+    if narrow.vector > 1 or length * held < LEAST_SKEWED or itemsize > 4 or not _can_skew(problem):
+        return narrow
+    if narrow.keep == "shared":
+        cluster = _cluster(problem, length * held, REGISTER_ELEMENTS // 2)
+        if length * held > cluster * REGISTER_ELEMENTS // 2:
+            return replace(narrow, vector=16 // itemsize, unroll=4)
+        return PersistentParams(16 // itemsize, 256, 1, "registers", 1, True, False, False, cluster)
+    if narrow.cluster > 1:
+        return replace(narrow, vector=4)
+    each = 6 if held * itemsize < 4 else 3  # vectors, or about 48 bytes of all that is held
+    threads = threads_for(ceil_div(length + 3, 4), each)
+    return replace(narrow, vector=4, threads=min(threads, narrow.threads), weights=False)
 
 
 def _in_shared_memory(problem: Problem, vector: int, unroll: int) -> PersistentParams | None:
@@ -194,11 +219,9 @@ class InnerPersistent(Scheduler[PersistentParams]):
             threads = min(256, threads_for(ceil_div(length, vector), 2 * unroll))
             together = max(1, min(128 // threads, ceil_power(rows)))
             return PersistentParams(vector, threads, together, "cache", unroll, False, True)
-        return (
-            _in_registers(problem, vector)
-            or _in_shared_memory(problem, vector, unroll)
-            or PersistentParams(vector, 1024, 1, "cache", unroll, False, online)
-        )
+        if kept := _in_registers(problem, vector) or _in_shared_memory(problem, vector, unroll):
+            return _skewed(problem, kept)
+        return PersistentParams(vector, 1024, 1, "cache", unroll, False, online)
 
     def space(self, problem: Problem) -> Space:
         _, length, aligned, _ = sizes(problem)
@@ -225,8 +248,9 @@ class InnerPersistent(Scheduler[PersistentParams]):
             {n for n in (*counts, 256, 512, 1024) if n <= min(1024, max(counts))}
             | {suggested.threads}
         )
+        widest = 16 // traffic(problem).itemsize if _can_skew(problem) else aligned
         return {
-            "vector": sorted({*powers(max(1, aligned // 2), aligned), suggested.vector}),
+            "vector": sorted({*powers(widest // 2 or 1, widest), aligned, suggested.vector}),
             "threads": threads,
             "rows": sorted({*powers(1, max(4, 256 // threads[0])), suggested.rows}),
             "keep": PLACES,
@@ -259,18 +283,20 @@ class InnerPersistent(Scheduler[PersistentParams]):
             [dimensions[d] for d in part] for part in flow.separate(structure.patterns[0])
         )
         caches = recipes.cache_inputs(fd, structure) if params.keep != "cache" else []
-        if params.weights and params.keep == "registers":
+        run = flow.contiguous_suffix(row := flow.separate(structure.patterns[0])[1])
+        is_skewed = flow.needs_skew(row, params.vector)
+        if params.weights and params.keep == "registers" and not is_skewed:
             caches += (tv.cache_after() for tv in recipes.tensors_of(fd, _weights(problem)))
         stages = recipes.tensors_of(fd, structure.stages) + caches
 
-        run = flow.contiguous_suffix(flow.separate(structure.patterns[0])[1])
         stacked = _stacked_runs(flow.size(run), params) if cuda and not longest else 0
         slabs = len(reduced) - len(run) if stacked or not cuda else 0
         recipes.merge_as(reference, "rows", kept)
         recipes.merge_as(reference, "slab", reduced[:slabs])
         recipes.merge_as(reference, "columns", reduced[slabs:])
         if cuda:
-            _for_gpu(reference, params, longest, stacked)
+            overhang = params.vector if is_skewed else 0
+            _for_gpu(reference, params, longest + overhang if longest else None, stacked)
         else:
             _for_cpu(reference, params)
         loops = recipes.arrange(
@@ -293,6 +319,8 @@ class InnerPersistent(Scheduler[PersistentParams]):
                 recipes.tensors_of(fd, members) + (staged if not place else []), loops
             )
         recipes.inline(reference, recipes.count(reference, "rows", "row"), stages)
+        if is_skewed:
+            schedule.align_vectors()
         if params.stream:
             recipes.stream_outputs(fd, structure)
         return fd

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import isqrt
 
-from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView
+from fuser_dsl import FusionDefinition, MemoryType, ParallelType, TensorView, schedule
 from fuser_dsl.scheduling import (
     GPU_CACHE_LINE,
     WARP,
@@ -25,6 +25,7 @@ from fuser_dsl.scheduling import (
 )
 from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers
 
+LEAST_SKEWED = 1400  # elements that are read of a row, for its ragged ends to be a small part
 CPU_RUN = 1024  # the most values that one accumulator adds up, which bounds the rounding error
 CPU_TILE_BYTES = 16 * 1024  # of accumulators
 
@@ -123,16 +124,31 @@ def schedule_reductions(
     outside, loops = arrange(reference, params)
     held = recipes.cache_inputs(fd, structure) if keep else []
     caches = [] if keep else recipes.cache_overwritten(fd, structure, problem, least_readers=2)
-    recipes.propagate(reference, loops, stages + held + caches)
+    ahead = recipes.cache_inputs(fd, structure) if _loads_ahead(problem) and not caches else []
+    recipes.propagate(reference, loops, stages + held + caches + ahead)
     for cache in held:
         cache.set_memory_type(MemoryType.shared)
     for place, members in enumerate(structure.passes):
         recipes.sweep_together(recipes.tensors_of(fd, members) + ([] if place else held), loops)
     recipes.inline(reference, outside, stages + held)
     recipes.inline(reference, loops - recipes.count(reference, "lane"), caches)
+    recipes.inline(reference, loops - recipes.count(reference, "turn", "lane"), ahead)
+    if flow.needs_skew(reduced, params.vector):
+        schedule.align_vectors()
     if params.stream and not caches:
         recipes.stream_outputs(fd, structure)
     return fd
+
+
+def _writes(problem: Problem) -> bool:
+    """Whether it has an output as large as what it reduces."""
+    return any(stream.is_output for stream in traffic(problem).major)
+
+
+def _loads_ahead(problem: Problem) -> bool:
+    """Whether the unrolled turns all load first, so that none waits for another's store."""
+    is_outer, passes = not sizes(problem)[3], structure_of(problem.math).passes
+    return problem.target.is_cuda and is_outer and len(passes) == 1 and _writes(problem)
 
 
 def _pieces(problem: Problem, blocks: int, turns: int, per_processor: int) -> int:
@@ -160,7 +176,17 @@ def _inner_on_gpu(problem: Problem) -> ReductionParams:
     rows = min(max(1, 128 // threads), ceil_power(kept))
     turns = vectors // (threads * unroll)
     pieces = _pieces(problem, ceil_div(kept, rows), turns, per_processor=4)
+    if vector == pieces == 1 and _gains_by_skew(problem):
+        return ReductionParams(8, 2, 128, 1, 1)
     return ReductionParams(vector, unroll, threads, rows, pieces)
+
+
+def _gains_by_skew(problem: Problem) -> bool:
+    """Long rows of halves do, unless it is arithmetic that bounds them."""
+    flow, structure = traffic(problem), structure_of(problem.math)
+    is_heavy = running_values(problem) > 1 or structure.is_transcendental or _writes(problem)
+    is_long = flow.itemsize == 2 and sizes(problem)[1] >= 2 * LEAST_SKEWED
+    return is_long and not is_heavy and flow.can_skew(flow.separate(structure.patterns[0])[1])
 
 
 def _arrange_inner_gpu(tv: TensorView, params: ReductionParams) -> tuple[int, int]:
@@ -189,10 +215,12 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     has_tuples = running_values(problem) > len(structure_of(problem.math).reductions)
     vector = min(vector, 2) if has_tuples and itemsize == 2 else vector
     vectors = max(1, ceil_div(kept, vector))
+    if small := _few_columns(problem, min(vector, 2)) if has_tuples else _few_rows(problem, vector):
+        return small
     # One block adds up the pieces of each strip. Narrow strips have few, and more rows to do it.
     line = max(1, GPU_CACHE_LINE // (vector * itemsize))
     threads = max(line, min(WARP, floor_power(isqrt(vectors // 2))))
-    if vector == 1 and any(stream.is_output for stream in traffic(problem).major):
+    if vector == 1 and _writes(problem):
         threads = 4 * WARP  # strips of odd rows begin in mid-line, which wide ones do least often
     threads = vectors if vectors < 2 * threads else threads
     wide = vector * itemsize >= 8
@@ -207,6 +235,28 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     if has_tuples:
         least = problem.target.processors // ceil_div(vectors, threads)
         pieces = min(pieces, max(1, least, reduced // (6 * rows * unroll)))
+    return ReductionParams(vector, unroll, threads, rows, pieces)
+
+
+def _few_rows(problem: Problem, vector: int) -> ReductionParams | None:
+    """Whole columns in each block, where adding up pieces would take longer than they save."""
+    kept, reduced, _, _ = sizes(problem)
+    threads = max(1, 64 // (vector * traffic(problem).itemsize))
+    fills = 0.9 <= kept / (vector * threads * problem.target.processors) < 4
+    if not (fills and threads <= 8 and 256 <= reduced <= 1024) or _writes(problem):
+        return None
+    return ReductionParams(vector, min(8, floor_power(reduced // 64)), threads, 64, 1)
+
+
+def _few_columns(problem: Problem, vector: int) -> ReductionParams | None:
+    """Narrow strips of a small tensor, so that the last block of each has few pieces to combine."""
+    kept, reduced, _, _ = sizes(problem)
+    if kept > 128 or traffic(problem).bytes > problem.target.cache_bytes // 2:
+        return None
+    threads = min(8, max(1, ceil_div(kept, vector)))
+    rows = min(floor_power(256 // threads), floor_power(reduced // 2))
+    unroll = min(32 // traffic(problem).itemsize, 16, floor_power(reduced // rows))
+    pieces = _pieces(problem, ceil_div(kept, vector * threads), reduced // rows // unroll * 4, 2)
     return ReductionParams(vector, unroll, threads, rows, pieces)
 
 

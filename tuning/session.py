@@ -70,6 +70,7 @@ class _KernelSearch:
         self._task, self._pool, self._store, self._settings = task, pool, store, settings
         self._trials = [] if settings.force else store.trials(task.key, task.space.name)
         self._building: dict[Future[Binary], Candidate] = {}
+        self._hurried: set[Future[Binary]] = set()  # a later search may give these more time
         self._built: dict[frozenset[object], tuple[Candidate, Binary]] = {}
         self._measured = 0
         self._is_manual = task.space.name.startswith(MANUAL)
@@ -88,6 +89,7 @@ class _KernelSearch:
         for _ in range(self._pool.width - 1):  # one has the heuristic
             if self._pool.is_starting and time.monotonic() < (deadline := self._settings.deadline):
                 self._build_next(search, inf, deadline, SHORTEST_TIMEOUT)
+        self._hurried.update(self._building)
 
     def survey(self) -> None:
         """Times the heuristic, which says what there is to gain and how long to wait."""
@@ -178,17 +180,16 @@ class _KernelSearch:
             wait(
                 building, return_when=ALL_COMPLETED if self._job.minds_builders else FIRST_COMPLETED
             )
-            built = [(building.pop(b), outcome(b)) for b in list(building) if b.done()]
-            count = len(built)
-            if timeout < SHORTEST_TIMEOUT:  # the budget's fault, so a later search may try again
-                built = [(candidate, binary) for candidate, binary in built if not _hung(binary)]
-            self._measure(search, built)
-            pace = min(2 * pace, (time.monotonic() - started) / count)
+            ended = {build: building.pop(build) for build in list(building) if build.done()}
+            fair = (b for b in ended if b not in self._hurried or not _hung(outcome(b)))
+            self._measure(search, [(ended[build], outcome(build)) for build in fair])
+            pace = min(2 * pace, (time.monotonic() - started) / len(ended))
 
     def _build_next(self, search: Search, patience: float, deadline: float, timeout: float) -> None:
         if candidate := search.ask(patience, deadline):
             build = self._pool.build(self._task.problem, candidate.steps, timeout)
             self._building[build] = candidate
+            self._hurried.update([build] * (timeout < SHORTEST_TIMEOUT))
 
     def _compile_limit(self, seconds_left: float, is_owed: bool) -> float:
         least = SHORTEST_TIMEOUT if is_owed else SHORTEST_CUT + self._baseline.build_seconds

@@ -176,6 +176,8 @@ def _line(step: Step, before: Schedule, variables: _Variables) -> str:
             return function(tensors("stages"))
         case "share_loops":
             return function(tensors("stages"), position(given["stages"][0]))
+        case "align_vectors":
+            return function()
         case "inline_most":
             return function(selected())
         case "online" if "axis" in given:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from math import gcd, inf
+from math import gcd, inf, lcm
 
 from fuser_dsl.ir.dtypes import DataType
 from fuser_dsl.ir.expr import FALSE, TRUE, Expr
@@ -327,4 +327,18 @@ def _floor(x: float, d: float) -> float:
 
 def alignment(x: Expr) -> int:
     """A number that is sure to divide `x`; 0 if `x` is zero."""
-    return gcd(*terms(x).values())
+    found = gcd(*terms(x).values())
+    for atom, k in terms(x).items():
+        if atom.op == "residue" and k < 0 and (d := constant(atom.args[1])):  # as in y - y % d
+            found = lcm(found, gcd(k * d, *terms(_congruent(x, k * d)).values()))
+    return found
+
+
+def _congruent(x: Expr, modulus: int) -> Expr:
+    """`x` without the residues that change it only by multiples of `modulus`."""
+    parts = []
+    for atom, k in terms(x).items():
+        d = constant(atom.args[1]) if atom.op == "residue" else None
+        is_needless = d and k * d % modulus == 0
+        parts.append(_congruent(mul(atom.args[0], k), modulus) if is_needless else mul(atom, k))
+    return add(*parts)

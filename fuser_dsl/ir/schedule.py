@@ -139,6 +139,7 @@ class Schedule:
     origins: Mapping[int, tuple[int, str]] = field(default_factory=dict)
     # If siblings run side by side, the schedule of each family. The placements then mean nothing.
     families: tuple[Schedule, ...] = ()
+    aligns_vectors: bool = False  # the vectors of a row start at an aligned address before it
 
     @staticmethod
     def initial(math: Math) -> Schedule:

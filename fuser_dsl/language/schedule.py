@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from fuser_dsl.language.definition import FusionDefinition
 
 __all__ = [
+    "align_vectors",
     "bounded_transform_backward",
     "bounded_transform_both",
     "bounded_transform_forward",
@@ -342,6 +343,19 @@ def online(
         tiled = {"weighted": others, "axis": None if axis is None else total._axis(axis)}
         given = tiled if others or axis is not None else {}
         maximum._history.apply("online", maximum=top, total=sum_, **given)
+
+
+def align_vectors() -> None:
+    """Starts the vectors of each row at an aligned address, as rows of odd width need on a GPU.
+
+    It acts on the fusion being defined, or else last defined or scheduled. The loops are listed as
+    they were, and take up to one more vector when they run.
+
+    >>> _ = total.split(1, 8).parallelize(2, "vectorize")
+    >>> schedule.align_vectors()
+    """
+    with naming("schedule.align_vectors"):
+        current_history().apply("align_vectors")
 
 
 def skip_masked(sums: Tensors) -> None:

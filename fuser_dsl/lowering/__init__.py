@@ -26,6 +26,7 @@ from fuser_dsl.lowering.nest import Program
 from fuser_dsl.lowering.overwrites import without_copied_bases
 from fuser_dsl.lowering.phases import Phases
 from fuser_dsl.lowering.siblings import side_by_side
+from fuser_dsl.lowering.skews import skewed
 from fuser_dsl.lowering.storage import Allocator
 from fuser_dsl.lowering.updates import in_fixed_order
 from fuser_dsl.lowering.vectors import widen
@@ -65,7 +66,9 @@ def _lower(schedule: Schedule, problem: Problem, numbers: Iterator[int]) -> Prog
     is_clustered = clusters.is_clustered(cut, problem.target)
     cut = cut_grid_scans(clusters.in_grid(cut) if is_clustered else cut, problem.target)
     narrow, windows = narrowed(cut, problem.compiled_sizes, problem.target.platform.hardware)
-    context = Context(narrow, problem, windows, is_clustered)
+    is_skewed = schedule.aligns_vectors and not windows
+    final, overhangs = skewed(narrow, problem) if is_skewed else (narrow, {})
+    context = Context(final, problem, windows, overhangs, is_clustered)
     limits.check_loops(context)
     phases = Phases(context)
     storage = Allocator(context, phases, numbers)

@@ -61,7 +61,10 @@ class Accumulator:
             terms, counts = _in_all_lanes(terms, counts, point.guard(reduction=False))
         if self._stage in self._context.conditional:
             self._frame.conditional.update(self._running.buffers)
-        return (self._running.at(values).absorb(terms, counts),)
+        # A guard would make the threads at the ends of a skewed row branch, and load lane by lane.
+        running, is_in_row = self._running.at(values), point.is_in_row(reduction=True)
+        both = zip(running.absorb(terms).values, running.values(), strict=True)
+        return (running.set(tuple(scalar.where(is_in_row, *pair) for pair in both), counts),)
 
     def multiply(self, outer: Values) -> Body:
         """In the place of the tensorized loops."""

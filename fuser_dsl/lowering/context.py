@@ -14,6 +14,7 @@ from fuser_dsl.ir.math import ScalarInput
 from fuser_dsl.ir.problem import Problem
 from fuser_dsl.ir.rewrite import Rewriter
 from fuser_dsl.ir.schedule import Loop, MemoryType, ParallelType, Schedule
+from fuser_dsl.lowering.skews import Overhang
 from fuser_dsl.lowering.values import evaluated
 from fuser_dsl.lowering.windows import Window
 
@@ -24,11 +25,13 @@ class Context:
         schedule: Schedule,
         problem: Problem,
         windows: Mapping[int, Window],
+        overhangs: Mapping[int, Overhang],
         is_clustered: bool = False,
     ) -> None:
         self.is_clustered = is_clustered  # the blocks along x are one cluster
         self.wanted = {stage: window.wanted for stage, window in windows.items()}
         self.slides = {stage: window.slide for stage, window in windows.items() if window.slide}
+        self.overhangs = overhangs
         self.schedule, self.problem, self.target = schedule, problem, problem.target
         self.math = evaluated(schedule, problem.target.platform)
         self.is_masked = any(stage.support is not TRUE for stage in self.math.stages.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fuser_dsl.ir import index, scalar
 from fuser_dsl.ir.expr import TRUE, Expr
@@ -10,7 +11,7 @@ from fuser_dsl.ir.schedule import BLOCK, GRID, Loop, MemoryType, ParallelType
 from fuser_dsl.lowering import nest
 from fuser_dsl.lowering.context import Context
 from fuser_dsl.lowering.indexing import Point
-from fuser_dsl.lowering.nest import Body, Buffer, For, Store
+from fuser_dsl.lowering.nest import Allocate, Body, Buffer, For, Store
 from fuser_dsl.lowering.storage import Allocator
 
 Values = tuple[Expr, ...]  # of the loops that enclose a statement, outermost first
@@ -111,6 +112,7 @@ class Frame:
             if ref.stage == stage
         ]
         direct = any(kept == export.buffers[0] for kept, export in exports)
+        in_row = point.is_in_row(reduction=False)
         guard = only_once if direct else index.all_of(real, self.owner(allocation.memory, kinds))
         in_registers = allocation.memory is MemoryType.local
         if stage in context.tensorized and in_registers and not placement.allocation:
@@ -124,8 +126,20 @@ class Frame:
         if stage in context.fragments and guard is not TRUE and in_registers:
             zeros = tuple(scalar.const(0, value.dtype) for value in cast)  # it is multiplied anyway
             return Store(buffers, offset, zeros, TRUE, lanes), store
+        if direct and in_row is not TRUE:
+            return self._by_way_of_registers(store, in_row)
+        wanted = index.all_of(only_once, in_row)
         copies = (
-            Store(out.buffers, out.offset(point.at), (nest.load(kept, offset),), only_once, lanes)
+            Store(out.buffers, out.offset(point.at), (nest.load(kept, offset),), wanted, lanes)
             for kept, out in exports
         )
         return (store,) if direct else (store, *copies)
+
+    def _by_way_of_registers(self, store: Store, wanted: Expr) -> Body:
+        """All lanes are computed, so that the threads at a row's ends part only to store them."""
+        dtypes, lanes = [buffer.dtype for buffer in store.buffers], index.lift(store.lanes)
+        name, lane = f"{store.buffers[0].name}.lanes", nest.lane(store.lanes)
+        held = self.storage.temporaries(name, dtypes, MemoryType.local, lanes)
+        values, guard = tuple(nest.load(x, lane) for x in held), index.all_of(store.guard, wanted)
+        compute = Store(held, lane, store.values, store.guard, store.lanes)
+        return (*map(Allocate, held), compute, replace(store, values=values, guard=guard))

@@ -39,6 +39,11 @@ class Point:
         inside = TRUE if reduction else self.at(context.wanted.get(self._stage, TRUE))
         return index.all_of(inside, *(index.less(self.at(x), context.extent(x)) for x in bounded))
 
+    def is_in_row(self, reduction: bool) -> Expr:
+        """Whether it is outside the overhang of a skewed axis, if that is of the kind asked for."""
+        overhang = self._context.overhangs.get(self._stage)
+        return self.at(overhang.real) if overhang and overhang.is_reduced == reduction else TRUE
+
     def is_first_copy(self) -> Expr:
         """Whether every phantom index is zero."""
         return index.all_of(

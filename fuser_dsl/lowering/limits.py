@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fuser_dsl.errors import ScheduleError
 from fuser_dsl.ir import index
@@ -106,7 +106,7 @@ def index_dtype(launches: Sequence[Launch]) -> DataType:
 
 
 def _magnitude(x: Expr) -> float:
-    def largest(values: Iterable[float]) -> float:
-        return max(1, *map(abs, values))
-
-    return sum(largest(index.bounds(atom)) * abs(k) for atom, k in index.terms(x).items())
+    """A partial sum is farthest from zero when it has all the terms of one sign."""
+    spans = [[k * end for end in index.bounds(atom)] for atom, k in index.terms(x).items()]
+    highest, lowest = sum(max(0, *span) for span in spans), sum(min(0, *span) for span in spans)
+    return max(highest, -lowest, *map(abs, index.terms(x).values()))

@@ -115,12 +115,13 @@ class Allocator:
             elif (stage := context.stages.get(ref.stage)) is not None:
                 chosen = context.schedule.placements[ref.stage].allocation
                 order = [axis.value for axis in chosen] if set(chosen) == set(stage.axes) else None
-                shape = context.size.each(stage.shape)
+                overhang = context.overhangs.get(ref.stage)
+                indices = overhang.indices if overhang else stage.axes
+                shape = tuple(map(context.extent, indices))
                 dtype, size = stage.dtypes[ref.component], index.mul(*shape)
                 buffer = self.buffer(stage.name, dtype, MemoryType.global_, size)
-                exports[ref] = Allocation(
-                    (buffer,), stage.axes, dense_strides(shape, order or stage.layout)
-                )
+                strides = dense_strides(shape, order or stage.layout)
+                exports[ref] = Allocation((buffer,), indices, strides)
         return exports
 
     def _outputs(self) -> list[Output]:

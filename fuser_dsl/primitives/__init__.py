@@ -50,6 +50,7 @@ PRIMITIVES: dict[str, Callable[..., Schedule]] = {
         loops.tile,
         loops.parallelize,
         loops.tensorize,
+        loops.align_vectors,
         loops.name_axis,
         positions.compute_at,
         positions.store_at,

@@ -108,6 +108,10 @@ def tensorize(schedule: Schedule, stage: int, axis: int) -> Schedule:
     return schedule
 
 
+def align_vectors(schedule: Schedule) -> Schedule:
+    return replace(schedule, aligns_vectors=True)
+
+
 def sharers(schedule: Schedule) -> dict[tuple[int, int], tuple[int, ...]]:
     """For each stage and axis, the stages that run in that loop."""
     alone: dict[tuple[int, int], tuple[int, ...]] = {

@@ -111,6 +111,29 @@ class Traffic:
             )
         return width if contiguous else 1
 
+    def can_skew(self, row: Sequence[Expr]) -> bool:
+        """Whether all large tensors have their rows at the same offsets, as a skew needs."""
+        problem, structure = self._problem, self._structure
+        if len(row) != 1 or not problem.target.is_cuda or problem.overwrites or structure.minor:
+            return False
+        (column,) = row
+        terms = (structure.terms[number].get(column, column) for number in structure.stages)
+        along = [s for s in self.streams if s.strides[column] or s in self.major]
+        full = [s for s in along if s in self.major or structure.is_full(s.tensor)]
+        return (
+            all(term.op == "root" for term in terms)
+            and all(s.is_plain and s.strides[column] == 1 for s in along)
+            and all(s.alignment >= MAX_ALIGNMENT and s.strides == full[0].strides for s in full)
+        )
+
+    def needs_skew(self, row: Sequence[Expr], lanes: int) -> bool:
+        """Whether vectors of so many lanes are wide with `schedule.align_vectors`, and only so."""
+        length = Rewriter(self._problem.compiled_sizes)(index.mul(*map(axes.extent, row)))
+        is_aligned = self.vector_width(row) >= lanes
+        if self.most(row):  # the kernel will also meet other lengths
+            is_aligned = is_aligned and index.alignment(length) % lanes == 0
+        return not is_aligned and self.can_skew(row)
+
     def contiguous_suffix(self, dimensions: Sequence[Expr]) -> list[Expr]:
         """The innermost of `dimensions` that every stream walks through as if they were one."""
         suffix = list(dimensions[-1:])

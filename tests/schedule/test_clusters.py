@@ -85,7 +85,12 @@ def test_refusals(blocks, arch, reason):
             {"keep": "shared", "threads": 160},
         ),
         ("batch_norm_relu_nhwc", (7, 20, 13, 13), "outer_persistent", {"keep": True}),
-        ("layer_norm_backward", (70, 1064), "inner_outer_persistent", {"rows": 4, "threads": 64}),
+        (
+            "layer_norm_backward",
+            (70, 1064),
+            "inner_outer_persistent",
+            {"rows": 4, "threads": 64, "strip": 0},
+        ),
         ("layer_norm_backward", (9, 1025), "inner_outer_persistent", {"rows": 2, "threads": 32}),
     ],
 )

@@ -6,6 +6,7 @@ from fuser_dsl import lowering
 from fuser_dsl.codegen.targets import cpu_target, cuda_target
 from fuser_dsl.ir.problem import H100
 from fuser_dsl.lowering import nest
+from fuser_dsl.planning.layouts import span
 from fuser_dsl.runtime import kernels
 from support import emulator, simulator
 
@@ -22,7 +23,7 @@ def run(schedule, problem, args, back_end):
     if back_end in ("cpu", "cuda"):
         target = cpu_target() if back_end == "cpu" else cuda_target(0)
         kernel = kernels.compiled(schedule, replace(problem, target=target))
-        return [y.cpu() for y in kernel([x.to(back_end) for x in args])]
+        return [y.cpu() for y in kernel([_moved(x, back_end) for x in args])]
     program = lowering.lower(schedule, problem)
     if back_end == "simulator":
         return simulator.simulate(program, problem, args)
@@ -32,6 +33,12 @@ def run(schedule, problem, args, back_end):
         ((x == y) | (x.isnan() & y.isnan())).all() for x, y in zip(first, second, strict=True)
     )
     return first
+
+
+def _moved(x, device):
+    """With the strides that the kernel was compiled for."""
+    memory = x.as_strided([span(x.shape, x.stride())], [1])
+    return memory.to(device).as_strided(x.shape, x.stride())
 
 
 def execute(fd, args, back_end):

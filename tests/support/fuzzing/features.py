@@ -32,6 +32,7 @@ def of(schedule, program):
         "phantom axis": find("phantom", *(loop.axis for _, loop in loops)),
         "shared loops": any(placement.position for placement in placements.values()),
         "sliding window": any(x.slide for x in narrowed(schedule, {}, GRID + BLOCK)[1].values()),
+        "skewed output": any(s.buffers[0].name.endswith(".lanes") for s in stores),
         "vector reduction": ParallelType.vectorize in reducing,
         "block reduction": reducing & set(BLOCK),
         "grid reduction": reducing & set(GRID),

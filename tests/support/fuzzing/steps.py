@@ -43,6 +43,8 @@ class Scheduling:
                     break
         for _ in range(random.choice([0, 0, 1, 2, 4, 10])):
             yield from move(self)
+        if self.chance(0.5):
+            yield "schedule.align_vectors()"
 
     @property
     def schedule(self):
@@ -292,6 +294,20 @@ def reduction(s):
     yield from pipelined(s)
 
 
+def along_rows(s):
+    """Vectors along the last axis of one tensor, which `align_vectors` may skew."""
+    yield from cached(s)
+    stage = s.random.choice([s.output(), *s.stages(lambda stage: stage.reduction)])
+    if (last := len(s.loops(stage)) - 1) < 1:
+        return
+    kinds = [s.random.choice(["serial", "unroll"]), *s.some(["block_x"], 0.8), "vectorize"]
+    yield from bound(s, stage, (yield from carved(s, stage, last, kinds)))
+    yield f"{s.tv(stage)}.parallelize(0, {s.random.choice(['grid_x', 'serial'])!r})"
+    yield from propagate(s, stage)
+    yield from pipelined(s)
+    yield "schedule.align_vectors()"
+
+
 def scanned(s):
     """Splits a scan's axis into pieces for blocks, turns, threads and lanes, in their order."""
     if not (scans := s.stages(lambda stage: stage.scan)):
@@ -384,6 +400,6 @@ def heuristic(s):
         yield from reduction(s)
 
 
-RECIPES = {heuristic: 1, moves: 3, pointwise: 2, reduction: 4, tiled: 4}
+RECIPES = {heuristic: 1, moves: 3, pointwise: 2, reduction: 4, tiled: 4, along_rows: 2}
 STENCIL_RECIPES = {heuristic: 1, moves: 1, pointwise: 1, tiled: 9}
 SCAN_RECIPES = RECIPES | {heuristic: 2, scanned: 8}
