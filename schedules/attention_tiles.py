@@ -86,12 +86,14 @@ def suggest(problem: Problem, chain: Chain) -> AttentionParams:
     # Shorter turns keep memory busier in decoding, and let two blocks run where heads are narrow.
     is_narrow = sum(_width(problem, chain, x) for x in (*chain.inner, *chain.outer)) <= 2 * LINE
     most_keys = LINE if m <= 16 or is_narrow else n
-    rows, keys = next((tile for tile in TILES if suits(*tile)), TILES[-1])
+    is_brief = is_narrow and m > 16 and n <= 2048  # then small blocks hide each other's starts
+    tiles = (tile for tile in TILES if suits(*tile) and not (is_brief and tile[0] > 64))
+    rows, keys = next(tiles, TILES[-1])
     blocks, room = batch * ceil_div(m, rows), room_beside(rows)
     pieces = max(1, min(processors // max(1, blocks), n // (4 * keys)))
     staging = len(_stageable(problem, chain)) * 2 * rows * 2 * LINE
     staged = pieces == 1 and m >= rows and 2 * keys * each_key <= room - staging
-    stages = max(2, min(4, (room - staged * staging) // (keys * each_key)))
+    stages = max(2, min(2 if is_brief else 4, (room - staged * staging) // (keys * each_key)))
     resident = max(1, problem.target.cache_bytes // 3 // (n * each_key))
     group = max(x for x in range(1, min(batch, resident, 1024) + 1) if batch % x == 0)
     return AttentionParams(rows, keys, stages, pieces, group, False, staged)

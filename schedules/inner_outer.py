@@ -84,9 +84,9 @@ def _on_gpu(problem: Problem, vector: int, cluster: int) -> InnerOuterParams:
     )
     each = len(_column_sums(problem)) + (2 if wide else 4)
     registers = 32 + each * vector * ceil_div(vectors, threads)
-    at_once = min(
-        REGISTERS // (threads * registers), 2 * BYTES_IN_FLIGHT // row_bytes if wide else 8
-    )
+    # Narrow accesses keep a block so busy that it needs a second one to cover its barriers.
+    needed = max(2 * BYTES_IN_FLIGHT // row_bytes, 1 if vector > 1 else 2) if wide else 8
+    at_once = min(REGISTERS // (threads * registers), needed)
 
     together = min(floor_power(at_once // min(2, max(1, worthy))), 256 // threads) if wide else 1
     together = max(1, min(together, ceil_power(rows // (2 * target.processors))))

@@ -61,7 +61,10 @@ def suggest(product: ProductProblem) -> RowParams:
     # So that the rows are made only a few times over in each multiprocessor.
     columns = min(ceil_div(product.n, 48 * product.problem.target.processors), 4)
     loads = 8 // (columns * len(product.structure.sums))
+    turns = ceil_div(product.k, WARP * vector)
     unroll = min(floor_power(loads), floor_power(product.k // (WARP * vector)))
+    if turns % unroll and turns < 2 * loads:  # the rest would wait for a second round of loads
+        unroll *= 2
     return RowParams(8, columns, unroll, vector)
 
 

@@ -222,7 +222,8 @@ def _outer_on_gpu(problem: Problem) -> ReductionParams:
     threads = max(line, min(WARP, floor_power(isqrt(vectors // 2))))
     if vector == 1 and _writes(problem):
         threads = 4 * WARP  # strips of odd rows begin in mid-line, which wide ones do least often
-    threads = vectors if vectors < 2 * threads else threads
+    if vectors < 2 * threads:  # in one strip, all the pieces' tuples would wait for one block
+        threads = threads // 2 if has_tuples and vectors > threads > 1 else vectors
     wide = vector * itemsize >= 8
     block = 256 if wide and vectors >= 8 * threads else 512
     rows = max(1, min(floor_power(block // threads), floor_power(reduced // 2)))

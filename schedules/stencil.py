@@ -81,9 +81,11 @@ class Stencil(Scheduler[StencilParams]):
             letters[:last] = [WHOLE if letter == TILED else letter for letter in letters[:last]]
         flat = _wastes_tiles(problem, letters) and not Pointwise().why_not(problem.math)
         flat &= not any(reused.is_deep for reused in stages)
-        if problem.target.is_cuda:
-            return StencilParams("".join(letters), 16, 128, 1, 256, flat)
         output = min(problem.math.output_stages)
+        if problem.target.is_cuda:
+            # With no tile to hold them, it is a thread's two lanes that share their reads.
+            vector = 2 if TILED not in letters and problem.shape(output)[-1] % 2 == 0 else 1
+            return StencilParams("".join(letters), 16, 128 // vector, vector, 256, flat)
         threads = 1 + (problem.target.processors > 1 and problem.elements(output) > 4096)
         # Long runs suit the hardware's prefetcher.
         columns = min(4096, max(64, sizing.ceil_power(problem.shape(output)[-1])))

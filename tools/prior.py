@@ -46,6 +46,7 @@ PROBLEMS = {
         running_sum:4096x4096:f32 add_rows:16384x1024:f32 scale_all:24x500000:f32
         linear_gelu:512x11008x4096:bf16 linear_gelu:16384x768x3072:bf16 attention:2x32x2048x128:bf16
         linear_gelu:64x4096x4096:bf16 linear_gelu:2048x2048x2048:f16 linear_gelu:1000x3000x520:bf16
+        linear_gelu:2x8192x2048:bf16 softmax:4096x2501:bf16
         softmax:4096x4096:bf16 softmax:512x32000:f32 add_rms_norm:2048x2500:bf16
         layer_norm:3000x777:f32 softmax_backward:16384x512:bf16 cross_entropy:1024x32000:bf16
         batch_norm_relu:64x128x28x28:f32 batch_norm_relu_nhwc:32x128x28x28:bf16

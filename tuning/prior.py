@@ -20,6 +20,7 @@ from .features import is_of_params, param_features
 
 FILE = Path(__file__).with_name("prior.json.gz")
 FORMAT, VERSION = "fuser-dsl prior", 1
+_SAME_CHIP = {"NVIDIA H200": "NVIDIA H100 80GB HBM3"}  # with faster memory
 
 
 class Past(NamedTuple):
@@ -41,7 +42,7 @@ def relevant(hardware: str, scheduler: str) -> list[Past]:
 
 
 def family(hardware: str) -> str:
-    return hardware.partition(", threads=")[0]
+    return _SAME_CHIP.get(hardware) or hardware.partition(", threads=")[0]
 
 
 def read(file: Path) -> list[Past]:

@@ -79,7 +79,7 @@ def _online(a: Values, b: Values) -> Values:
     gap = where(apply("eq", a[1], b[1]), const(0, gap.dtype), gap)
     scale = apply("exp2", apply("mul", gap, log2(e)))  # its error grows only as it stops mattering
     rises = apply("lt", a[1], b[1])
-    total = apply("fma", where(rises, a[0], b[0]), scale, where(rises, b[0], a[0]))
+    total = where(rises, apply("fma", a[0], scale, b[0]), apply("fma", b[0], scale, a[0]))
     return total, apply("maximum", a[1], b[1])
 
 

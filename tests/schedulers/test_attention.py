@@ -52,10 +52,10 @@ def test_scores_pass_through_registers_without_a_race():
 
 @pytest.mark.parametrize(
     ("mask", "turns"),
-    [("causal", 16), ("tril", 16), ("tril of truths", 16), ("window", 3), ("finite", 32)],
+    [("causal", 8), ("tril", 8), ("tril of truths", 8), ("window", 2), ("finite", 32)],
 )
 def test_tiles_that_a_mask_of_indices_rules_out_are_skipped(mask, turns):
-    """For rows 896 to 1023, against tiles of 64 keys."""
+    """For rows 448 to 511, against tiles of 64 keys."""
     case = Case(2048, 2048, heads=1, mask=mask)
     args = case.arguments("meta", batch=1)
     program = lower(
