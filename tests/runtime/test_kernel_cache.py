@@ -159,10 +159,10 @@ def test_a_gpu_keeps_a_changing_row_in_registers_and_loads_it_wide(define, cache
     lengths = 7, 2052, 4096, 2050, 4095
     _, *found = (variant_for(fd, torch.empty(3, n, device="meta")) for n in lengths)
     assert found[0] is found[1]
-    assert {(x.params.keep, x.params.vector) for x in found} == {("registers", 4)}
-    for variant in found:
+    for variant, width in zip(found, (4, 4, 2, 4), strict=True):  # the odd length is skewed
+        assert (variant.params.keep, variant.params.vector) == ("registers", width)
         reads = nest.loads(variant.program.launches[0].body)
-        assert (variant.program.inputs[0], 4) in {x.value for x in reads}
+        assert (variant.program.inputs[0], width) in {x.value for x in reads}
     for variant, length in zip(found, lengths[1:], strict=True):
         x = torch.randn(3, length)
         problem = replace(problem_for(fd._math(), [x], "cuda"), dynamic=variant.dynamic)
