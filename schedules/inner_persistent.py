@@ -25,9 +25,11 @@ from fuser_dsl.scheduling import (
 )
 from fuser_dsl.scheduling.sizing import ceil_div, ceil_power, floor_power, powers, round_up
 
+from . import bundles
 from .reduction import LEAST_SKEWED, sizes
 
-PLACES = ("registers", "shared", "cache")
+MEMORIES = {"registers": MemoryType.local, "shared": MemoryType.shared}
+PLACES = (*MEMORIES, "cache")
 REGISTER_ELEMENTS = 32 * 1024  # of one block: half of the register file, at a float each
 REGISTER_HALVES = 20 * 1024  # more would leave no room for a second block, to load meanwhile
 MOST_EACH = 128  # elements of a row in one thread's registers
@@ -248,19 +250,22 @@ class InnerPersistent(Scheduler[PersistentParams]):
             {n for n in (*counts, 256, 512, 1024) if n <= min(1024, max(counts))}
             | {suggested.threads}
         )
-        widest = 16 // traffic(problem).itemsize if _can_skew(problem) else aligned
+        bundled = max(aligned, bundles.widest_vector(problem))
+        widest = 16 // traffic(problem).itemsize if _can_skew(problem) else bundled
         return {
             "vector": sorted({*powers(widest // 2 or 1, widest), aligned, suggested.vector}),
             "threads": threads,
             "rows": sorted({*powers(1, max(4, 256 // threads[0])), suggested.rows}),
             "keep": PLACES,
             "unroll": [1, 2, 4, 8, 16],
-            "cluster": sizing.cluster_choices(problem, length // LEAST_SHARE),
+            "cluster": sizing.cluster_choices(problem, length * bundled // aligned // LEAST_SHARE),
             "weights": [False, True] if _weights(problem) else [False],
             **choices,
         }
 
     def schedule(self, problem: Problem, params: PersistentParams) -> FusionDefinition:
+        if sizes(problem)[2] < params.vector <= bundles.widest_vector(problem):
+            return bundles.schedule_bundles(problem, params, MEMORIES.get(params.keep))
         cuda, flow = problem.target.is_cuda, traffic(problem)
         longest = flow.most(structure_of(problem.math).patterns[0])
         if (
@@ -307,11 +312,8 @@ class InnerPersistent(Scheduler[PersistentParams]):
         recipes.propagate(reference, recipes.count(reference, "rows", "row"), minor)
         for number, own in structure.minor.items() if cuda else ():
             _share_out(tensor(fd, number), own, params.threads)
-        if cuda:
-            for cache in caches:
-                cache.set_memory_type(
-                    MemoryType.local if params.keep == "registers" else MemoryType.shared
-                )
+        for cache in caches if cuda else ():
+            cache.set_memory_type(MEMORIES[params.keep])
         # Loads into registers are all issued before the first pass. Otherwise they join it.
         staged = caches if params.keep == "shared" else []
         for place, members in enumerate(passes):
