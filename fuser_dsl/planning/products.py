@@ -51,6 +51,7 @@ class Neighbourhoods:
             chain = {product, *later, *following, *filter(self.is_product, self._producers(later))}
             yield chain | _kernels(self._readers(following))
             yield chain
+            yield chain - {x for x in later if not self._reads_as_many(x, product)}
         for after in (later, _kernels(readers)):
             feeding = filter(self.is_product, self._producers(after))
             yield {product, *after, *(x for x in feeding if self._sources([x]) & sources)}
@@ -93,24 +94,29 @@ class Neighbourhoods:
     def divided(self, whole: Group, is_taken: Callable[[Group], bool]) -> list[Group]:
         """Kernels that between them make its outputs, each repeating what it needs; or none.
 
-        That is for outputs which are all products, as the gradients of attention are.
+        That is for outputs which are all sums, as the gradients of attention are. One that is no
+        product goes into a kernel with a product.
         """
 
         def making(outputs: frozenset[Ref]) -> Group:
             return Group(outputs, frozenset(between(self._math, outputs, whole.reads)[1]))
+
+        def is_beside(ref: Ref) -> bool:
+            return not is_product(self._math.stages[ref.stage])
 
         stages = {ref.stage for ref in whole.outputs}
         needs = (between(self._math, [ref], whole.reads)[0] for ref in whole.outputs)
         if any(len(stages.intersection(each)) > 1 for each in needs) or len(stages) < 2:
             return []
         kernels: list[Group] = []
-        for ref in sorted(whole.outputs):
-            if not is_product(self._math.stages[ref.stage]) or not is_taken(
-                alone := making(frozenset([ref]))
-            ):
+        for ref in sorted(sorted(whole.outputs), key=is_beside):
+            alone = making(frozenset([ref]))
+            if not (self._math.stages[ref.stage].reduction if is_beside(ref) else is_taken(alone)):
                 return []
             pairs = ((n, making(kernel.outputs | {ref})) for n, kernel in enumerate(kernels))
             place, kernel = next((x for x in pairs if is_taken(x[1])), (len(kernels), alone))
+            if kernel is alone and is_beside(ref):
+                return []
             kernels[place : place + 1] = [kernel]
         return kernels
 
@@ -123,6 +129,11 @@ class Neighbourhoods:
         direct = {reader for group in groups for reader in self._partition.consumers(group)}
         seen = {group for group in direct if group.sealed and min(group.outputs) in self._views}
         return direct - seen | (self._readers(seen) if seen else set())
+
+    def _reads_as_many(self, kernel: Group, product: Group) -> bool:
+        """Whether it reads a tensor of the product's size, and not just sums of that."""
+        most = max(self._elements(ref.stage) for ref in kernel.reads)
+        return most >= self._elements(min(product.outputs).stage)
 
     def _serves(self, kernel: Group, groups: Set[Group]) -> bool:
         return self._readers([kernel]) <= groups and self._wanted.isdisjoint(kernel.outputs)

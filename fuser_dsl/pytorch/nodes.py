@@ -19,6 +19,7 @@ from fuser_dsl.ir.math import closure
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NAMES = "fuser_dsl_names"  # the key in `Node.meta` of what `named` was given
 STORED = "fuser_dsl_stored"  # the key that keeps a node out of its readers' regions
+REMADE = "fuser_dsl_remade"  # and on one that is made again at each use, whatever that costs
 
 
 def value(x: Any) -> Any:

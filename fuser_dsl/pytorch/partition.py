@@ -126,7 +126,8 @@ class Partition:
         """Whether storing it beats computing it again at each use, as for rotary embeddings."""
         is_whole = nodes.op_name(consumer) not in in_place.UPDATES  # or it writes only a part
         is_reused = is_whole and elements(consumer) >= _REUSE * elements(producer)
-        return nodes.STORED in producer.meta or (producer in self._costly and is_reused)
+        is_costly = producer in self._costly and nodes.REMADE not in producer.meta
+        return nodes.STORED in producer.meta or (is_costly and is_reused)
 
     def _join_siblings(self) -> None:
         """Regions that read one tensor read it together, if no library call keeps them apart.
@@ -156,7 +157,7 @@ class Partition:
         after = next((self.group_of[x] for x in readers if x in self._ours), None)
         if after and (chain := self._chain(product, after)):
             copiers = (x for node in chain for x in self._copiers(node))
-            self._take(chain, [after, *copiers, *self._normalisers(chain[-1], after)])
+            self._take(chain, [after, *copiers, *self._epilogues(chain, after)])
             return
         rows = self.source(product.all_input_nodes[-2:][0])
         before = self.group_of[rows] if rows in self._ours and rows in self.group_of else None
@@ -193,13 +194,21 @@ class Partition:
             if all(nodes.op_name(node) in _COPIES for node in maker.nodes):
                 yield maker
 
-    def _normalisers(self, product: Node, region: Group) -> Iterator[Group]:
-        """The regions that combine its result with statistics from the region before it."""
-        for reader in self._users(product):
-            if reader in self._ours and any(
-                self.group_of[x] is region for x in self._needs[reader]
-            ):
-                yield self.group_of[reader]
+    def _epilogues(self, chain: list[Node], region: Group) -> Iterator[Group]:
+        """The regions that combine its result with statistics from the region before it.
+
+        If it has one result, also a region that reads that alone, to gate it or to lay it out.
+        """
+        readers = list(self._users(chain[-1]))
+        is_single = region.dependants.isdisjoint(chain[:-1])
+        for reader in filter(self._ours.__contains__, readers):
+            group, needs = self.group_of[reader], self._needs[reader]
+            is_alone = {*readers} <= {*group.nodes} and self._reduced.isdisjoint(group.nodes)
+            normalises = any(
+                self.group_of[x] is region and nodes.STORED not in x.meta for x in needs
+            )
+            if normalises or (is_single and is_alone):
+                yield group
 
     def _take(self, taken: list[Node], regions: list[Group | None]) -> None:
         for node in taken:

@@ -41,6 +41,7 @@ class Chain(Structure):
     def __init__(self, math: Math, tiling: Tiling) -> None:
         self.tiling, self._fault = tiling, ""
         self.total: int | None = None  # of the softmax
+        self.beside: list[int] = []  # plain sums over the keys, which no product waits for
         self.tiles: dict[int, int] = {}  # each with the sum that reads it
         super().__init__(math, frozenset())
 
@@ -54,7 +55,12 @@ class Chain(Structure):
             self._fault = "it takes one or two products, which feed one or two more"
             return frozenset()
         between = math.downstream(self.inner) - math.downstream(self.outer) - set(sums)
-        if reductions := sorted(n for n in between if math.stages[n].reduction):
+        reductions = sorted(n for n in between if math.stages[n].reduction)
+        if all(_is_plain_sum(math, n) and n not in math.upstream(self.outer) for n in reductions):
+            self.beside = reductions
+            for number in reductions:
+                self._tile(fd, number)
+        else:
             self._take_softmax(fd, reductions)
         stored = set()
         for number in sums:
@@ -81,19 +87,27 @@ class Chain(Structure):
         if pair is None or reductions[2:] or math.stages[pair[1]].reduced[1:]:
             self._fault = "the reductions between its products are not one softmax"
             return
-        maximum, total = recipes.tensors_of(fd, pair)
-        recipes.merge_as(total, "n", math.stages[pair[1]].reduced)
-        self.tiling.apply(total)
+        maximum, total = tensor(fd, pair[0]), self._tile(fd, pair[1])
         try:
             schedule.online(maximum, total, *recipes.tensors_of(fd, self.outer), axis="n")
             self.total = pair[1]
         except ScheduleError as error:
             self._fault = str(error).rpartition("): ")[2]
 
+    def _tile(self, fd: FusionDefinition, number: int) -> TensorView:
+        recipes.merge_as(total := tensor(fd, number), "n", total._stage.reduced)
+        self.tiling.apply(total)
+        return total
+
+    @property
+    def totals(self) -> list[int]:
+        """The sums over all keys that are no products."""
+        return self.beside if self.total is None else [self.total]
+
     @property
     def along_keys(self) -> list[int]:
         """The sums over all keys."""
-        return [*([] if self.total is None else [self.total]), *self.outer]
+        return [*self.totals, *self.outer]
 
     @cached_property
     def reference(self) -> int:
@@ -134,7 +148,7 @@ class Chain(Structure):
     @property
     def middle(self) -> list[int]:
         """What follows the loops of the inner products."""
-        return [*self.between, *self.along_keys[: -len(self.outer)]]
+        return [*self.between, *self.totals]
 
     @cached_property
     def epilogue(self) -> list[int]:
@@ -226,7 +240,7 @@ class Chain(Structure):
                 or (is_last and not stage.is_elementwise)
             ):
                 return f"{stage.name} is no part of the chain of products"
-            if is_last != (number in self.skeleton.output_stages) and number != self.total:
+            if is_last != (number in self.skeleton.output_stages) and number not in self.totals:
                 return f"{stage.name} is an output, so it must be stored"
             if is_last and not set(stage.producers) & after <= set(self.along_keys):
                 return f"{stage.name} needs the whole matrix of rows by keys"
@@ -240,3 +254,8 @@ class Chain(Structure):
                 if not self._aligned(producer, number):
                     return f"{stage.name} reads {stages[producer].name} at other indices"
         return None
+
+
+def _is_plain_sum(math: Math, number: int) -> bool:
+    reduction = math.stages[number].reduction
+    return reduction is not None and reduction.reducer == "sum" and not reduction.axes[1:]

@@ -1,32 +1,24 @@
-"""Attention as people write it: with sinks, a logsumexp, dropout, or a softmax spelled out.
+"""Attention as people write it: with sinks, a logsumexp, dropout, or a softmax spelled out."""
 
-Most tests run the rewritten graphs in PyTorch, in float64, where a wrong identity cannot hide.
-"""
-
-from functools import partial
 from math import inf
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
+from support.attention_graphs import (
+    LENGTH,
+    arguments,
+    causal,
+    ops_over_scores,
+    rewritten,
+    scores,
+    step,
+)
 from torch.nn import functional
 
 from fuser_dsl import fuse
 from fuser_dsl.ir.problem import H100
-from fuser_dsl.pytorch import attention, autograd, nodes, products, rewrites
+from fuser_dsl.pytorch import nodes, products
 from fuser_dsl.pytorch.attention import forms
-
-LENGTH = 72
-
-
-def scores(q, k):
-    return (q @ k.mT).to(torch.promote_types(q.dtype, torch.float32)) * q.shape[-1] ** -0.5
-
-
-def causal(s, shift=0):
-    rows, keys = (torch.arange(n, device=s.device) for n in s.shape[-2:])
-    return s.masked_fill(rows[:, None] + shift < keys, -inf)
 
 
 def column(z, s):
@@ -89,49 +81,9 @@ FORMS = {name: weighted(name) for name in WEIGHTS}
 FORMS |= {"gated by a logsumexp": gated_by_logsumexp, "divided last": divided_last}
 
 
-def arguments(dtype=torch.double, length=LENGTH, features=16):
-    made = [torch.randn(2, 3, length, features, dtype=dtype) for _ in "qkv"]
-    made.append(torch.randn(3, 1, 1, dtype=torch.promote_types(dtype, torch.float32)))
-    return [x.requires_grad_() for x in made]
-
-
 def in_fp8(x):
     """With the gradient of no rounding."""
     return x + (x.to(torch.float8_e4m3fn).to(x.dtype) - x).detach()
-
-
-def step(function, args):
-    """The results, and the gradients of the arguments that have one."""
-    results = function(*args)
-    results = results if isinstance(results, tuple) else (results,)
-    wanted = [x for x in args if x.requires_grad and torch.is_grad_enabled()]
-    if not wanted:
-        return results
-    loss = sum((x.cpu() * torch.arange(x.numel()).view(x.shape).cos()).sum() for x in results)
-    return *results, *torch.autograd.grad(loss, wanted, materialize_grads=True)
-
-
-def rewritten(function, dynamic=False):
-    """It runs op by op. Its graphs are noted in `graphs`, forward first."""
-
-    def compile_graph(module, inputs):
-        rewrites.prepare(module)
-        attention.prepare(module)
-        module.recompile()
-        run.graphs.append(module.graph)
-        return make_boxed_func(module)
-
-    options = autograd.options(compile_graph, compile_graph)
-    run = partial(
-        torch.compile(function, backend=aot_autograd(**options), dynamic=dynamic, fullgraph=True)
-    )
-    run.graphs = []
-    return run
-
-
-def ops_over_scores(graph, *names):
-    found = (x for x in graph.nodes if x.op == "call_function" and nodes.op_name(x) in names)
-    return [x for x in found if nodes.value(x.args[0]).shape[-2:] >= (LENGTH, LENGTH)]
 
 
 @pytest.fixture(autouse=True)

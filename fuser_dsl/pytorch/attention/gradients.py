@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuser_dsl.pytorch import aliasing, nodes, products
+from fuser_dsl.pytorch.attention import learned
 from fuser_dsl.pytorch.attention.fingerprints import ZERO, Fingerprint, Fingerprints
 from fuser_dsl.pytorch.attention.scores import (
     PERMUTES,
@@ -67,6 +68,7 @@ class Backward:
         """Tells the partitioner what to save."""
         results = [x for x in scores.later if x not in self and operand(x) in scores.large]
         others = [x for x in scores.readers if x in self and x not in scores.later]
+        others = [x for x in others if not learned.sum_lines_first(x, scores)]
         is_local = bool(results) and not others and scores.product.target is aten.bmm.default
         shortened = [x for x in others if any(_sum_over_features(x, y, scores) for y in results)]
         if not (is_local or shortened):
@@ -76,7 +78,7 @@ class Backward:
                 node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
             elif node in self and is_for_rows(node, scores.product):
                 node.meta[nodes.STORED] = True
-        large = scores.large & self._forward
+        large = (scores.large | scores.patterns) & self._forward
         for node in large.union(*map(from_positions, large)):
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         for factor in (*scores.product.all_input_nodes, *(operand(x, -1) for x in results)):

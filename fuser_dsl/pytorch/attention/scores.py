@@ -11,6 +11,7 @@ from operator import getitem
 import torch
 from torch.fx import Graph, Node
 
+from fuser_dsl.ir.math import closure
 from fuser_dsl.pytorch import nodes, products, table
 from fuser_dsl.pytorch.nodes import operand, value
 from fuser_dsl.pytorch.products import elements
@@ -60,6 +61,33 @@ class Scores:
         return max(dtypes, key=_spacing)
 
     @cached_property
+    def patterns(self) -> set[Node]:
+        """The masks and biases that are spread over rows and keys from less, and their parts."""
+        matrix = prod(map(nodes.example, value(self.product).shape[-2:]))
+
+        def parts(x: Node) -> list[Node]:
+            return [y for y in x.all_input_nodes if elements(y) >= matrix]
+
+        @cache
+        def is_spread(x: Node, depth: int = 0) -> bool:
+            is_plain = table.covers(x) and not nodes.is_random(x) and depth < _DEEPEST_MASK
+            return is_plain and all(is_spread(y, depth + 1) for y in parts(x))
+
+        given = (y for x in self.large - {self.product} for y in parts(x))
+        return closure(filter(is_spread, given), parts)
+
+    @cached_property
+    def layer(self) -> set[Node]:
+        """They, and the scores of other products that they are combined with, as in a gradient."""
+
+        def sources(x: Node) -> list[Node]:
+            inputs = () if products.is_product(x) else x.all_input_nodes
+            return [y for y in inputs if elements(y) == elements(self.product)]
+
+        each = map(Scores.of, filter(products.is_product, closure(self.large, sources)))
+        return self.large.union(*(x.large for x in each if x))
+
+    @cached_property
     def statistics(self) -> set[Node]:
         """All that is made of them and has an element for each row, as their maximum has."""
 
@@ -84,7 +112,10 @@ def rewrite_each(
 
 
 def own_masks(scores: Scores) -> bool:
-    """Layers may share a mask that is made from positions alone. Each makes its own instead."""
+    """Layers may share a mask that is made from positions alone. Each makes its own instead.
+
+    No table is stored for it or for a bias, which would hide what the mask rules out.
+    """
     graph, copies = scores.product.graph, dict[Node, Node]()
     for node in sorted(scores.large):
         with graph.inserting_before(node):
@@ -92,6 +123,8 @@ def own_masks(scores: Scores) -> bool:
                 copies[shared] = graph.node_copy(shared, lambda x: copies.get(x, x))
         for given in copies.keys() & node.all_input_nodes:
             node.replace_input_with(given, copies[given])
+    for node in (*copies.values(), *scores.patterns):
+        node.meta[nodes.REMADE] = True
     return bool(copies)
 
 
@@ -99,7 +132,7 @@ def store_shared_masks(scores: Scores) -> bool:
     """A mask that comes from data and serves other layers too is made once, by its own kernel."""
     given = {x for node in scores.large for x in node.all_input_nodes} - scores.large
     for mask in map(nodes.storage, filter(nodes.tensors, given)):
-        others = nodes.readers(nodes.views(mask)) - scores.large
+        others = nodes.readers(nodes.views(mask)) - scores.layer
         if elements(mask) < elements(scores.product) <= max(map(elements, others), default=0):
             mask.meta[nodes.STORED] = True
     return False
