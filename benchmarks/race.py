@@ -10,7 +10,9 @@ Every rival is checked against float64 before it is timed. Every compiler sees c
 
 import argparse
 import json
+import math
 import multiprocessing
+import random
 import sys
 import time
 import traceback
@@ -68,7 +70,7 @@ def parse():
         nargs="+",
         default=["own"],
         help="own: each workload's; one: the middle one of those; rows: the common matrices; "
-        "or sizes such as 512x4096",
+        "like:SEED: random ones that are like its own; or sizes such as 512x4096",
     )
     add(
         "--worst",
@@ -129,8 +131,21 @@ def shapes_of(workload, choice, on_gpu):
         "one": [own[(len(own) - 1) // 2]],
         "rows": workloads.GPU_ROWS if on_gpu else workloads.CPU_ROWS,
     }
+    if choice.startswith("like:"):
+        return [shape_like(shape, choice) for shape in own]
     shapes = named.get(choice) or [tuple(map(int, choice.split("x")))]
     return [shape for shape in shapes if len(shape) == len(own[0])]
+
+
+def shape_like(shape, seed):
+    """Its sizes change by up to a half. Equal ones stay equal, and each is as aligned as it was."""
+    draw, sizes = random.Random(f"{seed} {shape}"), {}
+    for size in dict.fromkeys(shape):
+        unit = math.gcd(size, 32)
+        count = max(1, round(size / unit * 1.5 ** draw.uniform(-1, 1)))
+        sizes[size] = unit * (count | (unit < 32))
+    found = tuple(map(sizes.get, shape))
+    return shape_like(shape, f"{seed}+") if found == shape else found
 
 
 def case_of(row):

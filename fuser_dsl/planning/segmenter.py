@@ -78,9 +78,15 @@ class Segmenter:
         self._left: dict[Group, str] = {}  # the library's products, each with the reason
         self._stored: dict[Ref, str] = {}  # products that a larger kernel would not have stored
         self._stretched: set[Ref] = set()  # tensors whose every element is read many times
+        self._parts: list[Part] | None = None  # until something is retracted
 
     def parts(self) -> list[Part]:
         """In an order in which they can run."""
+        if self._parts is None:
+            self._parts = self._segmented()
+        return self._parts
+
+    def _segmented(self) -> list[Part]:
         if (
             not self.flow.calls
             and not self._sections.reasons
@@ -112,6 +118,7 @@ class Segmenter:
     def retract(self, group: Group, scheduler: Scheduler, error: ScheduleError) -> None:
         """Counts as a refusal what only scheduling or lowering the group has revealed."""
         self._retractions.add(group, scheduler.name, str(error).partition("\n")[0])
+        self._parts = None
         for known, verdict in list(self._verdicts.items()):
             if verdict.scheduler and self._retractions.reason(known, verdict.scheduler.name):
                 del self._verdicts[known]
