@@ -75,14 +75,49 @@ def test_the_rewritten_gradients_are_right(name, dynamic):
     torch.testing.assert_close(step(rewritten(FORMS[name], dynamic), args), step(FORMS[name], args))
 
 
-@pytest.mark.parametrize("name", some("a slope", "documents"))
-def test_neither_pass_stores_anything_of_rows_by_keys(name):
-    args, fused = arguments(torch.bfloat16, 512, 64), fuse(FORMS[name])
+def check_memory(function):
+    args, fused = arguments(torch.bfloat16, 512, 64), fuse(function)
     for backward in (False, True):
         plan = fused.explain(*args, target=H100, backward=backward)
         assert not plan.library_calls
         shapes = [x.shape for kernel in plan.kernels for x in kernel._launch.outputs]
         assert max(torch.Size(shape).numel() for shape in shapes) < 512 * 512
+
+
+@pytest.mark.parametrize("name", some("a slope", "documents"))
+def test_neither_pass_stores_anything_of_rows_by_keys(name):
+    check_memory(FORMS[name])
+
+
+def projected_after(q, k, v, z):
+    heads = FORMS["a temperature"](q, k, v, z).transpose(1, 2).flatten(2)
+    return heads @ torch.ones(heads.shape[-1], 32, dtype=q.dtype, device=q.device)
+
+
+def projected_before(q, k, v, z):
+    return FORMS["a temperature"](q @ v[:, :, : q.shape[-1]] + z.to(q.dtype), k, v, z)
+
+
+def stacked(q, k, v, z):
+    return FORMS["a temperature"](FORMS["a temperature"](q, k, v, z) + q, k, v, z)
+
+
+LAYERS = [projected_after, projected_before, stacked]
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_products_around_attention_are_not_taken_for_its_scores(layer):
+    args, run = arguments(), rewritten(layer)
+    torch.testing.assert_close(step(run, args), step(layer, args))
+    remade = {x.name for x in run.graphs[0].nodes} & {x.name for x in run.graphs[1].nodes}
+    products = run.graphs[1].find_nodes(op="call_function", target=torch.ops.aten.bmm.default)
+    assert {x.meta["val"].shape[1:] for x in products if x.name in remade} == {(LENGTH, LENGTH)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", LAYERS)
+def test_attention_among_other_products_stores_no_scores(layer):
+    check_memory(layer)
 
 
 @pytest.mark.parametrize("name", some("a gate that forgets"))

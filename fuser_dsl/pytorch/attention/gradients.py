@@ -23,6 +23,7 @@ from fuser_dsl.pytorch.attention.scores import (
     from_positions,
     is_along_keys,
     is_for_rows,
+    is_projection,
     is_same_memory,
 )
 from fuser_dsl.pytorch.nodes import operand, value
@@ -40,12 +41,15 @@ class Backward:
     def __init__(self, joint: Graph, outputs: int) -> None:
         returned = nodes.results(joint)[:outputs]
         self._forward = nodes.ancestors(x for x in returned if isinstance(x, Node))
+        self._results: set[Node] = set()  # of scores that are remade, which may feed a projection
 
     def __contains__(self, node: object) -> bool:
         return node not in self._forward
 
     def remakes(self, product: Node) -> bool:
-        return product not in self and products.is_recomputed(product)
+        if product in self or product in self._results or is_projection(product):
+            return False
+        return products.is_recomputed(product)
 
     def drop_cancelled(self, scores: Scores) -> bool:
         """A softmax that is written out has a gradient through its maximum, which comes to zero."""
@@ -83,6 +87,7 @@ class Backward:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         for factor in (*scores.product.all_input_nodes, *(operand(x, -1) for x in results)):
             _save_uncopied(factor)
+        self._results.update(results)
         return True
 
 

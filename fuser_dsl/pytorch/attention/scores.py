@@ -97,6 +97,13 @@ class Scores:
         return nodes.descendants(filter(is_statistic, self.readers), is_statistic)
 
 
+def is_projection(product: Node) -> bool:
+    """Whether it only seems to make scores, since it makes a factor of larger ones."""
+    later = found.later if (found := Scores.of(product)) else []
+    larger = filter(None, (Scores.of(x) for x in later if elements(x) > elements(product)))
+    return any(x.target is aten.bmm.default for scores in larger for x in scores.later)
+
+
 def rewrite_each(
     graph: Graph, *rewrites: Callable[[Scores], bool], only: Callable[[Node], bool] = bool
 ) -> bool:
