@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -61,6 +62,10 @@ class Lifting(TorchFunctionMode):
             return slice(*map(self.swap, (x.start, x.stop, x.step)))
         if isinstance(x, Tensor) and self._record.is_outside(x) and not is_dense(x):
             name = self._record.name(x)
+            if is_fake(x):
+                raise ambient.UnwatchableError(
+                    f"puts a traced tensor in {name}, as torch.func.functional_call does"
+                )
             raise DefinitionError(f"{name} must be a plain, dense tensor, got {kind_of(x)}.")
         if not is_real(x):
             return x

@@ -259,15 +259,19 @@ class Trace:
             fake.requires_grad_(x.requires_grad)
         return fake
 
-    def _fresh(self, like: Tensor) -> Tensor:
+    def _fresh(self, like: Tensor, device: str | None = None) -> Tensor:
         with self._mode, enable_python_dispatcher():
             shape, strides = like.shape, like.stride()
-            fake = torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+            fake = torch.empty_strided(
+                shape, strides, dtype=like.dtype, device=device or like.device
+            )
             return fake.requires_grad_(like.requires_grad)
 
     def _capture(self, tensor: Tensor) -> Tensor:
+        """A user's meta tensor stands for one on the CPU, as among the arguments."""
         with torch.utils._python_dispatch._disable_current_modes():
-            self._inputs.append(self._fresh(tensor))
+            is_example = tensor.is_meta and self._record.is_outside(tensor)
+            self._inputs.append(self._fresh(tensor, "cpu" if is_example else None))
             self.names.append(f"captured{len(self.captured)}")
             self.captured.append(tensor)
             return self._fresh(self._inputs[-1])

@@ -137,6 +137,23 @@ def test_explain_needs_no_data_and_no_gpu():
     assert kernel.scheduler == "reduction" and "threadIdx" in kernel.code
 
 
+def test_a_module_without_data_is_explained_but_not_run():
+    fused = fuse(torch.nn.LayerNorm(1024, device="meta"))
+    x = torch.empty(512, 1024, device="meta")
+    (kernel,) = fused.explain(x, target="cuda").kernels
+    assert kernel.scheduler == "inner_persistent"
+    with pytest.raises(InputError, match="meta"):
+        fused(torch.ones(512, 1024))
+
+
+def test_a_functional_call_is_refused_by_name_and_leaves_the_module_whole():
+    layer = torch.nn.Linear(3, 3)
+    fused = fuse(lambda x, w: torch.func.functional_call(layer, {"weight": w}, (x,)))
+    with pytest.raises(DefinitionError, match="functional_call"):
+        fused(torch.ones(2, 3), torch.ones(3, 3))
+    assert type(layer.weight) is torch.nn.Parameter
+
+
 def test_a_hand_schedule_runs_with_gradients(device):
     seen = []
 
