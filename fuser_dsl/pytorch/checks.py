@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fuser_dsl.errors import InputError
-from fuser_dsl.pytorch.nodes import operand, recorded, value
+from fuser_dsl.pytorch.nodes import is_scalar_zero, operand, recorded, value
 from fuser_dsl.pytorch.rewrites import CASTS
 from fuser_dsl.pytorch.sizes import expression
 from fuser_dsl.pytorch.targets import target_of
@@ -103,8 +103,7 @@ def _range_check(positions: Node, size: Any) -> Check:
     positions = _values(positions)
     if positions.target is aten.where.self:
         kept, labels, otherwise = (operand(positions, n) for n in range(3))
-        is_zero = otherwise.target is aten.scalar_tensor.default and otherwise.args[0] == 0
-        if is_zero and kept.target is aten.ne.Scalar and kept.args[0] is labels:
+        if is_scalar_zero(otherwise) and kept.target is aten.ne.Scalar and kept.args[0] is labels:
             return Check(in_range, _values(labels), (size, False, kept.args[1]))
     return Check(in_range, positions, (size, False, None))
 

@@ -131,6 +131,10 @@ def recorded(tensor: Tensor) -> Node | None:
     return None if slot is None else slot.proxy.node
 
 
+def is_scalar_zero(node: Any) -> bool:
+    return node.target is torch.ops.aten.scalar_tensor.default and node.args[0] == 0
+
+
 def ancestors(ends: Iterable[Node]) -> set[Node]:
     """Those nodes, and all that they need."""
     return closure(ends, lambda node: node.all_input_nodes)

@@ -290,12 +290,11 @@ def _sum_of_one(node: Node) -> Node | None:
     if chosen.target is not aten.where.self or dims not in ([-1], [len(shape) - 1]):
         return None
     test, x, zero = (operand(chosen, position) for position in range(3))
-    if test.target is not aten.eq.Tensor or zero.target is not aten.scalar_tensor.default:
+    if test.target is not aten.eq.Tensor or not nodes.is_scalar_zero(zero):
         return None
     classes, label = operand(test), operand(test, 1)
     if not (
-        zero.args[0] == 0
-        and classes.target is aten.arange.default
+        classes.target is aten.arange.default
         and same(value(classes).shape, shape[-1:])
         and value(classes).dtype is value(label).dtype is torch.int64
         and value(x).dtype is value(chosen).dtype

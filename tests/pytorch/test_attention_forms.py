@@ -8,6 +8,7 @@ from support.attention_graphs import (
     LENGTH,
     arguments,
     causal,
+    check_halves,
     ops_over_scores,
     rewritten,
     scores,
@@ -189,11 +190,7 @@ def test_each_form_is_right_in_our_kernels_and_needs_no_library_on_a_gpu(name, o
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_is_right_on_emulated_tensor_cores(name, ours, emulated):
-    args = arguments(torch.bfloat16, features=64)
-    run = torch.compile(FORMS[name], backend="fuser_dsl", dynamic=False, fullgraph=True)
-    exact = step(FORMS[name], [x.detach().double().requires_grad_() for x in args])
-    for found, expected in zip(step(run, args), exact, strict=True):
-        assert (found - expected).abs().max() <= 0.04 * expected.abs().max()
+    check_halves(FORMS[name], "cpu")
     assert "attention" in emulated and "matmul" not in emulated
 
 

@@ -4,7 +4,15 @@ from math import inf
 
 import pytest
 import torch
-from support.attention_graphs import LENGTH, arguments, causal, rewritten, scores, step
+from support.attention_graphs import (
+    LENGTH,
+    arguments,
+    causal,
+    check_halves,
+    rewritten,
+    scores,
+    step,
+)
 
 from fuser_dsl import fuse
 from fuser_dsl.ir.problem import H100
@@ -127,25 +135,17 @@ def test_our_kernels_give_the_gradients(name, device):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
-def check_halves(name, device):
-    args = [x.detach().to(device).requires_grad_() for x in arguments(torch.bfloat16, features=64)]
-    run = torch.compile(FORMS[name], backend="fuser_dsl", dynamic=False, fullgraph=True)
-    exact = step(FORMS[name], [x.detach().double().requires_grad_() for x in args])
-    for found, expected in zip(step(run, args), exact, strict=True):
-        assert (found - expected).abs().max() <= 0.04 * expected.abs().max()
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FORMS)
 def test_emulated_tensor_cores_give_the_gradients(name, emulated):
-    check_halves(name, "cpu")
+    check_halves(FORMS[name], "cpu")
     assert "attention" in emulated and "matmul" not in emulated
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMS)
 def test_tensor_cores_give_the_gradients(name):
-    check_halves(name, "cuda")
+    check_halves(FORMS[name], "cuda")
 
 
 def gated_and_joined(q, k, v, z):

@@ -38,6 +38,14 @@ def step(function, args):
     return *results, *torch.autograd.grad(loss, wanted, materialize_grads=True)
 
 
+def check_halves(function, device):
+    args = [x.detach().to(device).requires_grad_() for x in arguments(torch.bfloat16, features=64)]
+    run = torch.compile(function, backend="fuser_dsl", dynamic=False, fullgraph=True)
+    exact = step(function, [x.detach().double().requires_grad_() for x in args])
+    for found, expected in zip(step(run, args), exact, strict=True):
+        assert (found - expected).abs().max() <= 0.04 * expected.abs().max()
+
+
 def rewritten(function, dynamic=False):
     """It runs op by op. Its graphs are noted in `graphs`, forward first."""
 

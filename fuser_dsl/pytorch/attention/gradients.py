@@ -47,9 +47,9 @@ class Backward:
         return node not in self._forward
 
     def remakes(self, product: Node) -> bool:
-        if product in self or product in self._results or is_projection(product):
+        if product in self or product in self._results:
             return False
-        return products.is_recomputed(product)
+        return products.is_recomputed(product) and not is_projection(product)
 
     def drop_cancelled(self, scores: Scores) -> bool:
         """A softmax that is written out has a gradient through its maximum, which comes to zero."""

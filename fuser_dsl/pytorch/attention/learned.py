@@ -30,8 +30,9 @@ Path = Sequence[Node]  # from a tensor of scores to a sum of them along the keys
 
 def sum_lines_first(total: Node, scores: Scores) -> bool:
     """For a reader of the scores. Says whether it was such a gradient, and nothing else."""
-    is_final = total.target in _SUMS and total not in nodes.ancestors(scores.large)
-    if not (is_final and same(value(operand(total)).shape[-2:], value(scores.product).shape[-2:])):
+    matrix = value(scores.product).shape[-2:]
+    is_sum = total.target in _SUMS and same(value(operand(total)).shape[-2:], matrix)
+    if not is_sum or total in nodes.ancestors(scores.large):
         return False
     paths = _paths([operand(total), total])
     for path in paths:
@@ -70,13 +71,9 @@ def _is_linear(node: Node, source: Node) -> bool:
     if len(others) != len(node.args) - 1 or not same(before, after):
         return False
     if node.target is aten.where.self:
-        return _is_zero(others[-1])
+        return nodes.is_scalar_zero(others[-1])
     is_dividend = node.target is aten.div.Tensor and node.args[0] is source
     return is_dividend or node.target in (aten.neg.default, aten.mul.Tensor, *CASTS)
-
-
-def _is_zero(x: Any) -> bool:
-    return x.target is aten.scalar_tensor.default and x.args[0] == 0
 
 
 def _reorder(path: Path) -> None:
